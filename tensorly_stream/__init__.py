@@ -1,0 +1,1 @@
+"""CP decompositions that stay current as data arrives."""

@@ -1,0 +1,52 @@
+"""How kernels are compiled and cached.
+
+Compiled code neither allocates nor counts references: Python owns all storage. It may call compiled
+code of its own folder and of ``_core`` only, since the cache key covers just those.
+"""
+
+import hashlib
+import inspect
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that only other compiled functions call."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, **OPTIONS)(function))
+
+
+def inlined(function: Function) -> Function:
+    """Compile a `kernel` that is always expanded in its callers, so its vectors stay in registers."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **OPTIONS)(function))
+
+
+def entry(function: Function) -> Function:
+    """Compile a function that Python calls. It releases the GIL and is cached on disk.
+
+    It should return scalars only: Ctrl-C during a call that returns arrays becomes a ``SystemError``.
+    """
+    # numba checks only the entry point's own file, so the name of the cache file vouches for the rest.
+    function.__qualname__ += "_" + _digest(Path(inspect.getfile(function)).parent)
+    try:
+        return cast(Function, numba.njit(cache=True, nogil=True, **OPTIONS)(function))
+    except RuntimeError:  # No folder is writable.
+        return cast(Function, numba.njit(nogil=True, **OPTIONS)(function))
+
+
+@cache
+def _digest(folder: Path) -> str:
+    """Fingerprint what the compiled code of `folder` depends on."""
+    digest = hashlib.sha256(b"checked" if numba.config.BOUNDSCHECK else b"unchecked")  # type: ignore[attr-defined]
+    for path in sorted({*folder.glob("*.py"), *Path(__file__).parent.glob("*.py")}):
+        source = path.read_bytes()
+        if b"_core.jit import" in source or b"numba" in source:
+            digest.update(source)
+    return digest.hexdigest()[:12]

@@ -1,0 +1,180 @@
+"""Factor rows as SIMD vectors inside kernels.
+
+A row is padded to a multiple of `LANES` numbers. ``load(matrix, row, column, 24)`` gives 24 of them as one
+value that supports ``+``, ``-`` and ``*`` (with another such value or a number) and stays in registers.
+LLVM splits it into whatever vectors the processor has. The width must be a constant; a function that
+takes it as an argument is compiled once for each constant that it is given.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numpy.typing import DTypeLike
+
+LANES = 8
+_ALIGNMENT = 64
+_INT = ir.IntType(32)
+
+
+def padded(rank: int) -> int:
+    """Return the row width that holds `rank` numbers."""
+    return -(-rank // LANES) * LANES
+
+
+def aligned_zeros(shape: int | tuple[int, ...], dtype: DTypeLike = np.float64) -> np.ndarray:
+    """Return zeros that start on a cache line, so that no vector straddles two."""
+    n_bytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.zeros(n_bytes + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + n_bytes].view(dtype).reshape(shape)
+
+
+class Vector(types.Type):
+    """The numba type of `width` float64 lanes."""
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+        super().__init__(f"Vector{width}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(ir.DoubleType(), vector.width))
+
+
+def _as_vector(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
+    if isinstance(kind, Vector):
+        return value
+    empty = context.get_value_type(vector)(ir.Undefined)
+    first = builder.insert_element(empty, context.cast(builder, value, kind, types.float64), _INT(0))
+    return builder.shuffle_vector(first, empty, ir.VectorType(_INT, vector.width)(None))
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any, vector: Vector) -> Any:
+    """Point at ``matrix[row, column]``, given as the first three arguments."""
+    matrix = context.make_array(signature.args[0])(context, builder, args[0])
+    row, column = (context.cast(builder, args[i], signature.args[i], types.intp) for i in (1, 2))
+    n_rows, n_columns = cgutils.unpack_tuple(builder, matrix.shape)
+    if context.enable_boundscheck:
+        last = builder.add(column, column.type(vector.width - 1))
+        for index, size in (row, n_rows), (column, n_columns), (last, n_columns):
+            cgutils.do_boundscheck(context, builder, index, size)
+    # Without this, LLVM halves vectors on processors where it prefers 256 bits.
+    set.add(builder.function.attributes, '"min-legal-vector-width"="512"')
+    start = builder.gep(builder.gep(matrix.data, [column]), [builder.mul(row, n_columns)])
+    return builder.bitcast(start, context.get_value_type(vector).as_pointer())
+
+
+def _is_matrix(kind: Any) -> bool:
+    return isinstance(kind, types.Array) and (kind.dtype, kind.ndim, kind.layout) == (types.float64, 2, "C")
+
+
+@intrinsic(prefer_literal=True)
+def load(typer: Any, matrix: Any, row: Any, column: Any, width: Any) -> Any:
+    """Return ``matrix[row, column : column + width]``."""
+    if not (_is_matrix(matrix) and isinstance(width, types.IntegerLiteral)):
+        return None
+    vector = Vector(width.literal_value)
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, signature, args, vector), align=8)
+
+    return vector(matrix, row, column, width), build
+
+
+@intrinsic
+def store(typer: Any, matrix: Any, row: Any, column: Any, vector: Any) -> Any:
+    """Write `vector` to ``matrix[row, column:]``."""
+    if not (_is_matrix(matrix) and isinstance(vector, Vector)):
+        return None
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[3], _address(context, builder, signature, args, vector), align=8)
+
+    return types.none(matrix, row, column, vector), build
+
+
+@intrinsic(prefer_literal=True)
+def splat(typer: Any, number: Any, width: Any) -> Any:
+    """Return `number` in each of `width` lanes."""
+    if not isinstance(width, types.IntegerLiteral):
+        return None
+    vector = Vector(width.literal_value)
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _as_vector(context, builder, args[0], number, vector)
+
+    return vector(number, width), build
+
+
+@intrinsic
+def total(typer: Any, vector: Any) -> Any:
+    """Return the sum of the lanes, always added in the same order."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def part(value: Any, start: int, size: int) -> Any:
+            return builder.shuffle_vector(value, value, ir.VectorType(_INT, size)([*range(start, start + size)]))
+
+        size = min(LANES, vector.width & -vector.width)
+        value = part(args[0], 0, size)
+        for start in range(size, vector.width, size):
+            value = builder.fadd(value, part(args[0], start, size))
+        while size := size // 2:
+            value = builder.fadd(part(value, 0, size), part(value, size, size))
+        return builder.extract_element(value, _INT(0))
+
+    return types.float64(vector), build
+
+
+def _lanewise(function: Callable[..., Any], build: Callable[[Any, Any, Any], Any]) -> None:
+    """Teach numba `function` of two vectors, or of a vector and a number."""
+
+    @type_callable(function)
+    def result(context: Any) -> Any:
+        def typer(left: Any, right: Any) -> Any:
+            vectors = {kind for kind in (left, right) if not isinstance(kind, types.Number)}
+            return next(iter(vectors)) if [type(kind) for kind in vectors] == [Vector] else None
+
+        return typer
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pairs = zip(args, signature.args, strict=True)
+        return build(builder, *(_as_vector(context, builder, *pair, signature.return_type) for pair in pairs))
+
+    for kinds in (Vector, Vector), (Vector, types.Number), (types.Number, Vector):
+        lower_builtin(function, *kinds)(lower)
+
+
+def maximum(left: Any, right: Any) -> Any:
+    """Return the larger value in each lane."""
+    return np.maximum(left, right)
+
+
+def flush(vector: Any, floor: Any) -> Any:
+    """Return `vector` with zeros where its magnitude is at most `floor`."""
+    return np.where(np.abs(vector) > floor, vector, 0.0)
+
+
+def _flush(builder: Any, vector: Any, floor: Any) -> Any:
+    above = builder.fcmp_ordered(">", vector, floor)
+    below = builder.fcmp_ordered("<", vector, builder.fneg(floor))
+    return builder.select(builder.or_(above, below), vector, vector.type(None))
+
+
+# "contract" lets a product and a sum fuse; nothing is reordered, so results repeat bit for bit.
+for _functions, _name in (
+    ((operator.add, operator.iadd), "fadd"),
+    ((operator.sub, operator.isub), "fsub"),
+    ((operator.mul, operator.imul), "fmul"),
+):
+    for _function in _functions:
+        _lanewise(_function, lambda builder, a, b, name=_name: getattr(builder, name)(a, b, flags=["contract"]))  # type: ignore[misc]
+_lanewise(maximum, lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+_lanewise(flush, _flush)
