@@ -1,0 +1,36 @@
+"""A thread pool for kernels that release the GIL. Unlike OpenMP's, it survives a fork."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from typing import TypeVar
+
+import numba
+
+Result = TypeVar("Result")
+
+# Multiply-adds below which waking a thread costs more than it saves.
+_WORK_PER_THREAD = 2_000_000
+
+
+def n_threads_for(work: float) -> int:
+    """Return how many threads `work` multiply-adds keep busy, at most ``NUMBA_NUM_THREADS``."""
+    return max(1, min(numba.config.NUMBA_NUM_THREADS, int(work // _WORK_PER_THREAD)))  # type: ignore[attr-defined]
+
+
+def in_parallel(task: Callable[[int], Result], n_tasks: int) -> list[Result]:
+    """Return ``[task(0), task(1), ...]``. The calling thread takes the first."""
+    if n_tasks == 1:
+        return [task(0)]
+    others = [_pool(os.getpid()).submit(task, number) for number in range(1, n_tasks)]
+    try:
+        return [task(0), *(other.result() for other in others)]
+    finally:
+        wait(others)
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """Return the pool of `process`: a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS, "tensorly-stream")  # type: ignore[attr-defined]
