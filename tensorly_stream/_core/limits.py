@@ -1,0 +1,11 @@
+"""The stated limits. They lie above real use, and turn a slip of the hand into a quick error."""
+
+MAX_RANK = 512
+MAX_PERIODS = 10_000
+MAX_MODES = 16
+#: Rows of one mode, whether labels or indices.
+MAX_LABELS = 200_000_000
+#: Bytes of one set of factor matrices.
+MAX_FACTOR_BYTES = 16 * 2**30
+#: Sums of squares of values up to this magnitude stay finite.
+MAX_VALUE = 1e100

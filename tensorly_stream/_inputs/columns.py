@@ -1,0 +1,211 @@
+"""One column of a table, behind the few questions that the readers ask of it.
+
+Each library is asked directly: a layer in between costs more than a small batch's whole update.
+polars and pyarrow are imported only once a user has handed over one of their objects.
+"""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tensorly_stream._core.backend import to_numpy
+
+
+class Column:
+    """A NumPy array. Its missing values (NaN, NaT, None) are left for the readers to find."""
+
+    def __init__(self, data: Any, zone: Any = None) -> None:
+        self.data = data
+        #: The time zone of a column of datetimes, as a name or a ``tzinfo``.
+        self.zone = zone
+
+    def first_null(self) -> int | None:
+        """Return the position of the first entry that is marked as missing outside the values."""
+        return None
+
+    def array(self) -> np.ndarray:
+        """Return the values, perhaps without a copy. Zoned datetimes come in UTC."""
+        return self.data
+
+    def keys(self) -> np.ndarray | None:
+        """Return numbers that are equal just where the values are, if that is quicker than `items`."""
+        return self.data if self.data.dtype.kind in "biu" or self.data.dtype.char in "fd" else None
+
+    def items(self, positions: np.ndarray | None = None) -> list[Any]:
+        """Return the values, or those at `positions`, as Python objects."""
+        data = self.data if positions is None else self.data[positions]
+        return data.tolist()
+
+
+class DatetimeColumn(Column):
+    """A NumPy array of datetimes or durations."""
+
+    def keys(self) -> np.ndarray:
+        return self.data.view(np.int64)
+
+    def items(self, positions: np.ndarray | None = None) -> list[Any]:
+        data = self.data if positions is None else self.data[positions]
+        if data.dtype == "M8[D]":
+            return data.tolist()
+        index = pd.Index(data)
+        if self.zone is not None:
+            index = pd.DatetimeIndex(index, tz="UTC").tz_convert(self.zone)
+        return index.tolist()
+
+
+class MaskedColumn(Column):
+    """A NumPy masked array."""
+
+    def first_null(self) -> int | None:
+        return _first(np.ma.getmaskarray(self.data))
+
+    def array(self) -> np.ndarray:
+        return self.data.data
+
+    def keys(self) -> np.ndarray | None:
+        return as_column(self.array()).keys()
+
+    def items(self, positions: np.ndarray | None = None) -> list[Any]:
+        return as_column(self.array()).items(positions)
+
+
+class PandasColumn(Column):
+    """A pandas extension array: nullable numbers, periods, intervals and the like."""
+
+    def first_null(self) -> int | None:
+        return _first(np.asarray(self.data.isna()))
+
+    def array(self) -> np.ndarray:
+        return np.asarray(self.data)
+
+    def keys(self) -> np.ndarray:
+        return self.data.factorize()[0]
+
+
+class CategoricalColumn(Column):
+    """A pandas Categorical. Only the categories in use are ever touched."""
+
+    def first_null(self) -> int | None:
+        return _first(self.data.codes < 0)
+
+    def array(self) -> np.ndarray:
+        categories = self.data.categories
+        # Zoned datetimes come as objects, which carry their zone themselves.
+        return np.asarray(categories.array.take(self.data.codes))
+
+    def keys(self) -> np.ndarray:
+        return self.data.codes
+
+    def items(self, positions: np.ndarray | None = None) -> list[Any]:
+        codes = self.data.codes if positions is None else self.data.codes[positions]
+        return as_column(self.data.categories.array).items(codes)
+
+
+class ArrowColumn(Column):
+    """A pyarrow array, chunked or not."""
+
+    def __init__(self, data: Any) -> None:
+        if hasattr(data, "chunks"):
+            data = data.chunk(0) if data.num_chunks == 1 else data.combine_chunks()
+        super().__init__(data, getattr(data.type, "tz", None))
+
+    def first_null(self) -> int | None:
+        return _first(np.asarray(self.data.is_null())) if self.data.null_count else None
+
+    def array(self) -> np.ndarray:
+        if hasattr(self.data, "indices"):
+            return np.fromiter(self.items(), object)
+        return self.data.to_numpy(zero_copy_only=False)
+
+    def keys(self) -> np.ndarray | None:
+        import pyarrow as pa
+
+        kind = self.data.type
+        if pa.types.is_dictionary(kind):
+            return self.data.indices.to_numpy()
+        if pa.types.is_string(kind) or pa.types.is_large_string(kind) or kind == pa.string_view():
+            return self.data.dictionary_encode().indices.to_numpy()
+        return as_column(self.array()).keys() if pa.types.is_primitive(kind) else None
+
+    def items(self, positions: np.ndarray | None = None) -> list[Any]:
+        data = self.data
+        if str(data.type) == "string_view":  # Arrow cannot select from these.
+            data = data.cast("large_string")
+        if positions is not None:
+            data = data.take(positions)
+        if hasattr(data, "indices"):
+            return ArrowColumn(data.dictionary).items(data.indices.to_numpy())
+        return data.to_pylist()
+
+
+class PolarsColumn(Column):
+    """A polars Series."""
+
+    def __init__(self, data: Any) -> None:
+        super().__init__(data, getattr(data.dtype, "time_zone", None))
+
+    def first_null(self) -> int | None:
+        return int(self.data.is_null().arg_max()) if self.data.null_count() else None
+
+    def array(self) -> np.ndarray:
+        if self.data.dtype.is_nested() or str(self.data.dtype).endswith("Int128"):
+            return np.fromiter(self.data.to_list(), object)
+        return self.data.to_numpy()
+
+    def keys(self) -> np.ndarray | None:
+        import polars as pl
+
+        data = self.data
+        if data.dtype == pl.String:
+            data = data.cast(pl.Enum(data.unique()))
+        return Column(PolarsColumn(data.to_physical()).array()).keys()
+
+    def items(self, positions: np.ndarray | None = None) -> list[Any]:
+        if getattr(self.data.dtype, "time_unit", None):  # Python's own types would drop nanoseconds.
+            return DatetimeColumn(self.array(), self.zone).items(positions)
+        return (self.data if positions is None else self.data.gather(positions)).to_list()
+
+
+def library_of(data: Any) -> str:
+    """Name the package that defines the class of `data`."""
+    return type(data).__module__.partition(".")[0]
+
+
+def as_column(data: Any) -> Column:
+    """Wrap a one-dimensional sequence of any supported library."""
+    if isinstance(data, np.ndarray):
+        if type(data) is not np.ndarray and np.ma.isMaskedArray(data):
+            return MaskedColumn(data)
+        if not data.dtype.isnative:
+            data = data.astype(data.dtype.newbyteorder("="))
+        return DatetimeColumn(data) if data.dtype.kind in "mM" else Column(data)
+    if isinstance(data, pd.api.extensions.ExtensionArray):
+        return _from_pandas(data)
+    if isinstance(data, pd.Series | pd.Index):
+        return _from_pandas(data.array)
+    library = library_of(data)
+    if library == "polars":
+        return PolarsColumn(data)
+    if library == "pyarrow":
+        return ArrowColumn(data)
+    if hasattr(data, "__array__"):
+        return as_column(to_numpy(data))
+    # Left to itself, NumPy would turn [1, "a"] into text and a list of tuples into a matrix.
+    return Column(np.fromiter(data, object, len(data)))
+
+
+def _from_pandas(data: Any) -> Column:
+    if isinstance(data, pd.arrays.DatetimeArray):
+        return DatetimeColumn(np.asarray(data, f"M8[{data.unit}]"), data.tz)
+    if isinstance(data, pd.arrays.ArrowExtensionArray):
+        return ArrowColumn(data.__arrow_array__())
+    if isinstance(data, pd.Categorical):
+        return CategoricalColumn(data)
+    if isinstance(data, pd.arrays.NumpyExtensionArray):
+        return as_column(np.asarray(data))
+    return PandasColumn(data)
+
+
+def _first(flags: np.ndarray) -> int | None:
+    return int(flags.argmax()) if flags.any() else None

@@ -1,0 +1,207 @@
+"""The labels of one mode, and the factor row that each stands for."""
+
+import datetime as dt
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import compress, repeat
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tensorly_stream._core.checks import is_number, show
+from tensorly_stream._inputs.tables import MISSING, Problem, Table, is_missing
+
+# Up to this many rows, looking each one up is quicker than finding the distinct labels first.
+_FEW_ROWS = 600
+
+
+class Labels:
+    """One mode's vocabulary. Rows never move, and all labels are of one kind, such as text or numbers.
+
+    Planning changes nothing, so a caller can check all its input before it calls `extend`.
+
+    Attributes
+    ----------
+    values : list
+        The label of each row.
+    rows : dict
+        The row of each label. A hit is final; after a miss, ask `plan_one`.
+    """
+
+    def __init__(self, name: Hashable) -> None:
+        self.name = name
+        self.values: list[Any] = []
+        self.rows: dict[Any, int] = {}
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def plan(
+        self, table: Table, name: Hashable, order: np.ndarray | None = None, *, sort: bool = False
+    ) -> tuple[np.ndarray, list[Any]]:
+        """Return the int64 rows of a column's labels, and the new labels that those rows presume.
+
+        `order` selects and orders the table's rows by position; those it leaves out are checked but add
+        no label. New labels are numbered as they first appear in the selection, or sorted if `sort`.
+        """
+        rows, new = self._read(table, name)
+        if order is not None:
+            rows = rows[order]
+        if not new or (order is None and not sort):
+            return rows, new
+        known = len(self.values)
+        is_new = rows >= known
+        codes, used = pd.factorize(rows[is_new] - known)
+        new = [new[position] for position in used.tolist()]
+        if sort:
+            ranking = _ranking(new)
+            new = [new[position] for position in ranking]
+            codes = np.argsort(ranking)[codes]
+        rows[is_new] = codes + known
+        return rows, new
+
+    def plan_one(self, label: Any) -> tuple[int, list[Any]]:
+        """Return the row of one label, and a list that holds the label if it is new."""
+        try:
+            plain = _plain(label)
+            if plain in self.rows:
+                return self.rows[plain], []
+            if self.values:
+                _check_kind(plain, self.values[0])
+        except Problem as problem:
+            raise problem.at(f"Mode {self.name!r}", label) from None
+        return len(self.values), [plain]
+
+    def lookup(self, table: Table, name: Hashable) -> np.ndarray:
+        """Return the rows of a column's labels, with -1 for an unknown one."""
+        rows, new = self._read(table, name)
+        if new:
+            rows[rows >= len(self.values)] = -1
+        return rows
+
+    def extend(self, new_labels: Sequence[Any]) -> None:
+        """Give the next rows to labels that a plan returned."""
+        start = len(self.values)
+        self.values.extend(new_labels)
+        self.rows.update(zip(new_labels, range(start, len(self.values)), strict=True))
+
+    def truncate(self, n: int) -> None:
+        """Forget all but the first `n` labels."""
+        for label in self.values[n:]:
+            self.rows.pop(label, None)
+        del self.values[n:]
+
+    def export(self) -> dict[str, Any]:
+        """Return what `restore` needs, for the `meta` of an estimator's ``_export``."""
+        return {"name": self.name, "values": list(self.values)}
+
+    @classmethod
+    def restore(cls, saved: dict[str, Any]) -> "Labels":
+        """Rebuild an exported vocabulary."""
+        labels = cls(saved["name"])
+        values = saved["values"]
+        labels.extend(labels.plan(Table({labels.name: values}), labels.name)[1])
+        if len(labels) != len(values):
+            raise ValueError(f"mode {labels.name!r} has a label twice")
+        return labels
+
+    def _read(self, table: Table, name: Hashable) -> tuple[np.ndarray, list[Any]]:
+        """Return each table row's factor row, numbering new labels in the table's order."""
+        column = table.column(name)
+        keys = column.keys() if table.n_rows > _FEW_ROWS else None
+        if keys is None:
+            codes, labels = None, column.items()
+        else:
+            codes, distinct = pd.factorize(keys, use_na_sentinel=False)
+            examples = np.empty(len(distinct), np.int64)
+            examples[codes] = np.arange(len(codes))
+            labels = column.items(examples)
+        try:
+            rows = np.fromiter(map(self.rows.get, labels, repeat(-1)), np.int64, len(labels))
+            new = self._number(labels, rows) if rows.min(initial=0) < 0 else []
+        except (Problem, TypeError):
+            self._name_the_row(table, name, column.items())
+            raise
+        return rows if codes is None else rows[codes], new
+
+    def _number(self, labels: list[Any], rows: np.ndarray) -> list[Any]:
+        """Fill in the `rows` that are -1, and return the new labels."""
+        unknown = rows < 0
+        misses = list(compress(labels, unknown.tolist()))
+        spellings = list(dict.fromkeys(misses))
+        known = len(self.values)
+        numbers: Iterable[int]
+        if set(map(type, spellings)) in ({str}, {int}):
+            new, numbers = spellings, range(known, known + len(spellings))
+            one_of_each_kind = new[:1]
+        else:
+            plain = [_plain(label) for label in spellings]
+            new = [label for label in dict.fromkeys(plain) if label not in self.rows]
+            added = {label: row for row, label in enumerate(new, known)}
+            numbers = [added[label] if label in added else self.rows[label] for label in plain]
+            one_of_each_kind = new
+        for label in one_of_each_kind:
+            _check_kind(label, self.values[0] if known else new[0])
+        if len(spellings) < len(misses):
+            numbers = map(dict(zip(spellings, numbers, strict=True)).__getitem__, misses)
+        rows[unknown] = np.fromiter(numbers, np.int64, len(misses))
+        return new
+
+    def _name_the_row(self, table: Table, name: Hashable, labels: list[Any]) -> None:
+        plain = table.convert(name, labels, _plain)
+        example = self.values[0] if self.values else plain[0]
+        table.convert(name, plain, lambda label: _check_kind(label, example))
+
+
+def _plain(label: Any) -> Any:
+    """Return the one spelling under which a label is kept, whichever library it came through."""
+    if type(label) is str or type(label) is int:
+        return label
+    if is_missing(label):
+        raise Problem(MISSING)
+    if isinstance(label, np.datetime64 | dt.datetime):
+        return label.item() if getattr(label, "dtype", None) == "M8[D]" else pd.Timestamp(label)
+    if isinstance(label, np.timedelta64 | dt.timedelta):
+        return pd.Timedelta(label)
+    if isinstance(label, np.generic):
+        label = label.item()
+    if isinstance(label, float):
+        # A single gap in a file turns its integer identifiers into floats.
+        return int(label) if label.is_integer() and abs(label) <= 2**63 else label
+    if isinstance(label, str):
+        return str.__str__(label)
+    if isinstance(label, tuple):
+        return tuple(None if is_missing(part) else _plain(part) for part in label)
+    try:
+        hash(label)
+    except TypeError:
+        raise Problem("cannot be a label. Use text, numbers, dates or tuples of them", TypeError) from None
+    return label
+
+
+def _kind(label: Any) -> str:
+    if isinstance(label, str):
+        return "text"
+    if isinstance(label, int | float) or is_number(label):
+        return "a number"
+    if isinstance(label, dt.datetime):
+        return "a datetime without a zone" if label.tzinfo is None else "a datetime with a zone"
+    return f"of type {type(label).__name__}"
+
+
+def _check_kind(label: Any, example: Any) -> None:
+    """Refuse a mix of kinds, in which 525 and "525" would silently be two labels."""
+    if _kind(label) != _kind(example):
+        raise Problem(
+            f"is {_kind(label)}, but the earlier label {show(example)} is {_kind(example)}. "
+            "Give all labels of a mode one type, for example with astype or the dtype= option of read_csv",
+            TypeError,
+        )
+
+
+def _ranking(labels: list[Any]) -> list[int]:
+    """Return the positions of `labels` in sorted order."""
+    try:
+        return sorted(range(len(labels)), key=labels.__getitem__)
+    except TypeError:  # Such as tuples with gaps: any order will do that does not depend on the rows'.
+        return sorted(range(len(labels)), key=lambda position: repr(labels[position]))

@@ -1,0 +1,282 @@
+"""Times as the kernels see them: exact pairs ``lap, phase = divmod(time, period)`` of int64.
+
+Pairs compare lexicographically, and a time one period later is the same phase of the next lap, so no
+unit or range of dates overflows and no boundary between periods is blurred by rounding. For datetimes
+the phase counts nanoseconds. For numbers it is the bit pattern of the float64 remainder, which sorts
+as the remainder does.
+"""
+
+import datetime as dt
+import math
+import re
+import struct
+from collections.abc import Hashable
+from fractions import Fraction
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tensorly_stream._core.checks import is_number, show
+from tensorly_stream._core.codec import named_zone, zone_name
+from tensorly_stream._inputs.durations import DAY, SECOND, UNITS, nanoseconds
+from tensorly_stream._inputs.tables import MISSING, Problem, Table, is_missing
+from tensorly_stream._inputs.values import as_numbers
+
+#: Kinds of time. Any other kind is the name of a zone, or an offset such as "+01:00".
+NUMBER, NAIVE = "number", "naive"
+#: Laps stop here, which leaves room to add and subtract them.
+MAX_LAP = 2**61
+
+_NAT = -(2**63)
+_EPOCH = dt.datetime(1970, 1, 1)
+_EPOCH_UTC = _EPOCH.replace(tzinfo=dt.UTC)
+_SCALES = {np.dtype(f"M8[{unit}]"): scale for unit, scale in UNITS.items()}
+# Python alone would take any character for the "T", and so read a count of milliseconds as a date.
+_ISO = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d(:.*)?)?|\d{8}(T.+)?")
+_NANOSECONDS = re.compile(r"[.,]\d{6}(\d{1,3})")
+_pack_float, _unpack_int = struct.Struct("d").pack, struct.Struct("q").unpack
+
+
+class Timeline:
+    """Reads a stream's times and measures them in periods.
+
+    Attributes
+    ----------
+    numeric : bool
+        Whether times are plain numbers.
+    period : int or float
+        In nanoseconds, unless `numeric`.
+    kind : str or None
+        The kind of the stream's times. The owner sets it to what `read` or `stamp` returned once it has
+        accepted the call; from then on they return this kind, and refuse times that do not go with it.
+    """
+
+    def __init__(self, period: Any) -> None:
+        self.numeric = is_number(period)
+        self.kind: str | None = None
+        self.period: Any = _number(period) if self.numeric else nanoseconds(period, "period")
+        if not 0 < self.period < 2**63:
+            limit = "2**63" if self.numeric else "292 years"
+            raise ValueError(f"period must be above zero and below {limit}, not {show(period)}.")
+        if self.period == int(self.period):
+            self.period = int(self.period)
+
+    def read(self, table: Table, name: Hashable) -> tuple[np.ndarray, str | None]:
+        """Return a column's times as an ``(n, 2)`` array of laps and phases, and their kind."""
+        column = table.column(name)
+        if not table.n_rows:
+            return np.empty((0, 2), np.int64), self.kind
+        array = as_numbers(column.array())
+        if array.dtype.kind == "M" and not self.numeric:
+            kind = NAIVE if column.zone is None else self._zoned(column.zone)
+            array = _in_known_unit(array)
+            ticks = array.view(np.int64)
+            if ticks.min() != _NAT and self.kind in (None, kind):
+                return self._split_ticks(ticks, _SCALES[array.dtype]), kind
+        elif array.dtype.kind in "iuf" and self.numeric and np.isfinite(array).all():
+            return self._split_numbers(array), NUMBER
+        return self._read_each(table, name, column.items() if array.dtype.kind == "M" else array)
+
+    def stamp(self, value: Any) -> tuple[int, int, str]:
+        """Return the lap, the phase and the kind of one time."""
+        try:
+            return self._stamp(value)
+        except Problem as problem:
+            raise problem.at("time", value) from None
+
+    def time(self, lap: int, phase: int) -> Any:
+        """Return a pair as a Timestamp in the stream's zone, or as a number."""
+        if self.numeric:
+            exact = int(lap) * Fraction(self.period) + Fraction(float(np.int64(phase).view(np.float64)))
+            return int(exact) if exact.denominator == 1 else float(exact)
+        count = int(lap) * self.period + int(phase)
+        units = ("ns", "us", "ms", "s") if count % 1000 else ("us", "ms", "s")
+        unit: Any = next((unit for unit in units if abs(count) // UNITS[unit] < 2**63), "s")
+        moment = pd.Timestamp(np.datetime64(count // UNITS[unit], unit))
+        if self.kind is None or self.kind == NAIVE:
+            return moment
+        moment = moment.tz_localize("UTC")
+        # Python's zones cannot convert at or past the ends of its calendar.
+        return moment.tz_convert(named_zone(self.kind)) if 1 < moment.year < 9999 else moment
+
+    def periods(self, duration: Any, name: str = "max_gap") -> float:
+        """Measure a positive duration, the parameter called `name`, in periods. Infinity is allowed."""
+        if is_number(duration) and (self.numeric or duration == math.inf):
+            length = _number(duration)
+        elif self.numeric:
+            raise TypeError(f"{name} must be a number, as period is, not {show(duration)}.")
+        else:
+            length = nanoseconds(duration, name)
+        if not length > 0:
+            raise ValueError(f"{name} must be above zero, not {show(duration)}.")
+        return length / self.period
+
+    def export(self) -> dict[str, Any]:
+        """Return what `restore` needs, for the `meta` of an estimator's ``_export``."""
+        return {"numeric": self.numeric, "period": self.period, "kind": self.kind}
+
+    @classmethod
+    def restore(cls, saved: dict[str, Any]) -> "Timeline":
+        """Rebuild an exported timeline."""
+        timeline = cls(saved["period"] if saved["numeric"] else np.timedelta64(saved["period"], "ns"))
+        kind = timeline.kind = saved["kind"]
+        if kind is not None and (kind == NUMBER) != timeline.numeric:
+            raise ValueError("the period does not go with the kind of time")
+        if kind not in (None, NUMBER, NAIVE):
+            named_zone(kind)
+        return timeline
+
+    def _stamp(self, value: Any) -> tuple[int, int, str]:
+        """`update` pays for every line here, hence one flat function that tests exact types first."""
+        cls = type(value)
+        if self.numeric:
+            if cls is not int and not (cls is float and -math.inf < value < math.inf):
+                value = self._as_number(value)
+            lap, rest = divmod(value, self.period)
+            (phase,) = _unpack_int(_pack_float(rest))
+            kind = NUMBER
+        else:
+            if cls is dt.datetime:
+                zone = value.tzinfo
+                since = value - (_EPOCH if zone is None else _EPOCH_UTC)
+                count = since.days * DAY + (since.seconds * SECOND + since.microseconds * 1000)
+            elif cls is pd.Timestamp:
+                zone = value.tzinfo
+                try:
+                    count = value.value
+                except OverflowError:
+                    count = _unpack_int(value.asm8)[0] * UNITS[value.unit]
+            elif (
+                cls is np.datetime64
+                and (count := _unpack_int(value)[0]) != _NAT
+                and (scale := _SCALES.get(value.dtype))
+            ):
+                zone = None
+                count *= scale
+            else:
+                return self._stamp(self._as_datetime(value))
+            lap, phase = divmod(count, self.period)
+            kind = NAIVE if zone is None else self._zoned(zone)
+            if kind != self.kind and self.kind is not None:
+                raise _mixed_zones(kind)
+        if not -MAX_LAP <= lap <= MAX_LAP:
+            return (MAX_LAP if lap > 0 else -MAX_LAP), 0, kind
+        return int(lap), phase, kind
+
+    def _zoned(self, zone: Any) -> str:
+        """Return the kind of a zoned time. The stream keeps its first zone, which only serves output."""
+        return zone_name(zone) if self.kind is None or self.kind == NAIVE else self.kind
+
+    def _as_number(self, value: Any) -> int | float:
+        if is_missing(value):
+            raise Problem(MISSING)
+        if not is_number(value):
+            raise Problem(
+                f"is not a number, but period={self.period} is one. For dates and times, give period as a "
+                "duration such as '1h'; convert numbers held as text with pandas.to_numeric",
+                TypeError,
+            )
+        number = _number(value)
+        if abs(number) == math.inf:
+            raise Problem("is not a finite time. Drop or correct it")
+        return number
+
+    def _as_datetime(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return _parse(value.strip())
+        if is_missing(value):
+            raise Problem(MISSING)
+        if isinstance(value, np.datetime64):
+            return _in_known_unit(value)
+        if isinstance(value, dt.datetime):
+            return pd.Timestamp(value)
+        if isinstance(value, dt.date):
+            return dt.datetime(value.year, value.month, value.day)
+        if is_number(value):
+            raise Problem(
+                "is a number, but period is a duration. Give period as a number in the same unit, or convert "
+                "the times, for example with pandas.to_datetime(times, unit='s')",
+                TypeError,
+            )
+        raise Problem("is not a time. Pass datetimes, ISO 8601 text or numbers", TypeError)
+
+    def _read_each(self, table: Table, name: Hashable, values: Any) -> tuple[np.ndarray, str | None]:
+        """Read Python objects, or find the row that made a typed column unfit."""
+        reader = Timeline.restore(self.export())
+
+        def read(value: Any) -> tuple[int, int]:
+            lap, phase, reader.kind = reader._stamp(value)
+            return lap, phase
+
+        return np.array(table.convert(name, values, read), np.int64), reader.kind
+
+    def _split_ticks(self, ticks: np.ndarray, scale: int) -> np.ndarray:
+        """Split counts of a unit that is `scale` nanoseconds long."""
+        common = math.gcd(scale, self.period)
+        reach = max(-int(ticks.min()), int(ticks.max()))
+        if (
+            reach * (scale // common) > MAX_LAP * (self.period // common)
+            or reach * (scale // common) >= 2**63
+        ):
+            ticks = ticks.astype(object)
+        if scale != common:
+            ticks = ticks * (scale // common)
+        laps = ticks // (self.period // common)
+        phases = (ticks - laps * (self.period // common)) * common
+        return _pairs(laps, phases, saturate=ticks.dtype == object)
+
+    def _split_numbers(self, numbers: np.ndarray) -> np.ndarray:
+        if numbers.dtype.kind in "iu" and isinstance(self.period, int):
+            wide = np.uint64 if numbers.dtype == np.uint64 else np.int64
+            laps, rests = np.divmod(numbers, wide(self.period))
+        else:
+            with np.errstate(over="ignore", invalid="ignore"):
+                laps, rests = np.divmod(numbers.astype(np.float64, copy=False), float(self.period))
+        return _pairs(laps, rests.astype(np.float64, copy=False).view(np.int64), saturate=True)
+
+
+def _pairs(laps: np.ndarray, phases: np.ndarray, *, saturate: bool) -> np.ndarray:
+    if saturate and (laps.max() > MAX_LAP or laps.min() < -MAX_LAP):
+        bounded = np.clip(laps, 0 if laps.dtype.kind == "u" else -MAX_LAP, MAX_LAP)
+        laps, phases = bounded, np.where(bounded == laps, phases, 0)
+    pairs = np.empty((len(laps), 2), np.int64)
+    pairs[:, 0], pairs[:, 1] = laps, phases
+    return pairs
+
+
+def _number(value: Any) -> int | float:
+    return int(value) if isinstance(value, Integral) else float(value)
+
+
+def _in_known_unit(times: Any) -> Any:
+    if times.dtype in _SCALES:
+        return times
+    unit, _ = np.datetime_data(times.dtype)
+    return times.astype(f"M8[{unit if unit in UNITS else 'D' if unit in 'YM' else 'ns'}]")
+
+
+def _parse(text: str) -> dt.datetime:
+    try:
+        if not _ISO.fullmatch(text):
+            raise ValueError
+        moment = dt.datetime.fromisoformat(text)
+    except ValueError:
+        raise Problem(
+            "is not an ISO 8601 time such as '2024-03-11 18:00:00', and any other spelling would have to be "
+            "guessed. Convert the times with pandas.to_datetime(times, format=...)"
+        ) from None
+    finer = _NANOSECONDS.search(text)
+    if finer and int(finer[1]):
+        return pd.Timestamp(moment) + pd.Timedelta(int(finer[1].ljust(3, "0")), "ns")
+    return moment
+
+
+def _mixed_zones(kind: str) -> Problem:
+    this, others = ("no", "one") if kind == NAIVE else ("a", "none")
+    return Problem(
+        f"has {this} time zone, but earlier times have {others}. Give all times a zone, for example with "
+        "tz_localize, or none",
+        TypeError,
+    )

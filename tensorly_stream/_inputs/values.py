@@ -1,0 +1,103 @@
+"""Numeric columns: the values of entries, and plain row indices."""
+
+import contextlib
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from pandas.api.types import infer_dtype
+
+from tensorly_stream._core.checks import is_number
+from tensorly_stream._core.limits import MAX_VALUE
+from tensorly_stream._inputs.tables import MISSING, Problem, Table, is_missing
+
+
+def as_numbers(array: np.ndarray) -> np.ndarray:
+    """Give Python objects that are all integers, or all floats, their NumPy type."""
+    if array.dtype == object:
+        dtype = {"integer": np.int64, "floating": np.float64}.get(infer_dtype(array, skipna=False))
+        if dtype is not None:
+            with contextlib.suppress(OverflowError):
+                return array.astype(dtype)
+    return array
+
+
+def read_values(table: Table, name: Hashable | None) -> np.ndarray:
+    """Return a column as a new float64 array of finite values; ``None`` counts each row as 1."""
+    if name is None:
+        return np.ones(table.n_rows)
+    array = as_numbers(table.column(name).array())
+    if array.dtype.kind in "biuf":
+        values = array.astype(np.float64)
+        if np.abs(values).max(initial=0.0) <= MAX_VALUE:
+            return values
+    elif array.dtype.kind in "OUT":
+        table.convert(name, array, _refuse_words)
+    return np.array(table.convert(name, array, _value), np.float64)
+
+
+def check_value(value: Any) -> float:
+    """Return one event's value."""
+    if type(value) in (float, int) and -MAX_VALUE <= value <= MAX_VALUE:
+        return float(value)
+    try:
+        return _value(value)
+    except Problem as problem:
+        raise problem.at("value", value) from None
+
+
+def read_indices(table: Table, name: Hashable, size: int) -> np.ndarray:
+    """Return a column of whole numbers in ``range(size)`` as a new int64 array."""
+    array = as_numbers(table.column(name).array())
+    if array.dtype.kind in "iuf" and len(array) and array.min() >= 0 and array.max().item() < size:
+        indices = array.astype(np.int64)
+        if array.dtype.kind != "f" or (indices == array).all():
+            return indices
+    return np.array(table.convert(name, array, lambda value: _index(value, size)), np.int64)
+
+
+def check_index(value: Any, size: int, name: Hashable) -> int:
+    """Return one whole number in ``range(size)``, an index of the mode called `name`."""
+    if (type(value) is int or type(value) is np.int64) and 0 <= value < size:
+        return int(value)
+    try:
+        return _index(value, size)
+    except Problem as problem:
+        raise problem.at(f"Mode {name!r}", value) from None
+
+
+def _refuse_words(value: Any) -> None:
+    """One stray word makes a CSV reader keep a whole column as text, so that word is the one to name."""
+    if isinstance(value, str):
+        try:
+            float(value)
+        except ValueError:
+            _value(value)
+
+
+def _value(value: Any) -> float:
+    if is_missing(value):
+        raise Problem(MISSING)
+    if isinstance(value, str):
+        raise Problem(
+            "is text, not a number. Convert it, for example with pandas.to_numeric, or with the decimal= "
+            "and thousands= options of read_csv",
+            TypeError,
+        )
+    if not (is_number(value) or isinstance(value, bool | np.bool_)):
+        raise Problem("is not a real number. Convert it to one", TypeError)
+    number = value if isinstance(value, int) else float(value)
+    if not -MAX_VALUE <= number <= MAX_VALUE:
+        raise Problem(f"is not a finite number of magnitude at most {MAX_VALUE:g}. Drop the row or rescale")
+    return float(number)
+
+
+def _index(value: Any, size: int) -> int:
+    remedy = "Correct it, or leave out shape= to use labels"
+    if is_missing(value):
+        raise Problem(MISSING)
+    if not is_number(value):
+        raise Problem(f"is not a row index. {remedy}", TypeError)
+    if not 0 <= value < size or value != int(value):
+        raise Problem(f"is not a whole number from 0 to {size - 1}. {remedy}")
+    return int(value)
