@@ -1,5 +1,5 @@
 """Alternating least squares."""
 
-from tensorly_stream.als.static import decompose
+from tensorly_stream.als.static import INITS, decompose
 
-__all__ = ["decompose"]
+__all__ = ["INITS", "decompose"]

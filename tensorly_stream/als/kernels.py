@@ -5,11 +5,13 @@ A kernel takes the indices and the factors of each group as two tuples, the mode
 Tuple lengths and the strip width are constants to the compiler, so a row stays in registers.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import numba
 import numpy as np
+from numba.core.codegen import get_host_cpu_features
 
 from tensorly_stream._core.jit import entry
 from tensorly_stream._core.lanes import LANES, load, splat, store, total
@@ -17,13 +19,15 @@ from tensorly_stream._core.lanes import LANES, load, splat, store, total
 Arrays = tuple[np.ndarray, ...]
 Kernel = Callable[..., Any]
 
-_WIDEST_STRIP = 32
+#: The widest strip of a kernel that holds four rows at once: they must fit the vector registers.
+TILE = 32 if "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features()) else LANES  # type: ignore[attr-defined]
 
 
-def strips(width: int) -> Iterator[tuple[int, int]]:
+@cache
+def strips(width: int, widest: int = 32) -> list[tuple[int, int]]:
     """Cut padded rows into ``(column, width)`` strips, so that four compiled widths serve every rank."""
-    for column in range(0, width, _WIDEST_STRIP):
-        yield column, min(_WIDEST_STRIP, width - column)
+    parts = np.array_split(np.arange(0, width, LANES), -(-width // widest))
+    return [(int(part[0]), LANES * len(part)) for part in parts]
 
 
 def _entry_for(width: int) -> Callable[[Kernel], Kernel]:
@@ -94,6 +98,113 @@ def scatter(width: int) -> Kernel:
                 store(out, row, column, load(out, row, column, width) + term * values[at])
 
     return scatter
+
+
+@cache
+def multiply(width: int) -> Kernel:
+    """Return the kernel for a strip of ``out = left @ matrix``, which uses `depth` columns of `left`."""
+
+    @_entry_for(width)
+    def multiply(out: np.ndarray, column: int, left: np.ndarray, matrix: np.ndarray, depth: int) -> None:
+        last = np.uint64(len(out) - 1)
+        for top in range(0, len(out), 4):
+            i = np.uint64(top)
+            j, k, n = min(i + np.uint64(1), last), min(i + np.uint64(2), last), min(i + np.uint64(3), last)
+            a = b = c = d = splat(0.0, width)
+            for inner in range(np.uint64(depth)):
+                row = load(matrix, inner, column, width)
+                a += row * left[i, inner]
+                b += row * left[j, inner]
+                c += row * left[k, inner]
+                d += row * left[n, inner]
+            store(out, i, column, a)
+            store(out, j, column, b)
+            store(out, k, column, c)
+            store(out, n, column, d)
+
+    return multiply
+
+
+@cache
+def inner(width: int) -> Kernel:
+    """Return the kernel for a strip of ``out += left.T @ right``, which uses `depth` columns of `left`."""
+
+    @_entry_for(width)
+    def inner(out: np.ndarray, column: int, left: np.ndarray, right: np.ndarray, depth: int) -> None:
+        for first in range(0, len(left), 48):
+            for top in range(0, depth, 4):
+                i = np.uint64(top)
+                j, k, n = i + np.uint64(1), i + np.uint64(2), i + np.uint64(3)
+                a, b = load(out, i, column, width), load(out, j, column, width)
+                c, d = load(out, k, column, width), load(out, n, column, width)
+                for at in range(np.uint64(first), np.uint64(min(first + 48, len(left)))):
+                    row = load(right, at, column, width)
+                    a += row * left[at, i]
+                    b += row * left[at, j]
+                    c += row * left[at, k]
+                    d += row * left[at, n]
+                store(out, i, column, a)
+                store(out, j, column, b)
+                store(out, k, column, c)
+                store(out, n, column, d)
+
+    return inner
+
+
+@entry
+def invert(out: np.ndarray, gram: np.ndarray) -> bool:
+    """Invert a Gram matrix, leaving out its zero columns. Return False if it is close to singular."""
+    width = len(gram)
+    for row in range(width):
+        for column in range(0, width, LANES):
+            store(out, row, column, load(gram, row, column, LANES))
+    for pivot in range(width):
+        if gram[pivot, pivot] > 0.0:
+            if not out[pivot, pivot] > 1e-10 * gram[pivot, pivot]:
+                return False
+            scale = 1.0 / out[pivot, pivot]
+            out[pivot, pivot] = 1.0
+            for column in range(0, width, LANES):
+                store(out, pivot, column, load(out, pivot, column, LANES) * scale)
+            for row in range(width):
+                if row != pivot:
+                    times, out[row, pivot] = out[row, pivot], 0.0
+                    for column in range(0, width, LANES):
+                        step = load(out, pivot, column, LANES) * times
+                        store(out, row, column, load(out, row, column, LANES) - step)
+    for pivot in range(width):  # noqa: SIM110
+        if not out[pivot, pivot] * gram[pivot, pivot] < 1e10:
+            return False
+    return True
+
+
+@entry
+def descend_mix(
+    mix: np.ndarray, excess: np.ndarray, basis: np.ndarray, gram: np.ndarray, slope: np.ndarray, n_passes: int
+) -> None:
+    """Run `descend` on rows that are fixed rows, of Gram matrix `basis`, times a non-negative `mix`.
+
+    `excess` starts as ``mix @ gram - target`` and is kept so. `slope` is one row of scratch.
+    """
+    size, width = mix.shape
+    for _ in range(n_passes):
+        for component in range(width):
+            if gram[component, component] > 0.0:
+                for row in range(size):
+                    slope[0, row] = excess[row, component]
+                for row in range(size):
+                    if basis[row, row] > 0.0:
+                        pull = splat(0.0, LANES)
+                        for column in range(0, size, LANES):
+                            pull += load(basis, row, column, LANES) * load(slope, 0, column, LANES)
+                        step = total(pull) / (basis[row, row] * gram[component, component])
+                        step = min(step, mix[row, component])
+                        if step != 0.0:
+                            mix[row, component] -= step
+                            slope[0, row] -= step * gram[component, component]
+                            for column in range(0, width, LANES):
+                                change = load(gram, component, column, LANES) * step
+                                store(excess, row, column, load(excess, row, column, LANES) - change)
 
 
 @entry

@@ -1,53 +1,97 @@
-"""Entries packed for the MTTKRP kernels."""
+"""A sparse tensor, packed once for the MTTKRP kernels."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from tensorly_stream._core.lanes import aligned_zeros
 from tensorly_stream.als import kernels
+from tensorly_stream.als.packing import index_type, renumber, sorted_cells, starts_of_runs
+from tensorly_stream.als.threads import in_parallel, n_threads_for
 
-
-def renumber(index: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the sorted distinct values of `index`, and `index` as positions among them."""
-    if size > 16 * len(index):
-        return np.unique(index, return_inverse=True)
-    seen = np.zeros(size, bool)
-    seen[index] = True
-    used = np.flatnonzero(seen)
-    if len(used) == size:
-        return used, index
-    position = np.empty(size, np.uint32)
-    position[used] = np.arange(len(used))
-    return used, position[index]
+# Entries per run from which a further head mode pays for the mispredicted branch that ends each run.
+_SHORTEST_RUN = 16
 
 
 class SparseTensor:
-    """A sparse tensor without its empty slices."""
+    """One copy of the entries serves every mode.
+
+    They are sorted by the largest mode, so its factor is read in order and only the smaller ones are
+    read at random. Entries of one cell add up. See `loop.Tensor` for the members.
+    """
 
     def __init__(self, indices: Sequence[np.ndarray], values: np.ndarray, shape: Sequence[int]) -> None:
-        self.used, local = zip(*map(renumber, indices, shape), strict=True)
-        self.root = int(np.argmax([len(used) for used in self.used]))
-        order = np.argsort(local[self.root], kind="stable")
-        self.values = values[order]
-        self.indices = [index[order].astype(np.uint32) for index in local]
-        self.starts = np.r_[0, np.cumsum(np.bincount(self.indices[self.root]))].astype(np.uint64)
-        self.indices[self.root] = np.arange(len(self.starts) - 1, dtype=np.uint32)
-        self.squared_norm = float(np.einsum("i,i", values, values))
+        if not values.all():
+            kept = np.flatnonzero(values)
+            indices, values = [index[kept] for index in indices], values[kept]
+        used, local = zip(*map(renumber, indices, shape), strict=True)
+        self.used = list(used)
+        sizes = [len(rows) for rows in used]
+        self._heads, self._leaves = _layout(sizes, len(values))
+        modes, n_heads = self._heads + self._leaves, len(self._heads)
+        columns, self._values = sorted_cells([local[m] for m in modes], values, [sizes[m] for m in modes])
+        del local
+        starts = np.flatnonzero(starts_of_runs(columns[:n_heads]))
+        leaf_type = index_type(max(sizes[leaf] for leaf in self._leaves))
+        self._indices = {
+            mode: column[starts].astype(np.uint32) if at < n_heads else column.astype(leaf_type, copy=False)
+            for at, (mode, column) in enumerate(zip(modes, columns, strict=True))
+        }
+        self._starts = np.append(starts, len(self._values)).astype(np.uint64)
+        self.squared_norm = float(np.einsum("i,i", self._values, self._values))
 
-    def mttkrp(self, factors: Sequence[np.ndarray], mode: int) -> np.ndarray:
-        """Return the tensor's unfolding along `mode` times the Khatri-Rao product of the other factors."""
-        leaves = sorted(set(range(len(factors))) - {self.root}, key=lambda leaf: leaf != mode)
-        arguments = (
-            self.starts,
-            self.values,
-            (self.indices[self.root],),
-            (factors[self.root],),
-            tuple(self.indices[leaf] for leaf in leaves),
-            tuple(factors[leaf] for leaf in leaves),
-        )
-        out = aligned_zeros(factors[mode].shape)
-        kernel = kernels.gather if mode == self.root else kernels.scatter
+    def reaches_into(self, block: Sequence[int]) -> bool:
+        inside = [int(np.searchsorted(used, size)) for used, size in zip(self.used, block, strict=True)]
+        if not all(inside):
+            return False
+        runs = np.logical_and.reduce([self._indices[head] < inside[head] for head in self._heads])
+        entries = np.repeat(runs, np.diff(self._starts).astype(np.intp))
+        for leaf in self._leaves:
+            entries &= self._indices[leaf] < inside[leaf]
+        return bool(entries.any())
+
+    def add_mttkrp(
+        self, out: np.ndarray, factors: Sequence[np.ndarray], mode: int, threaded: bool = True
+    ) -> None:
+        arguments: list[object] = [self._starts, self._values]
+        for group in self._heads, self._leaves:
+            modes = sorted(group, key=mode.__ne__)
+            arguments += tuple(self._indices[m] for m in modes), tuple(factors[m] for m in modes)
+        kernel = kernels.gather if mode in self._heads else kernels.scatter
+        n, n_rows = len(self._values), len(self.used[mode])
+        n_threads = n_threads_for(n * out.shape[1]) if threaded else 1
+        # Threads have rows of the first head mode to themselves. For any other, each sums up its own copy.
+        shared = mode == self._heads[0]
+        if not shared and n_threads > 1:
+            n_threads = max(1, min(n_threads, n // (4 * n_rows)))
+        copies = [out if shared else aligned_zeros((n_rows, out.shape[1])) for _ in range(1, n_threads)]
+        parts = list(zip([out, *copies], pairwise(self._cuts(n_threads)), strict=True))
         for column, width in kernels.strips(out.shape[1]):
-            kernel(width)(out, column, 0, len(self.starts) - 1, *arguments)
-        return out
+            run = kernel(width)
+            in_parallel(lambda part: run(part[0], column, *part[1], *arguments), parts)  # noqa: B023
+        for copy in [] if shared else copies:
+            out[:n_rows] += copy
+
+    def _cuts(self, n_parts: int) -> list[int]:
+        """Cut the runs into parts of like size that share no row of the first head mode."""
+        root = self._indices[self._heads[0]]
+        if n_parts == 1:
+            return [0, len(root)]
+        entries = np.arange(n_parts, dtype=np.uint64) * np.uint64(len(self._values) // n_parts)
+        runs = np.searchsorted(self._starts, entries, "right") - 1
+        return [*np.searchsorted(root, root[runs]).tolist(), len(root)]
+
+
+def _layout(sizes: Sequence[int], n_entries: int) -> tuple[list[int], list[int]]:
+    """Return the head modes and the leaf modes. A head costs once per run, and a leaf once per entry."""
+    largest, *leaves = sorted(range(len(sizes)), key=lambda mode: -sizes[mode])
+    heads, n_runs = [largest], sizes[largest]
+    while len(leaves) > 1:
+        smallest = min(leaves, key=sizes.__getitem__)
+        n_runs *= sizes[smallest]
+        if not 0 < n_runs * _SHORTEST_RUN <= n_entries:
+            break
+        heads.append(smallest)
+        leaves.remove(smallest)
+    return heads, leaves

@@ -3,19 +3,15 @@
 from collections.abc import Sequence
 
 import numpy as np
+from tqdm import trange
 
 from tensorly_stream._core.lanes import aligned_zeros, padded
-from tensorly_stream.als import kernels
+from tensorly_stream.als.algebra import hadamard, normalize, pad
+from tensorly_stream.als.loop import ALS, Tensor, overlap
 from tensorly_stream.als.sparse import SparseTensor
 
-
-def normalize(factors: Sequence[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Return weights and unit-norm columns. A column of zeros becomes a constant one, of weight 0."""
-    norms = [np.sqrt(np.einsum("ir,ir->r", factor, factor)) for factor in factors]
-    units = [factor / np.where(norm > 0, norm, 1.0) for factor, norm in zip(factors, norms, strict=True)]
-    for unit, norm in zip(units, norms, strict=True):
-        unit[:, norm == 0] = max(len(unit), 1) ** -0.5
-    return np.prod(norms, axis=0), units
+INITS = ("random", "svd")
+Init = str | Sequence[np.ndarray]
 
 
 def decompose(
@@ -24,43 +20,94 @@ def decompose(
     shape: Sequence[int],
     rank: int,
     *,
-    init: str | Sequence[np.ndarray],
+    init: Init,
     n_iter_max: int,
     tol: float,
     non_negative: bool,
     rng: np.random.Generator,
     verbose: bool = False,
 ) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Return the weights and unit-norm factors of checked entries, given as ``(n, order)`` indices."""
-    start = [rng.random((size, rank)) for size in shape] if isinstance(init, str) else init
-    if n_iter_max == 0:
-        return normalize(start)
+    """Return the weights and unit-norm factors of checked entries, given with ``(n, order)`` indices.
+
+    `init` is one of `INITS` or a list of factors; with ``n_iter_max=0`` the latter comes back normalised.
+    """
     tensor = SparseTensor(list(indices.T), values, shape)
-    full = [np.zeros((size, rank)) for size in shape]
+    factors, _ = fit(tensor, shape, rank, init, n_iter_max, tol, non_negative, rng, verbose)
+    return normalize(factors)
+
+
+def fit(
+    tensor: Tensor,
+    shape: Sequence[int],
+    rank: int,
+    init: Init,
+    n_iter_max: int,
+    tol: float,
+    non_negative: bool,
+    rng: np.random.Generator,
+    verbose: bool,
+) -> tuple[list[np.ndarray], list[float]]:
+    """Return whole factors, not normalised, and the relative error after each sweep."""
+    if n_iter_max == 0 and not isinstance(init, str):
+        return list(init), []
     if tensor.squared_norm == 0:
-        return normalize(full)
-    weights, start = normalize(start)
-    start[0] *= weights
-    factors = [aligned_zeros((len(used), padded(rank))) for used in tensor.used]
-    for factor, given, used in zip(factors, start, tensor.used, strict=True):
-        factor[:, :rank] = given[used]
-    grams = [factor.T @ factor for factor in factors]
-    previous = np.inf
-    for _ in range(n_iter_max):
-        for mode, factor in enumerate(factors):
-            gram = np.prod(grams[:mode] + grams[mode + 1 :], axis=0)
-            target = tensor.mttkrp(factors, mode)
-            if non_negative:
-                kernels.descend(factor, target, gram, 3)
-            else:
-                scale = np.sqrt(gram.diagonal())
-                scale = np.outer(*[np.divide(1, scale, out=np.zeros_like(scale), where=scale > 0)] * 2)
-                np.matmul(target, np.linalg.pinv(gram * scale, 1e-12, hermitian=True) * scale, out=factor)
-            grams[mode] = factor.T @ factor
-        error = abs(1 + (np.vdot(gram, grams[-1]) - 2 * np.vdot(target, factor)) / tensor.squared_norm) ** 0.5
-        if abs(previous - error) < tol:
+        return [np.zeros((size, rank)) for size in shape], []
+    als = _start(tensor, rank, init, non_negative, rng)
+    errors: list[float] = []
+    for _ in (progress := trange(n_iter_max, desc="ALS", unit="sweep") if verbose else range(n_iter_max)):
+        errors.append(abs(1 - als.sweep(range(len(shape))) / tensor.squared_norm) ** 0.5)
+        if not isinstance(progress, range):
+            progress.set_postfix(error=errors[-1], refresh=False)
+        if len(errors) > 1 and abs(errors[-2] - errors[-1]) < tol:
             break
-        previous = error
-    for whole, factor, used in zip(full, factors, tensor.used, strict=True):
-        whole[used] = factor[:, :rank]
-    return normalize(full)
+    return list(map(_spread, (rows[:, :rank] for rows in als.factors), tensor.used, shape)), errors
+
+
+def _spread(rows: np.ndarray, used: np.ndarray, size: int) -> np.ndarray:
+    if len(used) == size:
+        return rows
+    whole = np.zeros((size, rows.shape[1]))
+    whole[used] = rows
+    return whole
+
+
+def _start(tensor: Tensor, rank: int, init: Init, non_negative: bool, rng: np.random.Generator) -> ALS:
+    modes = range(len(tensor.used))
+    if isinstance(init, str):
+        rows = [rng.random((len(used), rank)) for used in tensor.used]
+        if init == "svd":
+            _take_singular_vectors(rows, tensor, non_negative, rng)
+        weights, rows = np.ones(rank), normalize(rows)[1]
+    else:
+        weights, whole = normalize(init)
+        rows = [factor[used] for factor, used in zip(whole, tensor.used, strict=True)]
+        # ALS never revives a component that is zero wherever there is data.
+        dead = (weights == 0) | ~np.all([part.any(axis=0) for part in rows[1:]], axis=0)
+        for part, factor, used in zip(rows, whole, tensor.used, strict=True):
+            part[:, dead], factor[:, dead] = rng.random((len(used), dead.sum())), 0.0
+            factor[used] = part
+    rows[0] *= weights
+    als = ALS(tensor, [pad(part) for part in rows], rank, non_negative)
+    als.measure(modes)
+    for mode in () if isinstance(init, str) else modes[1:]:
+        if len(rows[mode]) < len(whole[mode]):  # Until they are solved for, rows of empty slices count.
+            als.grams[mode][:rank, :rank] = whole[mode].T @ whole[mode]
+    if non_negative:  # Coordinate descent remembers its start, so that must have the data's scale.
+        size = hadamard(als.grams).sum()
+        als.factors[0] *= max(overlap(tensor, als.factors).sum(), 0.0) / size if size > 0 else 0.0
+    return als
+
+
+def _take_singular_vectors(
+    rows: list[np.ndarray], tensor: Tensor, non_negative: bool, rng: np.random.Generator
+) -> None:
+    """Write each unfolding's leading singular vectors into `rows`, as a random sketch of it shows them."""
+    rank = rows[0].shape[1]
+    probes = [pad(rng.standard_normal((len(part), padded(2 * rank + 8)))) for part in rows]
+    for mode, part in enumerate(rows):
+        sketch = aligned_zeros(probes[mode].shape)
+        tensor.add_mttkrp(sketch, probes, mode)
+        vectors, values, _ = np.linalg.svd(sketch, full_matrices=False)
+        vectors = vectors[:, :rank][:, values[:rank] > 1e-8 * values[0]]
+        vectors *= np.copysign(1.0, np.einsum("ir,i->r", vectors, sketch[:, 0]))
+        part[:, : vectors.shape[1]] = np.abs(vectors) if non_negative else vectors

@@ -1,17 +1,18 @@
 """A thread pool for kernels that release the GIL. Unlike OpenMP's, it survives a fork."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from typing import TypeVar
 
 import numba
 
+Part = TypeVar("Part")
 Result = TypeVar("Result")
 
 # Multiply-adds below which waking a thread costs more than it saves.
-_WORK_PER_THREAD = 2_000_000
+_WORK_PER_THREAD = 1_000_000
 
 
 def n_threads_for(work: float) -> int:
@@ -19,13 +20,13 @@ def n_threads_for(work: float) -> int:
     return max(1, min(numba.config.NUMBA_NUM_THREADS, int(work // _WORK_PER_THREAD)))  # type: ignore[attr-defined]
 
 
-def in_parallel(task: Callable[[int], Result], n_tasks: int) -> list[Result]:
-    """Return ``[task(0), task(1), ...]``. The calling thread takes the first."""
-    if n_tasks == 1:
-        return [task(0)]
-    others = [_pool(os.getpid()).submit(task, number) for number in range(1, n_tasks)]
+def in_parallel(task: Callable[[Part], Result], parts: Sequence[Part]) -> list[Result]:
+    """Return `task` of each part. The calling thread takes the first."""
+    if len(parts) == 1:
+        return [task(parts[0])]
+    others = [_pool(os.getpid()).submit(task, part) for part in parts[1:]]
     try:
-        return [task(0), *(other.result() for other in others)]
+        return [task(parts[0]), *(other.result() for other in others)]
     finally:
         wait(others)
 

@@ -1,0 +1,132 @@
+"""Dense arithmetic on factors whose rows are padded with zeros to whole vectors.
+
+Tall matrices go through our own kernels. BLAS would start its threads for them, and those keep spinning
+on the cores that the next MTTKRP needs.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from tensorly_stream._core.lanes import aligned_zeros, padded
+from tensorly_stream.als import kernels
+from tensorly_stream.als.threads import in_parallel, n_threads_for
+
+# Multiply-adds up to which BLAS stays on the calling thread.
+_SMALL = 200_000
+# Multiply-adds between two chances for Ctrl-C.
+_LONGEST_CALL = 2**30
+_N_PASSES = 3
+
+
+def pad(matrix: np.ndarray) -> np.ndarray:
+    """Return a copy of `matrix` with padded rows."""
+    rows = aligned_zeros((len(matrix), padded(matrix.shape[1])))
+    rows[:, : matrix.shape[1]] = matrix
+    return rows
+
+
+def hadamard(matrices: Sequence[np.ndarray], skip: int = -1) -> np.ndarray:
+    """Return the element-wise product of `matrices` but for number `skip`. It may be one of them."""
+    return reduce(np.multiply, [matrix for number, matrix in enumerate(matrices) if number != skip])
+
+
+def reciprocal(numbers: np.ndarray) -> np.ndarray:
+    """Return ``1 / numbers``, and 0 where they are not positive."""
+    return (numbers > 0) / np.where(numbers > 0, numbers, 1.0)
+
+
+def norms_of(gram: np.ndarray) -> np.ndarray:
+    """Return the norms of the columns that have this Gram matrix."""
+    return np.sqrt(np.maximum(gram.diagonal(), 0.0))
+
+
+def normalize(factors: Sequence[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Return weights and unit-norm columns. A column of zeros becomes a constant one, of weight 0."""
+    norms = [np.sqrt(np.einsum("ir,ir->r", factor, factor)) for factor in factors]
+    units = [factor * reciprocal(norm) for factor, norm in zip(factors, norms, strict=True)]
+    for unit, norm in zip(units, norms, strict=True):
+        unit[:, norm == 0] = max(len(unit), 1) ** -0.5
+    return np.prod(norms, axis=0), units
+
+
+def multiply(left: np.ndarray, matrix: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """Return ``left @ matrix``."""
+    if len(left) * matrix.size <= _SMALL:
+        return np.matmul(left, matrix, out=out)
+    product = aligned_zeros((len(left), matrix.shape[1])) if out is None else out
+    matrix, depth = pad(matrix), _depth(matrix)
+
+    def task(rows: slice) -> None:
+        for column, width in kernels.strips(matrix.shape[1], kernels.TILE):
+            kernels.multiply(width)(product[rows], column, left[rows], matrix, depth)
+
+    _over_rows(task, len(left), matrix.size)
+    return product
+
+
+def inner(left: np.ndarray, right: np.ndarray, depth: int | None = None) -> np.ndarray:
+    """Return ``left.T @ right``, given that `left` is zero from column `depth` on."""
+    shape = left.shape[1], right.shape[1]
+    if left.size * shape[1] <= _SMALL:
+        return left.T @ right
+
+    def task(rows: slice) -> np.ndarray:
+        product = aligned_zeros(shape)
+        for column, width in kernels.strips(shape[1], kernels.TILE):
+            kernels.inner(width)(product, column, left[rows], right[rows], depth or shape[0])
+        return product
+
+    return reduce(np.add, _over_rows(task, len(left), shape[0] * shape[1]))
+
+
+def pseudo_inverse(gram: np.ndarray) -> np.ndarray:
+    """Return the pseudo-inverse of a Gram matrix, whatever the scales of its columns."""
+    inverse = np.empty_like(gram)
+    if kernels.invert(inverse, gram):
+        return inverse
+    scale = reciprocal(norms_of(gram))
+    values, vectors = np.linalg.eigh(gram * scale * scale[:, None])
+    vectors *= scale[:, None]
+    return vectors * reciprocal(values * (values > 1e-11)) @ vectors.T
+
+
+def solve(
+    rows: np.ndarray, target: np.ndarray, gram: np.ndarray, non_negative: bool, n_passes: int = _N_PASSES
+) -> None:
+    """Set `rows` to the least-squares solution of ``rows @ gram = target``, or improve non-negative ones."""
+    if non_negative:
+        work = gram.size * n_passes
+        _over_rows(lambda part: kernels.descend(rows[part], target[part], gram, n_passes), len(rows), 4 * work)
+    elif len(rows):
+        multiply(target, pseudo_inverse(gram), rows)
+
+
+def solve_mix(
+    mix: np.ndarray, basis: np.ndarray, target: np.ndarray, gram: np.ndarray, non_negative: bool
+) -> None:
+    """Like `solve`, for rows ``U @ mix`` and a target ``U @ target``, where ``U.T @ U`` is `basis`."""
+    if non_negative:
+        kernels.descend_mix(mix, mix @ gram - target, basis, gram, np.empty((1, len(mix))), _N_PASSES)
+    else:
+        np.matmul(target, pseudo_inverse(gram), out=mix)
+
+
+def _depth(matrix: np.ndarray) -> int:
+    """Return the number of rows without the zeros at the end."""
+    return int(np.flatnonzero(matrix.any(axis=1)).max(initial=-1)) + 1
+
+
+def _over_rows(task: Callable[[slice], Any], n_rows: int, work_per_row: int) -> list[Any]:
+    """Run `task` on ranges that together hold all rows."""
+    work = n_rows * work_per_row
+    n_threads = n_threads_for(work / 4)
+    n_parts = n_threads * (1 + work // (n_threads * _LONGEST_CALL))
+    parts = [slice(n_rows * part // n_parts, n_rows * (part + 1) // n_parts) for part in range(n_parts)]
+    return [
+        result
+        for first in range(0, n_parts, n_threads)
+        for result in in_parallel(task, parts[first : first + n_threads])
+    ]

@@ -1,0 +1,63 @@
+"""A dense tensor, whose MTTKRPs are two matrix products per sweep."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+
+class DenseTensor:
+    """The modes form two groups. The product with one group's factors serves all modes of the other.
+
+    See `loop.Tensor` for the members.
+    """
+
+    def __init__(self, array: np.ndarray) -> None:
+        present, modes = array != 0, range(array.ndim)
+        self.used = []
+        for mode in modes:
+            self.used.append(np.flatnonzero(present.any(axis=tuple(range(1, array.ndim - mode)))))
+            present = present.any(axis=0)
+        if array.shape != tuple(map(len, self.used)):
+            array = array[np.ix_(*self.used)]
+        self._array = np.ascontiguousarray(array, np.float64)
+        self.squared_norm = float(np.vdot(self._array, self._array))
+        shape = self._array.shape
+        self._split = min(modes[1:], key=lambda at: math.prod(shape[:at]) + math.prod(shape[at:]))
+        self._applied: dict[int, np.ndarray] = {}
+        self._partial = np.empty(0)
+
+    def reaches_into(self, block: Sequence[int]) -> bool:
+        inside = (slice(np.searchsorted(used, size)) for used, size in zip(self.used, block, strict=True))
+        return bool(self._array[tuple(inside)].any())
+
+    def add_mttkrp(self, out: np.ndarray, factors: Sequence[np.ndarray], mode: int) -> None:
+        shape, split = self._array.shape, self._split
+        own, others = range(split), range(split, len(shape))
+        if mode >= split:
+            own, others = others, own
+        rank = int(np.flatnonzero(factors[others[0]].any(axis=0)).max(initial=-1)) + 1
+        if rank == 0 or self._array.size == 0:
+            return
+        columns = [factor[:size, :rank].T for factor, size in zip(factors, shape, strict=True)]
+        if not all(np.array_equal(self._applied.get(other, ()), columns[other]) for other in others):
+            matrix = self._array.reshape(math.prod(shape[:split]), -1)
+            product = _khatri_rao([columns[other] for other in others], rank)
+            self._partial = product @ (matrix.T if mode < split else matrix)
+            self._applied = {other: columns[other].copy() for other in others}
+        before = _khatri_rao(columns[own.start : mode], rank)
+        after = _khatri_rao(columns[mode + 1 : own.stop], rank)
+        partial = self._partial
+        if mode > own.start:
+            partial = before[:, None, :] @ partial.reshape(rank, before.shape[1], -1)
+        if mode < own.stop - 1:
+            partial = partial.reshape(rank, shape[mode], -1) @ after[:, :, None]
+        out[: shape[mode], :rank] += partial.reshape(rank, -1).T
+
+
+def _khatri_rao(transposed: Sequence[np.ndarray], rank: int) -> np.ndarray:
+    """Return the Khatri-Rao product of factors; they and it have a row per component."""
+    product = np.ones((rank, 1))
+    for factor in transposed:
+        product = (product[:, :, None] * factor[:, None, :]).reshape(rank, -1)
+    return product

@@ -1,0 +1,127 @@
+"""The one ALS loop. It fits a tensor, a CP model, or their sum."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from tensorly_stream._core.lanes import aligned_zeros
+from tensorly_stream.als.algebra import hadamard, inner, multiply, solve, solve_mix
+
+
+class Tensor(Protocol):
+    """What ALS needs of data, wherever that is."""
+
+    #: For each mode, the sorted indices of the slices that hold anything.
+    used: list[np.ndarray]
+    squared_norm: float
+
+    def add_mttkrp(self, out: np.ndarray, factors: Sequence[np.ndarray], mode: int) -> None:
+        """Add to `out` the unfolding along `mode` times the Khatri-Rao product of the other factors.
+
+        The first rows of `out` and of each factor are those of `used`. Any further ones are left alone.
+        """
+
+    def reaches_into(self, block: Sequence[int]) -> bool:
+        """Tell whether some non-zero entry has all its indices below those of `block`."""
+
+
+class Past(NamedTuple):
+    """A CP model that is part of what ALS fits.
+
+    Rows that no entry touches have a least-squares solution that is their old value times one small
+    matrix, so only their Gram matrix is needed.
+    """
+
+    weights: np.ndarray
+    #: For each mode, the old values of the rows that ALS holds.
+    rows: list[np.ndarray]
+    #: For each mode, the Gram matrix of all other rows, or None if there are none.
+    rest: list[np.ndarray | None]
+
+    def squared_norm(self, grams: Sequence[np.ndarray]) -> float:
+        """Return the model's squared norm, given the Gram matrices of its whole factors."""
+        return float(self.weights @ hadamard(grams) @ self.weights)
+
+
+class ALS:
+    """Factors, padded and not normalised, with all that is needed to solve for one of them.
+
+    Attributes
+    ----------
+    factors : list of ndarray
+        The rows held one by one. They are changed in place.
+    mixes : list of ndarray
+        With a past: each mode's other rows are their old values times this matrix.
+    grams, crosses : list of ndarray
+        Each whole factor's inner products with itself, and with the past's factor.
+    """
+
+    def __init__(
+        self,
+        tensor: Tensor | None,
+        factors: list[np.ndarray],
+        rank: int,
+        non_negative: bool,
+        past: Past | None = None,
+        mixes: Sequence[np.ndarray] = (),
+    ) -> None:
+        self.tensor, self.past, self.rank, self.non_negative = tensor, past, rank, non_negative
+        self.factors, self.mixes = factors, list(mixes)
+        self.grams, self.crosses = [np.empty(0)] * len(factors), [np.empty(0)] * len(factors)
+        self._scratch = aligned_zeros((max(map(len, factors)), factors[0].shape[1]))
+
+    def measure(self, modes: Iterable[int]) -> None:
+        """Bring `grams` and `crosses` up to date for factors that were set or changed."""
+        for mode in modes:
+            rows = self.factors[mode]
+            self.grams[mode] = inner(rows, rows, self.rank)
+            if self.past is not None:
+                self.crosses[mode] = inner(self.past.rows[mode], rows)
+                if (rest := self.past.rest[mode]) is not None:
+                    cross = rest @ self.mixes[mode]
+                    self.crosses[mode] += cross
+                    self.grams[mode] += self.mixes[mode].T @ cross
+
+    def sweep(self, modes: Sequence[int]) -> float:
+        """Solve for each of `modes` in turn. Return how much of the squared norm the model explains."""
+        for mode in modes:
+            self.solve(mode)
+        return self.explained(modes[-1])
+
+    def solve(self, mode: int) -> None:
+        """Replace one factor by the best one, given the others."""
+        rows, gram = self.factors[mode], hadamard(self.grams, mode)
+        target = self._scratch[: len(rows)]
+        if self.past is None:
+            target.fill(0.0)
+        else:
+            share = self._share(mode)
+            multiply(self.past.rows[mode], share, target)
+            if (rest := self.past.rest[mode]) is not None:
+                solve_mix(self.mixes[mode], rest, share, gram, self.non_negative)
+        if self.tensor is not None:
+            self.tensor.add_mttkrp(target, self.factors, mode)
+        solve(rows, target, gram, self.non_negative)
+        self.measure([mode])
+
+    def explained(self, solved: int) -> float:
+        """Return the data's squared norm less the residual's, just after mode `solved` was solved for."""
+        rows = self.factors[solved]
+        overlap = np.einsum("ij,ij", self._scratch[: len(rows)], rows)
+        if self.past is not None and (rest := self.past.rest[solved]) is not None:
+            overlap += np.vdot(rest @ self._share(solved), self.mixes[solved])
+        return float(2 * overlap - hadamard(self.grams).sum())
+
+    def _share(self, mode: int) -> np.ndarray:
+        """Return the matrix that turns the past's rows into its MTTKRP."""
+        assert self.past is not None
+        return self.past.weights[:, None] * hadamard(self.crosses, mode)
+
+
+def overlap(tensor: Tensor, factors: Sequence[np.ndarray]) -> np.ndarray:
+    """Return the inner product of `tensor` with each component, padding included."""
+    mode = int(np.argmin([len(factor) for factor in factors]))
+    product = aligned_zeros(factors[mode].shape)
+    tensor.add_mttkrp(product, factors, mode)
+    return np.einsum("ir,ir->r", product, factors[mode])

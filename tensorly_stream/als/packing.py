@@ -1,0 +1,81 @@
+"""Entries in any order, turned into sorted, distinct cells with narrow indices."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def index_type(size: int) -> type[np.unsignedinteger]:
+    """Return the narrowest type in which kernels read indices below `size`."""
+    return np.uint16 if size <= 2**16 else np.uint32
+
+
+def renumber(index: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the sorted distinct values of `index`, and `index` as positions among them."""
+    if size > 16 * len(index):
+        used, positions = np.unique(index, return_inverse=True)
+        return used.astype(np.intp), positions.astype(index_type(len(used)))
+    seen = np.zeros(size, bool)
+    seen[index] = True
+    used = np.flatnonzero(seen)
+    if len(used) == size:
+        return used, index.astype(index_type(size))
+    position = np.empty(size, index_type(len(used)))
+    position[used] = np.arange(len(used))
+    return used, position[index]
+
+
+def starts_of_runs(columns: Sequence[np.ndarray]) -> np.ndarray:
+    """Flag the entries that differ from the one before in some column."""
+    flags = np.zeros(len(columns[0]), bool)
+    flags[:1] = True
+    for column in columns:
+        flags[1:] |= column[1:] != column[:-1]
+    return flags
+
+
+def sorted_cells(
+    columns: list[np.ndarray], values: np.ndarray, sizes: Sequence[int]
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Sort entries by their columns, the first one foremost, and add up those of one cell."""
+    if not _is_sorted(columns):
+        order = _sorting_order(columns, sizes)
+        columns, values = [column[order] for column in columns], values[order]
+        del order
+    first = starts_of_runs(columns)
+    if not first.all():
+        starts = np.flatnonzero(first)
+        columns, values = [column[starts] for column in columns], np.add.reduceat(values, starts)
+    # One array type, and so one compilation, whether or not the values are still the user's.
+    return columns, np.require(values, np.float64, ["C", "A", "W"])
+
+
+def _is_sorted(columns: Sequence[np.ndarray]) -> bool:
+    tied: np.ndarray | bool = True
+    for column in columns:
+        if (tied & (column[1:] < column[:-1])).any():
+            return False
+        tied = tied & (column[1:] == column[:-1])
+    return True
+
+
+def _sorting_order(columns: Sequence[np.ndarray], sizes: Sequence[int]) -> np.ndarray:
+    """Do what `np.lexsort` does, about ten times as fast.
+
+    NumPy sorts plain integers with vector instructions, so each key holds as many columns as fit above
+    the entry's position.
+    """
+    n = len(columns[0])
+    left = list(zip(columns, sizes, strict=True))
+    order = None
+    while left:
+        key, n_bits = np.arange(n, dtype=np.uint64), n.bit_length()
+        while left and n_bits + left[-1][1].bit_length() <= 64:
+            column, size = left.pop()
+            key |= np.left_shift(column if order is None else column[order], n_bits, dtype=np.uint64)
+            n_bits += size.bit_length()
+        key.sort()
+        key &= np.uint64(2 ** n.bit_length() - 1)
+        order = key.view(np.int64) if order is None else order[key.view(np.int64)]
+    assert order is not None
+    return order
