@@ -66,7 +66,7 @@ def _bit_generator(state: dict[str, Any]) -> Any:
 
 def _random_state(state: dict[str, Any]) -> np.random.RandomState:
     random_state = np.random.RandomState(_bit_generator(state))
-    random_state.set_state(state)  # type: ignore[arg-type]
+    random_state.set_state(state)
     return random_state
 
 

@@ -30,6 +30,8 @@ class Column:
 
     def keys(self) -> np.ndarray | None:
         """Return numbers that are equal just where the values are, if that is quicker than `items`."""
+        if self.data.dtype.kind in "SU":
+            return _text_keys(self.data)
         return self.data if self.data.dtype.kind in "biu" or self.data.dtype.char in "fd" else None
 
     def items(self, positions: np.ndarray | None = None) -> list[Any]:
@@ -158,6 +160,8 @@ class PolarsColumn(Column):
 
         data = self.data
         if data.dtype == pl.String:
+            if len(data) < 4000:  # Setting up the query would take longer than it saves.
+                return None
             data = data.cast(pl.Enum(data.unique()))
         return Column(PolarsColumn(data.to_physical()).array()).keys()
 
@@ -205,6 +209,23 @@ def _from_pandas(data: Any) -> Column:
     if isinstance(data, pd.arrays.NumpyExtensionArray):
         return as_column(np.asarray(data))
     return PandasColumn(data)
+
+
+def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Number `keys` as they first appear; return each one's number, and one position for each number."""
+    codes, values = pd.factorize(keys, use_na_sentinel=False)
+    positions = np.empty(len(values), np.int64)
+    positions[codes] = np.arange(len(codes))
+    return codes, positions
+
+
+def _text_keys(texts: np.ndarray) -> np.ndarray | None:
+    """Hash fixed-width text, which spares a Python string for each row. None if two hashes collide."""
+    texts = np.ascontiguousarray(texts)
+    letters: Any = texts.view(np.uint32 if texts.dtype.kind == "U" else np.uint8).reshape(len(texts), -1)
+    powers = np.full(letters.shape[1], 0x9E3779B97F4A7C15, np.uint64).cumprod()
+    codes, positions = distinct(np.einsum("ij,j->i", letters, powers, dtype=np.uint64))
+    return codes if np.array_equal(letters[positions].take(codes, axis=0), letters) else None
 
 
 def _first(flags: np.ndarray) -> int | None:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tensorly_stream._core.checks import is_number, show
+from tensorly_stream._inputs.columns import distinct
 from tensorly_stream._inputs.tables import MISSING, Problem, Table, is_missing
 
 # Up to this many rows, looking each one up is quicker than finding the distinct labels first.
@@ -112,9 +113,7 @@ class Labels:
         if keys is None:
             codes, labels = None, column.items()
         else:
-            codes, distinct = pd.factorize(keys, use_na_sentinel=False)
-            examples = np.empty(len(distinct), np.int64)
-            examples[codes] = np.arange(len(codes))
+            codes, examples = distinct(keys)
             labels = column.items(examples)
         try:
             rows = np.fromiter(map(self.rows.get, labels, repeat(-1)), np.int64, len(labels))
@@ -159,8 +158,10 @@ def _plain(label: Any) -> Any:
         return label
     if is_missing(label):
         raise Problem(MISSING)
+    if isinstance(label, np.datetime64) and label.dtype == "M8[D]":
+        return label.item()
     if isinstance(label, np.datetime64 | dt.datetime):
-        return label.item() if getattr(label, "dtype", None) == "M8[D]" else pd.Timestamp(label)
+        return pd.Timestamp(label)
     if isinstance(label, np.timedelta64 | dt.timedelta):
         return pd.Timedelta(label)
     if isinstance(label, np.generic):

@@ -6,9 +6,9 @@ the phase counts nanoseconds. For numbers it is the bit pattern of the float64 r
 as the remainder does.
 """
 
+import contextlib
 import datetime as dt
 import math
-import re
 import struct
 from collections.abc import Hashable
 from fractions import Fraction
@@ -20,7 +20,9 @@ import pandas as pd
 
 from tensorly_stream._core.checks import is_number, show
 from tensorly_stream._core.codec import named_zone, zone_name
+from tensorly_stream._inputs.columns import as_column
 from tensorly_stream._inputs.durations import DAY, SECOND, UNITS, nanoseconds
+from tensorly_stream._inputs.iso import parse_time, parse_times
 from tensorly_stream._inputs.tables import MISSING, Problem, Table, is_missing
 from tensorly_stream._inputs.values import as_numbers
 
@@ -32,10 +34,9 @@ MAX_LAP = 2**61
 _NAT = -(2**63)
 _EPOCH = dt.datetime(1970, 1, 1)
 _EPOCH_UTC = _EPOCH.replace(tzinfo=dt.UTC)
-_SCALES = {np.dtype(f"M8[{unit}]"): scale for unit, scale in UNITS.items()}
-# Python alone would take any character for the "T", and so read a count of milliseconds as a date.
-_ISO = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d(:.*)?)?|\d{8}(T.+)?")
-_NANOSECONDS = re.compile(r"[.,]\d{6}(\d{1,3})")
+_SCALES = {(unit, 1): scale for unit, scale in UNITS.items()}
+# Below this many rows, objects are quicker to read one by one.
+_FEW_ROWS = 30
 _pack_float, _unpack_int = struct.Struct("d").pack, struct.Struct("q").unpack
 
 
@@ -68,16 +69,22 @@ class Timeline:
         column = table.column(name)
         if not table.n_rows:
             return np.empty((0, 2), np.int64), self.kind
-        array = as_numbers(column.array())
+        array, zone = as_numbers(column.array()), column.zone
+        if array.dtype.kind in "OU" and not self.numeric and table.n_rows > _FEW_ROWS:
+            array, zone = _as_datetimes(array) or (array, zone)
         if array.dtype.kind == "M" and not self.numeric:
-            kind = NAIVE if column.zone is None else self._zoned(column.zone)
+            kind = NAIVE if zone is None else self._zoned(zone)
             array = _in_known_unit(array)
             ticks = array.view(np.int64)
             if ticks.min() != _NAT and self.kind in (None, kind):
-                return self._split_ticks(ticks, _SCALES[array.dtype]), kind
+                return self._split_ticks(ticks, _SCALES[np.datetime_data(array.dtype)]), kind
         elif array.dtype.kind in "iuf" and self.numeric and np.isfinite(array).all():
-            return self._split_numbers(array), NUMBER
-        return self._read_each(table, name, column.items() if array.dtype.kind == "M" else array)
+            pairs = self._split_numbers(array)
+            if self.kind is None and abs(pairs[0, 0]) == MAX_LAP and (pairs[:, 0] == pairs[0, 0]).all():
+                far = f"is over 2**61 periods from zero. Give period={self.period} in the unit of the times"
+                raise table.refusal(name, 0, array[0], Problem(far))
+            return pairs, NUMBER
+        return self._read_each(table, name, column.items())
 
     def stamp(self, value: Any) -> tuple[int, int, str]:
         """Return the lap, the phase and the kind of one time."""
@@ -132,8 +139,11 @@ class Timeline:
         """`update` pays for every line here, hence one flat function that tests exact types first."""
         cls = type(value)
         if self.numeric:
-            if cls is not int and not (cls is float and -math.inf < value < math.inf):
-                value = self._as_number(value)
+            if cls is np.int64:
+                value = int(value)
+            elif cls is not int:
+                is_plain = isinstance(value, float) and -math.inf < value < math.inf
+                value = float(value) if is_plain else self._as_number(value)
             lap, rest = divmod(value, self.period)
             (phase,) = _unpack_int(_pack_float(rest))
             kind = NUMBER
@@ -148,13 +158,12 @@ class Timeline:
                     count = value.value
                 except OverflowError:
                     count = _unpack_int(value.asm8)[0] * UNITS[value.unit]
-            elif (
-                cls is np.datetime64
-                and (count := _unpack_int(value)[0]) != _NAT
-                and (scale := _SCALES.get(value.dtype))
-            ):
+            elif cls is np.datetime64 and (unit := np.datetime_data(value.dtype)) in _SCALES:
                 zone = None
-                count *= scale
+                (ticks,) = _unpack_int(value)
+                if ticks == _NAT:
+                    raise Problem(MISSING)
+                count = ticks * _SCALES[unit]
             else:
                 return self._stamp(self._as_datetime(value))
             lap, phase = divmod(count, self.period)
@@ -185,7 +194,7 @@ class Timeline:
 
     def _as_datetime(self, value: Any) -> Any:
         if isinstance(value, str):
-            return _parse(value.strip())
+            return parse_time(value)
         if is_missing(value):
             raise Problem(MISSING)
         if isinstance(value, np.datetime64):
@@ -251,26 +260,22 @@ def _number(value: Any) -> int | float:
 
 
 def _in_known_unit(times: Any) -> Any:
-    if times.dtype in _SCALES:
+    unit, count = np.datetime_data(times.dtype)
+    if (unit, count) in _SCALES:
         return times
-    unit, _ = np.datetime_data(times.dtype)
     return times.astype(f"M8[{unit if unit in UNITS else 'D' if unit in 'YM' else 'ns'}]")
 
 
-def _parse(text: str) -> dt.datetime:
-    try:
-        if not _ISO.fullmatch(text):
-            raise ValueError
-        moment = dt.datetime.fromisoformat(text)
-    except ValueError:
-        raise Problem(
-            "is not an ISO 8601 time such as '2024-03-11 18:00:00', and any other spelling would have to be "
-            "guessed. Convert the times with pandas.to_datetime(times, format=...)"
-        ) from None
-    finer = _NANOSECONDS.search(text)
-    if finer and int(finer[1]):
-        return pd.Timestamp(moment) + pd.Timedelta(int(finer[1].ljust(3, "0")), "ns")
-    return moment
+def _as_datetimes(objects: np.ndarray) -> tuple[np.ndarray, Any] | None:
+    """Convert a column of text, or of datetimes in one zone, at once; None if it is anything else."""
+    types = set(map(type, objects)) if objects.dtype == object else {str}
+    if types == {str}:
+        return parse_times(objects)
+    if types <= {dt.datetime, pd.Timestamp} and len({id(value.tzinfo) for value in objects}) == 1:
+        with contextlib.suppress(ValueError, OverflowError):  # No one unit reaches them all.
+            column = as_column(pd.DatetimeIndex(objects))
+            return column.array(), column.zone
+    return None
 
 
 def _mixed_zones(kind: str) -> Problem:
