@@ -1,0 +1,130 @@
+import datetime as dt
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tensorly_stream._inputs.labels import Labels
+from tensorly_stream._inputs.tables import Table
+from tests.inputs.kinds import KINDS
+
+every_kind = pytest.mark.parametrize("convert", KINDS.values(), ids=KINDS)
+short_and_long = pytest.mark.parametrize("copies", [1, 1500])
+
+
+def learn(labels, column, **options):
+    rows, new = labels.plan(Table({"m": column}), "m", **options)
+    labels.extend(new)
+    return rows.tolist()
+
+
+@every_kind
+@short_and_long
+@pytest.mark.parametrize(
+    "pool",
+    [["b", "é", "a"], [7, -1, 2**60 + 1], [0.5, 2.0, -1.25], list(pd.date_range("2020", periods=3))],
+    ids=["text", "int", "float", "datetime"],
+)
+def test_every_kind_gives_the_same_rows(convert, copies, pool):
+    rows = [0, 1, 0, 2] * copies
+    table = Table(convert(pd.DataFrame({"m": [pool[row] for row in rows]})))
+    labels = Labels("m")
+    planned, new = labels.plan(table, "m")
+    assert (planned.tolist(), new, len(labels)) == (rows, pool, 0)
+    labels.extend(new)
+    assert labels.plan(table, "m")[1] == []
+    assert labels.lookup(table, "m").tolist() == rows
+
+
+@every_kind
+@short_and_long
+@pytest.mark.parametrize("label", ["a", 525, pd.Timestamp("2020")])
+def test_a_null_is_named_even_outside_the_selection(convert, copies, label):
+    table = Table(convert(pd.DataFrame({"m": [label] * 4 * copies + [None]})))
+    with pytest.raises(ValueError, match=f"Column 'm', row {4 * copies}: .* is missing"):
+        Labels("m").plan(table, "m", np.array([0]))
+
+
+@given(st.lists(st.lists(st.integers(0, 9)), max_size=4), st.booleans(), st.randoms())
+def test_plans_match_a_plain_list(batches, sort, random):
+    labels, expected = Labels("m"), []
+    for batch in batches:
+        order = random.sample(range(len(batch)), random.randint(0, len(batch)))
+        chosen = [batch[position] for position in order]
+        new = [label for label in dict.fromkeys(chosen) if label not in expected]
+        expected += sorted(new) if sort else new
+        assert learn(labels, batch, order=np.array(order, int), sort=sort) == list(
+            map(expected.index, chosen)
+        )
+        assert labels.values == expected
+
+
+def test_a_number_is_one_label_in_any_type():
+    labels = Labels("station")
+    assert learn(labels, np.array([525.0, 7.0])) == [0, 1]
+    assert learn(labels, [7, Decimal(525), np.int16(525)]) == [1, 0, 0]
+    assert repr(labels.values) == "[525, 7]"
+    assert labels.plan_one(np.float32(7)) == (1, [])
+    assert labels.plan_one(8.0) == (2, [8])
+
+
+def test_text_against_numbers_is_refused():
+    labels = Labels("station")
+    with pytest.raises(TypeError, match="row 1: '525' is text, but the earlier label 525 is a number"):
+        learn(labels, [525, "525"])
+    learn(labels, [525])
+    with pytest.raises(TypeError, match="row 0: '525' is text"):
+        labels.lookup(Table({"m": ["525"]}), "m")
+    with pytest.raises(TypeError, match="Mode 'station': '525' is text"):
+        labels.plan_one("525")
+
+
+@short_and_long
+@pytest.mark.parametrize("wrap", [list, pl.Series, pa.array])
+@pytest.mark.parametrize(
+    "pool",
+    [
+        [dt.date(2020, 1, 2), dt.date(2020, 1, 1)],
+        [dt.datetime(2020, 1, 2, tzinfo=dt.UTC), dt.datetime(2020, 1, 1, tzinfo=dt.UTC)],
+        [dt.timedelta(2), dt.timedelta(1)],
+        [dt.time(2), dt.time(1)],
+        [Decimal("1.5"), Decimal("0.1")],
+        [True, False],
+        [b"a", b"\xff"],
+        ["a\0b", "a\0c"],
+    ],
+    ids=lambda pool: type(pool[0]).__name__,
+)
+def test_less_common_labels(copies, wrap, pool):
+    labels = Labels("m")
+    assert learn(labels, wrap(pool * 2 * copies)) == [0, 1] * 2 * copies
+    assert labels.values == pool
+    assert labels.plan_one(pool[1]) == (1, [])
+
+
+@pytest.mark.parametrize("column", [[[1], [2]], pl.Series([[1], [2]]), pa.array([{"a": 1}] * 1000)])
+def test_unhashable_labels_are_refused(column):
+    with pytest.raises(TypeError, match=r"row 0: .* cannot be a label"):
+        learn(Labels("m"), column)
+
+
+@short_and_long
+def test_unused_categories_get_no_row(copies):
+    labels = Labels("m")
+    learn(labels, pd.Categorical(["c", "a"] * copies, ["a", "b", "c"]))
+    assert labels.values == ["c", "a"]
+
+
+def test_lookup_truncate_and_restore():
+    labels = Labels("m")
+    learn(labels, [("a", 1), ("b", np.nan), ("b", None), ("c", 2)])
+    labels.truncate(2)
+    labels = Labels.restore(labels.export())
+    assert labels.lookup(Table({"m": [("c", 2), ("b", np.nan), ("a", 1.0)]}), "m").tolist() == [-1, 1, 0]
+    with pytest.raises(ValueError, match="twice"):
+        Labels.restore({"name": "m", "values": [1, 1.0]})
