@@ -9,3 +9,6 @@ MAX_LABELS = 200_000_000
 MAX_FACTOR_BYTES = 16 * 2**30
 #: Sums of squares of values up to this magnitude stay finite.
 MAX_VALUE = 1e100
+#: The `effort` and `n_samples` of ContinuousCP.
+MAX_EFFORT = 1000
+MAX_SAMPLES = 100_000

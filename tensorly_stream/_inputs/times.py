@@ -108,6 +108,10 @@ class Timeline:
         # Python's zones cannot convert at or past the ends of its calendar.
         return moment.tz_convert(named_zone(self.kind)) if 1 < moment.year < 9999 else moment
 
+    def share(self, phase: int) -> float:
+        """Return a phase as a share of the period."""
+        return (float(np.int64(phase).view(np.float64)) if self.numeric else phase) / self.period
+
     def periods(self, duration: Any, name: str = "max_gap") -> float:
         """Measure a positive duration, the parameter called `name`, in periods. Infinity is allowed."""
         if is_number(duration) and (self.numeric or duration == math.inf):
