@@ -1,5 +1,8 @@
 """CP decompositions that stay current as data arrives."""
 
+from tensorly_stream import metrics
 from tensorly_stream._saving import load
+from tensorly_stream.als.parafac import sparse_parafac
+from tensorly_stream.incremental import IncrementalParafac
 
-__all__ = ["load"]
+__all__ = ["IncrementalParafac", "load", "metrics", "sparse_parafac"]

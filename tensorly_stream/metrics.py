@@ -1,23 +1,77 @@
-"""How well a CP decomposition fits a tensor."""
+"""How well a CP decomposition fits a tensor. Nothing here builds the model's dense tensor."""
 
+import math
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
-import sparse
-import tensorly as tl
+import pandas as pd
+
+from tensorly_stream._core.backend import from_cp
+from tensorly_stream._inputs.labels import Labels
+from tensorly_stream._inputs.tables import is_table
+from tensorly_stream._inputs.tensors import Schema, is_spark
+from tensorly_stream.als.algebra import normalize, pad, squared_norm
+from tensorly_stream.als.loop import overlap
+from tensorly_stream.als.sources import opened
+
+__all__ = ["fitness", "relative_error"]
 
 
-def relative_error(cp: Any, X: Any) -> float:
-    """Return the norm of the residual over that of `X`."""
-    X = X.asformat("coo") if isinstance(X, sparse.SparseArray) else sparse.COO(tl.to_numpy(X))
-    weights, factors = tl.to_numpy(cp[0]), [tl.to_numpy(factor) for factor in cp[1]]
-    values = X.data.astype(float)
-    rows = np.prod([factor[index] for factor, index in zip(factors, X.coords, strict=True)], axis=0)
-    model = weights @ np.prod([factor.T @ factor for factor in factors], axis=0) @ weights
-    norm = values @ values
-    return float(np.sqrt(max(norm - 2 * values @ rows @ weights + model, 0) / norm)) if norm else np.nan
+def relative_error(cp: Any, X: Any, *, value: Hashable | None = None) -> float:
+    """Return ``‖X - X̂‖ / ‖X‖`` over all cells, where a cell with no entry is zero.
+
+    It comes from inner products, so errors below about 1e-7 are lost in rounding.
+
+    Parameters
+    ----------
+    cp : CPTensor or (weights, factors)
+        For a table, the result of an estimator's ``to_frames()``, which names the columns and the labels.
+    X : sparse array, dense tensor, table or Spark DataFrame
+    value : column name, optional
+        For a table, its numeric column; by default each row counts as 1.
+
+    Returns
+    -------
+    float
+        NaN if `X` is all zeros.
+    """
+    schema = _schema_of(cp, value) if is_table(X) or is_spark(X) else None
+    weights, factors = from_cp(cp if schema is None else (cp[0], [frame.to_numpy() for frame in cp[1]]))
+    scales, factors = normalize(factors)
+    weights *= scales
+    with opened(X, schema, 1) as (tensor, shape, _):
+        if schema is None and shape != (sizes := tuple(map(len, factors))):
+            raise ValueError(f"cp has shape {sizes}, but X has shape {shape}; they must be equal.")
+        if tensor.squared_norm == 0:
+            return math.nan
+        rows = [pad(np.zeros((len(used), len(weights)))) for used in tensor.used]
+        for part, factor, used in zip(rows, factors, tensor.used, strict=True):
+            known = factor[used[used < len(factor)]]  # Labels that the model lacks come last.
+            part[: len(known), : len(weights)] = known
+        shared = overlap(tensor, rows)[: len(weights)] @ weights
+    model = squared_norm(weights, [factor.T @ factor for factor in factors])
+    return math.sqrt(max(1 + (model - 2 * shared) / tensor.squared_norm, 0.0))
 
 
-def fitness(cp: Any, X: Any) -> float:
-    """Return one minus the relative error."""
-    return 1 - relative_error(cp, X)
+def fitness(cp: Any, X: Any, *, value: Hashable | None = None) -> float:
+    """Return ``1 - relative_error(cp, X)``: 1 for a perfect fit, and 0 for a model of zeros.
+
+    Parameters
+    ----------
+    cp, X, value
+        As for `relative_error`.
+
+    Returns
+    -------
+    float
+    """
+    return 1 - relative_error(cp, X, value=value)
+
+
+def _schema_of(frames: Any, value: Hashable | None) -> Schema:
+    if not (isinstance(frames, tuple | list) and all(isinstance(part, pd.DataFrame) for part in frames[-1])):
+        raise TypeError("X is a table, so cp must carry its labels: pass model.to_frames().")
+    return Schema(
+        [Labels.restore({"name": part.index.name, "values": part.index}) for part in frames[1]], value
+    )

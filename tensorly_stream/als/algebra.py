@@ -21,9 +21,9 @@ _LONGEST_CALL = 2**30
 _N_PASSES = 3
 
 
-def pad(matrix: np.ndarray) -> np.ndarray:
-    """Return a copy of `matrix` with padded rows."""
-    rows = aligned_zeros((len(matrix), padded(matrix.shape[1])))
+def pad(matrix: np.ndarray, width: int | None = None) -> np.ndarray:
+    """Return a copy of `matrix` with padded rows, of `width` if given."""
+    rows = aligned_zeros((len(matrix), width or padded(matrix.shape[1])))
     rows[:, : matrix.shape[1]] = matrix
     return rows
 
@@ -41,6 +41,11 @@ def reciprocal(numbers: np.ndarray) -> np.ndarray:
 def norms_of(gram: np.ndarray) -> np.ndarray:
     """Return the norms of the columns that have this Gram matrix."""
     return np.sqrt(np.maximum(gram.diagonal(), 0.0))
+
+
+def squared_norm(weights: np.ndarray, grams: Sequence[np.ndarray]) -> float:
+    """Return the squared norm of a CP model whose factors have these Gram matrices."""
+    return float(weights @ hadamard(grams) @ weights)
 
 
 def normalize(factors: Sequence[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -99,7 +104,9 @@ def solve(
     """Set `rows` to the least-squares solution of ``rows @ gram = target``, or improve non-negative ones."""
     if non_negative:
         work = gram.size * n_passes
-        _over_rows(lambda part: kernels.descend(rows[part], target[part], gram, n_passes), len(rows), 4 * work)
+        _over_rows(
+            lambda part: kernels.descend(rows[part], target[part], gram, n_passes), len(rows), 4 * work
+        )
     elif len(rows):
         multiply(target, pseudo_inverse(gram), rows)
 

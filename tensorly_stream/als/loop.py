@@ -8,6 +8,9 @@ import numpy as np
 from tensorly_stream._core.lanes import aligned_zeros
 from tensorly_stream.als.algebra import hadamard, inner, multiply, solve, solve_mix
 
+#: A squared residual below this share of the data's squared norm is lost in rounding.
+ROUNDING = 1e-14
+
 
 class Tensor(Protocol):
     """What ALS needs of data, wherever that is."""
@@ -39,10 +42,6 @@ class Past(NamedTuple):
     #: For each mode, the Gram matrix of all other rows, or None if there are none.
     rest: list[np.ndarray | None]
 
-    def squared_norm(self, grams: Sequence[np.ndarray]) -> float:
-        """Return the model's squared norm, given the Gram matrices of its whole factors."""
-        return float(self.weights @ hadamard(grams) @ self.weights)
-
 
 class ALS:
     """Factors, padded and not normalised, with all that is needed to solve for one of them.
@@ -70,6 +69,17 @@ class ALS:
         self.factors, self.mixes = factors, list(mixes)
         self.grams, self.crosses = [np.empty(0)] * len(factors), [np.empty(0)] * len(factors)
         self._scratch = aligned_zeros((max(map(len, factors)), factors[0].shape[1]))
+        self._share, self._held_cross = np.empty(0), list(self.crosses)
+
+    def start_at_past(self, grams: Sequence[np.ndarray], scaled: int) -> None:
+        """Make the factors those of the past, which has these Gram matrices. `scaled` takes its weights."""
+        assert self.past is not None
+        self.mixes = []
+        for mode, (rows, gram) in enumerate(zip(self.past.rows, grams, strict=True)):
+            scale = self.past.weights if mode == scaled else np.ones(len(gram))
+            np.multiply(rows, scale, out=self.factors[mode])
+            self.mixes.append(np.diag(scale))
+            self.crosses[mode], self.grams[mode] = gram * scale, gram * scale * scale[:, None]
 
     def measure(self, modes: Iterable[int]) -> None:
         """Bring `grams` and `crosses` up to date for factors that were set or changed."""
@@ -77,10 +87,10 @@ class ALS:
             rows = self.factors[mode]
             self.grams[mode] = inner(rows, rows, self.rank)
             if self.past is not None:
-                self.crosses[mode] = inner(self.past.rows[mode], rows)
+                self.crosses[mode] = self._held_cross[mode] = inner(self.past.rows[mode], rows)
                 if (rest := self.past.rest[mode]) is not None:
                     cross = rest @ self.mixes[mode]
-                    self.crosses[mode] += cross
+                    self.crosses[mode] = self.crosses[mode] + cross
                     self.grams[mode] += self.mixes[mode].T @ cross
 
     def sweep(self, modes: Sequence[int]) -> float:
@@ -89,34 +99,46 @@ class ALS:
             self.solve(mode)
         return self.explained(modes[-1])
 
+    def converge(self, modes: Sequence[int], squared_norm: float, n_iter_max: int, tol: float) -> float:
+        """Sweep until the squared residual falls by less than `tol` times itself, and return it."""
+        residual = np.inf
+        for _ in range(n_iter_max):
+            previous, residual = residual, squared_norm - self.sweep(modes)
+            if residual <= ROUNDING * squared_norm or abs(previous - residual) < tol * residual:
+                break
+        return residual
+
     def solve(self, mode: int) -> None:
         """Replace one factor by the best one, given the others."""
-        rows, gram = self.factors[mode], hadamard(self.grams, mode)
-        target = self._scratch[: len(rows)]
-        if self.past is None:
-            target.fill(0.0)
-        else:
-            share = self._share(mode)
-            multiply(self.past.rows[mode], share, target)
-            if (rest := self.past.rest[mode]) is not None:
-                solve_mix(self.mixes[mode], rest, share, gram, self.non_negative)
-        if self.tensor is not None:
-            self.tensor.add_mttkrp(target, self.factors, mode)
-        solve(rows, target, gram, self.non_negative)
+        if self.past is not None:
+            self._share = self.past.weights[:, None] * hadamard(self.crosses, mode)
+        self._solve_rows(mode, self._target(mode), hadamard(self.grams, mode))
         self.measure([mode])
 
     def explained(self, solved: int) -> float:
         """Return the data's squared norm less the residual's, just after mode `solved` was solved for."""
         rows = self.factors[solved]
         overlap = np.einsum("ij,ij", self._scratch[: len(rows)], rows)
-        if self.past is not None and (rest := self.past.rest[solved]) is not None:
-            overlap += np.vdot(rest @ self._share(solved), self.mixes[solved])
+        if self.past is not None:
+            overlap += self.past.weights @ hadamard(self.crosses).sum(axis=1)
+            overlap -= np.vdot(self._share, self._held_cross[solved])
         return float(2 * overlap - hadamard(self.grams).sum())
 
-    def _share(self, mode: int) -> np.ndarray:
-        """Return the matrix that turns the past's rows into its MTTKRP."""
-        assert self.past is not None
-        return self.past.weights[:, None] * hadamard(self.crosses, mode)
+    def _target(self, mode: int) -> np.ndarray:
+        """Return the MTTKRP of the rows held. The past's part of it is its rows times `_share`."""
+        target = self._scratch[: len(self.factors[mode])]
+        if self.past is None:
+            target.fill(0.0)
+        else:
+            multiply(self.past.rows[mode], self._share, target)
+        if self.tensor is not None:
+            self.tensor.add_mttkrp(target, self.factors, mode)
+        return target
+
+    def _solve_rows(self, mode: int, target: np.ndarray, gram: np.ndarray) -> None:
+        solve(self.factors[mode], target, gram, self.non_negative)
+        if self.past is not None and (rest := self.past.rest[mode]) is not None:
+            solve_mix(self.mixes[mode], rest, self._share, gram, self.non_negative)
 
 
 def overlap(tensor: Tensor, factors: Sequence[np.ndarray]) -> np.ndarray:

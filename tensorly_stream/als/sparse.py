@@ -42,13 +42,16 @@ class SparseTensor:
         self.squared_norm = float(np.einsum("i,i", self._values, self._values))
 
     def reaches_into(self, block: Sequence[int]) -> bool:
-        inside = [int(np.searchsorted(used, size)) for used, size in zip(self.used, block, strict=True)]
-        if not all(inside):
+        return self.has_entry_among([used < size for used, size in zip(self.used, block, strict=True)])
+
+    def has_entry_among(self, chosen: Sequence[np.ndarray]) -> bool:
+        """Tell whether some entry lies in a chosen slice of every mode, given a flag for each of `used`."""
+        if not all(flags.any() for flags in chosen):
             return False
-        runs = np.logical_and.reduce([self._indices[head] < inside[head] for head in self._heads])
+        runs = np.logical_and.reduce([chosen[head][self._indices[head]] for head in self._heads])
         entries = np.repeat(runs, np.diff(self._starts).astype(np.intp))
         for leaf in self._leaves:
-            entries &= self._indices[leaf] < inside[leaf]
+            entries &= chosen[leaf][self._indices[leaf]]
         return bool(entries.any())
 
     def add_mttkrp(

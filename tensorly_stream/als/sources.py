@@ -1,0 +1,55 @@
+"""Any input, opened as a tensor that ALS can fit."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorly_stream._core.checks import check_size
+from tensorly_stream._inputs.tables import Table
+from tensorly_stream._inputs.tensors import Entries, Schema, is_spark, is_tensor, read_table, read_tensor
+from tensorly_stream.als.dense import DenseTensor
+from tensorly_stream.als.loop import Tensor
+from tensorly_stream.als.sparse import SparseTensor
+
+
+class Source(NamedTuple):
+    """A checked input."""
+
+    tensor: Tensor
+    #: A tensor's own shape. For a table, the numbers of labels, old and new.
+    shape: tuple[int, ...]
+    #: For a table, each mode's labels that the schema lacks, in the order of their rows.
+    new_labels: list[list[Any]]
+
+
+@contextmanager
+def opened(
+    X: Any, schema: Schema | None, rank: int, lone_slice: tuple[int, int] | None = None
+) -> Iterator[Source]:
+    """Check and pack `X`, a table if there is a `schema`. Whatever it takes on a cluster is released after."""
+    with ExitStack() as cleanup:
+        if schema is None:
+            source = _packed(read_tensor(X, lone_slice), [], rank)
+        elif is_spark(X):
+            from tensorly_stream.als.spark import SparkTensor
+
+            tensor = SparkTensor(X, schema, cleanup)
+            check_size(tensor.shape, rank)
+            source = Source(tensor, tensor.shape, tensor.new_labels)
+        elif is_tensor(X):
+            raise TypeError(
+                f"X is a tensor, but modes={[labels.name for labels in schema.labels]} names the columns of a "
+                "table. Pass a table, or fit with modes=None."
+            )
+        else:
+            source = _packed(*read_table(Table(X), schema), rank)
+        yield source
+
+
+def _packed(data: Entries | np.ndarray, new_labels: list[list[Any]], rank: int) -> Source:
+    check_size(data.shape, rank)
+    return Source(
+        DenseTensor(data) if isinstance(data, np.ndarray) else SparseTensor(*data), data.shape, new_labels
+    )

@@ -1,0 +1,321 @@
+"""The estimator for tensors that grow."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from tensorly_stream._core.backend import to_backend
+from tensorly_stream._core.checks import check_flag, check_random_state, check_size
+from tensorly_stream._core.estimator import Estimator
+from tensorly_stream._inputs.labels import Labels
+from tensorly_stream._inputs.tensors import Schema, is_spark, is_tensor, new_schema
+from tensorly_stream.als.algebra import normalize
+from tensorly_stream.als.parafac import check_start
+from tensorly_stream.als.sources import opened
+from tensorly_stream.incremental import queries
+from tensorly_stream.incremental.growth import check_mode, grown_shape, overlap_error
+from tensorly_stream.incremental.state import Settings, State
+from tensorly_stream.incremental.update import Step, first_step, next_step
+
+
+class IncrementalParafac(Estimator):
+    """CP decomposition of a tensor that grows in any of its modes, updated without the old entries.
+
+    It takes sparse arrays, dense tensors, tables and Spark DataFrames, of order 2 or more. A cell with no
+    entry is zero. A call that is refused changes nothing, and calls from several threads are safe.
+
+    Parameters
+    ----------
+    rank : int
+        The number of components.
+    solver : {"summary", "inparten2"}, default "summary"
+        "summary" keeps a private model of higher rank, in which new patterns can grow until they earn a
+        place among the `rank` that are shown. "inparten2" is the update of [1]_, which keeps only those.
+    forgetting : float, default 1.0
+        Each `partial_fit` first multiplies all earlier values by this number, above 0 and at most 1.
+    modes : list of column names, optional
+        The categorical columns of a table. With None, the input is a tensor.
+    value : column name, optional
+        The numeric column of a table; by default each row counts as 1.
+    non_negative : bool, default False
+        Keep every factor non-negative.
+    summary_rank : int, optional
+        The rank of the private model; by default ``2 * rank + 2``, rounded up to a multiple of 8.
+    n_iter_max : int, default 100
+        The most sweeps of a fit or of an update.
+    tol : float or None, default 1e-8
+        `fit` stops once a sweep changes the relative error by less than this.
+    update_tol : float or None, default 0.003
+        An update stops once a sweep removes less than this share of its squared error.
+    init : "random", "svd" or CPTensor, default "random"
+        The start of `fit`.
+    random_state : int, Generator or RandomState, optional
+    verbose : int, default 0
+        If not 0, `fit` shows a progress bar.
+
+    References
+    ----------
+    .. [1] Yang and Yong, "Multi-Aspect Incremental Tensor Decomposition Based on Distributed In-Memory Big
+       Data Systems", Journal of Data and Information Science 5(2), 2020, doi:10.2478/jdis-2020-0010.
+
+    Examples
+    --------
+    >>> model = IncrementalParafac(2, modes=["user", "item"], value="stars", random_state=0)
+    >>> model = model.fit({"user": ["ann", "bo"], "item": ["tea", "jam"], "stars": [5, 3]})
+    >>> model = model.partial_fit({"user": ["cy"], "item": ["tea"], "stars": [4]})
+    >>> model.predict({"user": ["cy"], "item": ["tea"]}).round(3)
+    array([4.])
+    """
+
+    _state: State | None = None
+    _schema: Schema | None = None
+
+    def __init__(
+        self,
+        rank: int,
+        *,
+        solver: str = "summary",
+        forgetting: float = 1.0,
+        modes: Sequence[Hashable] | None = None,
+        value: Hashable | None = None,
+        non_negative: bool = False,
+        summary_rank: int | None = None,
+        n_iter_max: int = 100,
+        tol: float | None = 1e-8,
+        update_tol: float | None = 0.003,
+        init: Any = "random",
+        random_state: Any = None,
+        verbose: int = 0,
+    ) -> None:
+        self.rank = rank
+        self.solver = solver
+        self.forgetting = forgetting
+        self.modes = modes
+        self.value = value
+        self.non_negative = non_negative
+        self.summary_rank = summary_rank
+        self.n_iter_max = n_iter_max
+        self.tol = tol
+        self.update_tol = update_tol
+        self.init = init
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: None = None) -> Self:
+        """Forget everything and decompose `X`, with the same result as `sparse_parafac`.
+
+        Parameters
+        ----------
+        X : sparse array, dense tensor, table or Spark DataFrame
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        self
+        """
+        with self._lock:
+            if not self._start(X, None):
+                raise ValueError("X has no rows. Pass some, or call partial_fit, which waits for them.")
+        return self
+
+    def partial_fit(
+        self, X: Any, y: None = None, *, append: int | None = None, accumulate: bool = False
+    ) -> Self:
+        """Take in new entries. On a new model, this is `fit`.
+
+        Parameters
+        ----------
+        X : sparse array, dense tensor, table or Spark DataFrame
+            A tensor has the grown shape, and holds only entries outside the block seen so far. Rows of a
+            table add to their cells, and its new labels get the next rows in sorted order.
+        y : None
+            Ignored.
+        append : int, optional
+            Stack the tensor `X` after the slices of this mode; the other modes may grow too. A single
+            slice may leave that mode out.
+        accumulate : bool, default False
+            Let the tensor `X` add to cells already seen.
+
+        Returns
+        -------
+        self
+        """
+        accumulate = check_flag(accumulate, "accumulate")
+        with self._lock:
+            state, schema = self._state, self._schema
+            if append is not None and accumulate:
+                raise ValueError(
+                    "Appended slices hold no cell already seen: pass append or accumulate, not both."
+                )
+            if append is not None and (self.modes if state is None else schema) is not None:
+                raise ValueError(
+                    "append is for tensors. Leave it out: a table's labels say where its rows go."
+                )
+            if state is None:
+                self._start(X, append)
+                return self
+            old, kept = state.shape, state.settings.summary_rank
+            lone_slice = None
+            if append is not None:
+                append = check_mode(append, "append", len(old))
+                lone_slice = len(old), append
+            with opened(X, schema, kept, lone_slice) as (tensor, given, new_labels):
+                shape = grown_shape(old, given, append)
+                check_size(shape, kept)
+                if append is not None:
+                    tensor.used[append] = tensor.used[append] + old[append]
+                overlaps = tensor.reaches_into(old)
+                if overlaps and schema is None and not accumulate:
+                    raise overlap_error(old)
+                step = next_step(state, tensor, shape, overlaps, bool(self.verbose))
+            self._commit(step, schema, new_labels)
+        return self
+
+    def transform(self, X: Any, mode: Hashable = -1) -> Any:
+        """Return the least-squares factor rows of new slices, without changing the model.
+
+        Parameters
+        ----------
+        X : sparse array, dense tensor, table or Spark DataFrame
+            A tensor has the model's shape in all other modes; a single slice may leave `mode` out. A table
+            has a slice per label of `mode`, in sorted order, and its rows with other unknown labels count
+            for nothing.
+        mode : int or column name, default -1
+            The mode along which the slices are new.
+
+        Returns
+        -------
+        tensor of shape (n_slices, rank)
+            Rows that could stand in ``decomposition_.factors[mode]``; non-negative if the model is.
+        """
+        with self._lock:
+            state, schema = self._fitted(), self._schema
+            old = state.shape
+            number = check_mode(
+                mode, "mode", len(old), [labels.name for labels in schema.labels] if schema else []
+            )
+            if schema is not None and not is_tensor(X):
+                vocabularies = list(schema.labels)
+                vocabularies[number] = Labels(vocabularies[number].name)
+                schema = Schema(vocabularies, schema.value)
+            else:
+                schema = None
+            with opened(X, schema, state.settings.rank, (len(old), number)) as (tensor, shape, _):
+                if schema is None and shape != (
+                    *old[:number],
+                    *shape[number : number + 1],
+                    *old[number + 1 :],
+                ):
+                    raise ValueError(
+                        f"X has shape {shape}, but must have the model's {old} in all modes other than "
+                        f"{number}. If the slices are new along another mode, name it with mode=."
+                    )
+                return to_backend(queries.project(state, tensor, number, shape[number]))
+
+    def predict(self, X: Any) -> Any:
+        """Return the model's values at some cells.
+
+        Parameters
+        ----------
+        X : table, array of shape (n, order), or Spark DataFrame
+            A table names cells by their labels; an unknown label gives 0. An array holds row indices,
+            unless `modes` names its columns by position.
+
+        Returns
+        -------
+        ndarray of shape (n,)
+            For a Spark DataFrame, whose rows have no order: `X` with a further column, ``prediction``.
+        """
+        with self._lock:
+            state, schema = self._fitted(), self._schema
+            if schema is not None and is_spark(X):
+                return queries.predict_on_spark(state, schema, X)
+            return queries.predict(state, queries.read_cells(X, schema, state.shape))
+
+    @property
+    def shape_(self) -> tuple[int, ...]:
+        """The size of each mode so far."""
+        with self._lock:
+            return self._fitted().shape
+
+    @property
+    def labels_(self) -> list[Sequence[Any]]:
+        """For each mode, the label of each row; for a model of tensors, a ``range``."""
+        with self._lock:
+            return [labels[:] for _, labels in self._axes()]
+
+    def _start(self, X: Any, append: int | None) -> bool:
+        """Fit, unless `X` is a table without rows."""
+        settings, schema = Settings.check(self.get_params()), new_schema(self.modes, self.value)
+        rng = check_random_state(self.random_state)
+        with opened(X, schema, settings.summary_rank) as (tensor, shape, new_labels):
+            if append is not None:
+                check_mode(append, "append", len(shape))
+            if schema is not None and not any(shape):
+                return False
+            init = check_start(self.init, shape, settings.rank, settings.non_negative)
+            step = first_step(State.empty(settings, len(shape)), tensor, shape, init, rng, bool(self.verbose))
+        self._commit(
+            step._replace(state=replace(step.state, seed=int(rng.integers(2**62)))), schema, new_labels
+        )
+        return True
+
+    def _commit(self, step: Step, schema: Schema | None, new_labels: list[list[Any]]) -> None:
+        def apply() -> None:
+            for change in step.changes:
+                change.apply()
+            for labels, new, size in zip(
+                schema.labels if schema else [], new_labels, step.state.shape, strict=False
+            ):
+                labels.truncate(size - len(new))
+                labels.extend(new)
+            self._state, self._schema = step.state, schema
+
+        try:
+            apply()
+        except KeyboardInterrupt:  # The old state is partly overwritten, so the only way is forward.
+            apply()
+            raise
+
+    def _fitted(self) -> State:
+        self._require_fitted()
+        assert self._state is not None
+        return self._state
+
+    def _is_fitted(self) -> bool:
+        return self._state is not None
+
+    def _cp(self) -> tuple[np.ndarray, list[np.ndarray]]:
+        state = self._fitted()
+        rank = state.settings.rank
+        norms, factors = normalize(
+            [state.rows(m, np.arange(size))[:, :rank] for m, size in enumerate(state.shape)]
+        )
+        return state.view.weights[:rank] * norms, factors
+
+    def _axes(self) -> list[tuple[Hashable, Sequence[Any]]]:
+        shape = self._fitted().shape
+        if self._schema is None:
+            return [(f"mode {mode}", range(size)) for mode, size in enumerate(shape)]
+        return [(labels.name, labels.values) for labels in self._schema.labels]
+
+    def _export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        meta, arrays = self._fitted().export()
+        if self._schema is not None:
+            meta |= {
+                "labels": [labels.export() for labels in self._schema.labels],
+                "value": self._schema.value,
+            }
+        return meta, arrays
+
+    def _restore(self, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+        state, schema = State.restore(meta, arrays), None
+        if "labels" in meta:
+            schema = Schema([Labels.restore(saved) for saved in meta["labels"]], meta["value"])
+            new_schema([labels.name for labels in schema.labels], schema.value)
+            if tuple(map(len, schema.labels)) != state.shape:
+                raise ValueError("the labels do not go with the factors")
+        self._state, self._schema = state, schema

@@ -1,0 +1,68 @@
+"""The update of InParTen2 (Yang and Yong, 2020), for any order."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorly_stream._core.lanes import aligned_zeros
+from tensorly_stream.als.algebra import hadamard, inner, pad, solve
+from tensorly_stream.als.loop import ALS, Past, Tensor
+from tensorly_stream.incremental.state import Settings
+
+
+class InParTen2(ALS):
+    """ALS in which the old block's normal equations, P and Q of Eq. 4, stay as they were.
+
+    The constructor runs the update. `time` is the paper's mode C, `is_new` flags the rows held that the
+    past lacks, and `total` is the squared norm of the past plus the tensor.
+    """
+
+    def __init__(
+        self,
+        tensor: Tensor,
+        past: Past,
+        grams: Sequence[np.ndarray],
+        time: int,
+        is_new: Sequence[np.ndarray],
+        settings: Settings,
+        total: float,
+    ) -> None:
+        factors = [aligned_zeros(rows.shape) for rows in past.rows]
+        super().__init__(tensor, factors, settings.rank, settings.non_negative, past)
+        self.start_at_past(grams, time)
+        self._time, self._weights = time, past.weights
+        self._new = [np.flatnonzero(flags) for flags in is_new]
+        self._first_grams, self._old_rows_grams = list(self.grams), list(self.grams)
+        # Eq. 5.1 and 8 keep C1. Entries in old slices, which the paper has only in Eq. 5.2, move it.
+        self._keeps_old_slices = bool(is_new[time][: len(tensor.used[time])].all())
+        first, *others = (mode for mode in range(len(factors)) if mode != time)
+        if len(self._new[time]):
+            self.solve(time)  # Eq. 5.1; otherwise Eq. 5.2 is the start as it stands.
+            self._seed_empty_slices(len(tensor.used[time]))
+        self.solve(first)  # Eq. 6
+        self.converge(
+            [*others, first, time], total, max(settings.n_iter_max, 1), settings.update_tol
+        )  # Eq. 7
+
+    def solve(self, mode: int) -> None:
+        """Set a factor to ``(P + P_new)(Q + Q_new)†``, and new slices by Eq. 8."""
+        q, whole = hadamard(self._first_grams, mode), hadamard(self.grams, mode)
+        self._share = self._weights[:, None] * q if mode == self._time else q
+        rows, new, target = self.factors[mode], self._new[mode], self._target(mode)
+        if mode != self._time or not self._keeps_old_slices:
+            # Q_new covers the cells outside the old block. Where only time grows, that is Eq. 3.2.
+            self._solve_rows(mode, target, q + (whole - hadamard(self._old_rows_grams, mode)))
+        added = pad(rows[new])
+        if mode == self._time:
+            solve(added, target[new], whole, self.non_negative)
+            rows[new] = added
+        self.measure([mode])
+        self._old_rows_grams[mode] = self.grams[mode] - inner(added, added, self.rank)
+
+    def _seed_empty_slices(self, n_used: int) -> None:
+        """A slice whose entries all have new labels is still zero, which would keep those labels at zero."""
+        rows, new = self.factors[self._time], self._new[self._time]
+        empty = new[(new < n_used) & ~rows[new].any(axis=1)]
+        if len(empty):
+            rows[empty] = self._weights / len(rows)
+            self.measure([self._time])

@@ -1,0 +1,96 @@
+"""Questions to a fitted model: values at cells, and rows for new slices."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tensorly_stream._core.lanes import aligned_zeros
+from tensorly_stream._inputs.tables import Table, is_table
+from tensorly_stream._inputs.tensors import Schema, is_tensor
+from tensorly_stream._inputs.values import read_indices
+from tensorly_stream.als.algebra import hadamard, pad, solve
+from tensorly_stream.als.loop import Tensor
+from tensorly_stream.als.packing import renumber
+from tensorly_stream.incremental.state import State
+
+# Numbers in a block of rows that stays in the processor's cache.
+_BLOCK = 2**15
+
+
+def read_cells(X: Any, schema: Schema | None, shape: Sequence[int]) -> list[np.ndarray]:
+    """Return the indices that a table or an array names. An unknown label gets one past the last row."""
+    if is_tensor(X):
+        raise TypeError("predict takes a table or an (n, order) array of indices, such as X.coords.T.")
+    table = Table(X)
+    if schema is not None and (is_table(X) or all(table.has(labels.name) for labels in schema.labels)):
+        return [labels.lookup(table, labels.name) % (len(labels) + 1) for labels in schema.labels]
+    if len(table.names) != len(shape) and (table.names or table.n_rows):
+        raise ValueError(
+            f"X must have one column of indices for each of {len(shape)} modes, not {len(table.names)}."
+        )
+    names = table.names or range(len(shape))
+    return [read_indices(table, name, size) for name, size in zip(names, shape, strict=True)]
+
+
+def predict(state: State, cells: Sequence[np.ndarray]) -> np.ndarray:
+    """Return the public model's values, from just the rows that `cells` name."""
+    used, positions = zip(*map(renumber, cells, (size + 1 for size in state.shape)), strict=True)
+    return _values(state.view.weights, [state.rows(mode, rows) for mode, rows in enumerate(used)], positions)
+
+
+def predict_on_spark(state: State, schema: Schema, frame: Any) -> Any:
+    """Return a Spark DataFrame with a further column. It carries a copy of the model as it is now."""
+    from pyspark.sql.types import StructType
+
+    from tensorly_stream._inputs.spark import check_frame
+
+    if "prediction" in frame.columns:
+        raise ValueError("X already has a column named 'prediction'; drop or rename it.")
+    if not frame.isStreaming:
+        check_frame(frame, schema._replace(value=None))
+    factors = [state.rows(mode, np.arange(size + 1)) for mode, size in enumerate(state.shape)]
+    values = partial(_values, state.view.weights, factors)
+    task = partial(_with_predictions, values, Schema(schema.labels, None))
+    return frame.mapInArrow(task, StructType(list(frame.schema)).add("prediction", "double"))
+
+
+def project(state: State, tensor: Tensor, mode: int, n_slices: int) -> np.ndarray:
+    """Return the least-squares rows of `mode` for the slices of `tensor`, with all else as it is."""
+    weights, mixes = state.view
+    out = np.zeros((n_slices, state.settings.rank))
+    if tensor.squared_norm == 0:
+        return out
+    target = aligned_zeros((len(tensor.used[mode]), len(weights)))
+    factors = [target if other == mode else state.rows(other, used) for other, used in enumerate(tensor.used)]
+    tensor.add_mttkrp(target, factors, mode)
+    grams = [mix.T @ factor.gram @ mix for mix, factor in zip(mixes, state.factors, strict=True)]
+    gram, target = hadamard(grams, mode) * weights * weights[:, None], target * weights
+    rows = pad(target)
+    solve(rows, target, gram, False)
+    if state.settings.non_negative:
+        np.maximum(rows, 0.0, out=rows)
+        for _ in range(100):
+            before = rows.copy()
+            solve(rows, target, gram, True, n_passes=10)
+            if np.abs(rows - before).max() <= 1e-10 * rows.max():
+                break
+    out[tensor.used[mode]] = rows[:, : out.shape[1]]
+    return out
+
+
+def _values(weights: np.ndarray, factors: Sequence[np.ndarray], cells: Sequence[np.ndarray]) -> np.ndarray:
+    out, step = np.empty(len(cells[0])), _BLOCK // len(weights)
+    for first in range(0, len(out), step):
+        block = slice(first, first + step)
+        rows = [factor.take(index[block], axis=0) for factor, index in zip(factors, cells, strict=True)]
+        out[block] = np.einsum("ir,r->i", hadamard(rows), weights)
+    return out
+
+
+def _with_predictions(
+    values: Callable[..., np.ndarray], schema: Schema, batches: Iterator[Any]
+) -> Iterator[Any]:
+    for batch in batches:
+        yield batch.append_column("prediction", values(read_cells(batch, schema, ())))

@@ -1,0 +1,114 @@
+"""All that a fitted `IncrementalParafac` knows."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from tensorly_stream._core.archive import take_array
+from tensorly_stream._core.checks import check_choice, check_flag, check_int, check_rank, check_real
+from tensorly_stream._core.lanes import padded
+from tensorly_stream._core.limits import MAX_MODES, MAX_RANK
+from tensorly_stream.als.parafac import check_tol
+from tensorly_stream.incremental.factor import Factor
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The checked parameters that were in force at the fit."""
+
+    rank: int
+    solver: str
+    #: The number of components kept. That is `rank` for "inparten2".
+    summary_rank: int
+    forgetting: float
+    non_negative: bool
+    n_iter_max: int
+    tol: float
+    update_tol: float
+
+    @classmethod
+    def check(cls, params: Mapping[str, Any]) -> Self:
+        """Return the settings for an estimator's parameters, or for saved settings."""
+        rank = check_rank(params["rank"])
+        solver = check_choice(params["solver"], "solver", ("summary", "inparten2"))
+        kept = params["summary_rank"]
+        kept = padded(2 * rank + 2) if kept is None else check_int(kept, "summary_rank", rank, 4 * MAX_RANK)
+        return cls(
+            rank,
+            solver,
+            kept if solver == "summary" else rank,
+            check_real(params["forgetting"], "forgetting", 0.0, 1.0, above_low=True),
+            check_flag(params["non_negative"], "non_negative"),
+            check_int(params["n_iter_max"], "n_iter_max", 0),
+            check_tol(params["tol"]),
+            check_tol(params["update_tol"], "update_tol"),
+        )
+
+
+class View(NamedTuple):
+    """The public model: its factors are the kept ones times `mixes`, and have unit-norm or zero columns."""
+
+    weights: np.ndarray
+    mixes: list[np.ndarray]
+
+
+@dataclass(frozen=True)
+class State:
+    """A CP model with unit-norm or zero columns that stands for all entries so far. Arrays are padded."""
+
+    settings: Settings
+    weights: np.ndarray
+    factors: list[Factor]
+    view: View
+    #: With `n_updates`, it seeds each update, so a refused call uses up no random numbers.
+    seed: int
+    n_updates: int
+
+    @classmethod
+    def empty(cls, settings: Settings, order: int) -> Self:
+        """Return the model of a tensor without slices."""
+        kept, shown = padded(settings.summary_rank), padded(settings.rank)
+        view = View(np.zeros(shown), [np.zeros((kept, shown))] * order)
+        return cls(settings, np.zeros(kept), [Factor.empty(kept) for _ in range(order)], view, 0, 0)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The size of each mode."""
+        return tuple(factor.size for factor in self.factors)
+
+    def rows(self, mode: int, rows: np.ndarray) -> np.ndarray:
+        """Return rows of a public factor. Those past the end are zero."""
+        return self.factors[mode].take(rows, self.view.mixes[mode])
+
+    def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """Return what to save, without padding."""
+        rank, kept = self.settings.rank, self.settings.summary_rank
+        arrays = {"weights": self.weights[:kept], "view_weights": self.view.weights[:rank]}
+        for mode, (factor, mix) in enumerate(zip(self.factors, self.view.mixes, strict=True)):
+            named = factor.export(kept) | {"view": mix[:kept, :rank]}
+            arrays |= {f"mode{mode}_{name}": array for name, array in named.items()}
+        meta = {"order": len(self.factors), "seed": self.seed, "n_updates": self.n_updates}
+        return meta | {"settings": dataclasses.asdict(self.settings)}, arrays
+
+    @classmethod
+    def restore(cls, meta: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Self:
+        """Rebuild an exported state, trusting none of it."""
+        settings = Settings.check(meta["settings"])
+        rank, kept = settings.rank, settings.summary_rank
+        modes = range(check_int(meta["order"], "order", 2, MAX_MODES))
+
+        def read(name: str, shape: Sequence[int], low: float | None = None) -> np.ndarray:
+            array = take_array(arrays, name, np.float64, tuple(shape), low)
+            return np.pad(array, [(0, padded(size) - size) for size in shape])
+
+        return cls(
+            settings,
+            read("weights", [kept], 0),
+            [Factor.restore(arrays, f"mode{mode}_", kept) for mode in modes],
+            View(read("view_weights", [rank], 0), [read(f"mode{mode}_view", [kept, rank]) for mode in modes]),
+            check_int(meta["seed"], "seed", 0),
+            check_int(meta["n_updates"], "n_updates", 0),
+        )

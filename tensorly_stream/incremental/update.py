@@ -1,0 +1,125 @@
+"""One step from a state to the next. Nothing here changes the state that it is given."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorly_stream._core.lanes import padded
+from tensorly_stream.als.algebra import inner, norms_of, pad, reciprocal, squared_norm
+from tensorly_stream.als.loop import ALS, Past, Tensor, overlap
+from tensorly_stream.als.static import Init, fit
+from tensorly_stream.incremental import summary
+from tensorly_stream.incremental.factor import Change
+from tensorly_stream.incremental.inparten2 import InParTen2
+from tensorly_stream.incremental.state import State, View
+
+
+class Step(NamedTuple):
+    """The next state. It is valid, and the one before is not, once `changes` have been applied."""
+
+    state: State
+    changes: list[Change]
+
+
+def first_step(
+    state: State, tensor: Tensor, shape: Sequence[int], init: Init, rng: np.random.Generator, verbose: bool
+) -> Step:
+    """Decompose `tensor` just as `sparse_parafac` does. `state` is a model of zeros."""
+    settings = state.settings
+    rank, kept, non_negative = settings.rank, settings.summary_rank, settings.non_negative
+    if tensor.squared_norm == 0 and (isinstance(init, str) or settings.n_iter_max):
+        return _without_entries(state, shape)
+    factors, _ = fit(tensor, shape, rank, init, settings.n_iter_max, settings.tol, non_negative, rng, verbose)
+    factors = [pad(factor, padded(kept)) for factor in factors]
+    if kept > rank and tensor.squared_norm and settings.n_iter_max:
+        summary.fit_residual(factors, tensor, settings, rng)
+    grams = [inner(factor, factor, kept) for factor in factors]
+    mixes = [np.zeros_like(gram) for gram in grams]
+    step = _step(state, shape, [np.arange(size) for size in shape], factors, mixes, grams)
+    return Step(replace(step.state, view=_leading(step.state)), step.changes)
+
+
+def next_step(state: State, tensor: Tensor, shape: Sequence[int], overlaps: bool, verbose: bool) -> Step:
+    """Fit the sum of the old model and `tensor`. `overlaps` tells if that has entries in the old block."""
+    settings, rng = state.settings, np.random.default_rng([state.seed, state.n_updates])
+    if not state.weights.any():
+        return first_step(state, tensor, shape, "random", rng, verbose)
+    if tensor.squared_norm == 0:
+        return _without_entries(state, shape)
+    held = [_rows_to_hold(used, size) for used, size in zip(tensor.used, shape, strict=True)]
+    grams = [factor.gram for factor in state.factors]
+    rows = [factor.take(part) for factor, part in zip(state.factors, held, strict=True)]
+    rest = [
+        None if len(part) == size else gram - inner(part, part, settings.summary_rank)
+        for part, size, gram in zip(rows, shape, grams, strict=True)
+    ]
+    past = Past(state.weights * settings.forgetting, rows, rest)
+    total = squared_norm(past.weights, grams) + tensor.squared_norm
+    if overlaps:
+        total += 2 * overlap(tensor, rows) @ past.weights
+    is_new = [part >= size for part, size in zip(held, state.shape, strict=True)]
+    grown = [mode for mode, size in enumerate(state.shape) if shape[mode] > size]
+    time = grown[0] if len(grown) == 1 else len(shape) - 1
+
+    spare = summary.spare_components(past.weights, grams, settings.summary_rank)
+    # The paper's equations need new entries in new cells, and can never part two equal components.
+    if settings.solver == "inparten2" and not overlaps and not len(spare):
+        als: ALS = InParTen2(tensor, past, grams, time, is_new, settings, total)
+    else:
+        als = summary.refit(tensor, past, grams, time, grown, spare, settings, total, rng)
+    step = _step(state, shape, held, als.factors, als.mixes, als.grams)
+    if settings.summary_rank == settings.rank:
+        view = _leading(step.state)
+    else:
+        crosses = [
+            cross * reciprocal(norms_of(gram)) for cross, gram in zip(als.crosses, als.grams, strict=True)
+        ]
+        view = summary.compress(step.state, crosses, time)
+    return Step(replace(step.state, view=view), step.changes)
+
+
+def _rows_to_hold(used: np.ndarray, size: int) -> np.ndarray:
+    """Return the rows to solve one by one: those with entries, and all others too if they are few."""
+    if size > 2 * len(used) + 256:
+        return used
+    others = np.ones(size, bool)
+    others[used] = False
+    return np.concatenate([used, np.flatnonzero(others)])
+
+
+def _step(
+    state: State,
+    shape: Sequence[int],
+    held: Sequence[np.ndarray],
+    factors: Sequence[np.ndarray],
+    mixes: Sequence[np.ndarray],
+    grams: Sequence[np.ndarray],
+) -> Step:
+    """Return the step to the given factors, normalised. Its view is still the old one."""
+    changes = []
+    for old, size, rows, values, mix, gram in zip(
+        state.factors, shape, held, factors, mixes, grams, strict=True
+    ):
+        scale = reciprocal(norms_of(gram))
+        changes.append(
+            old.changed(size, rows, values, mix, scale, np.clip(gram * scale * scale[:, None], -1, 1))
+        )
+    weights = np.prod([norms_of(gram) for gram in grams], axis=0)
+    following = [change.factor for change in changes]
+    return Step(replace(state, weights=weights, factors=following, n_updates=state.n_updates + 1), changes)
+
+
+def _without_entries(state: State, shape: Sequence[int]) -> Step:
+    changes = [factor.grown(size) for factor, size in zip(state.factors, shape, strict=True)]
+    forgetting = state.settings.forgetting
+    view = state.view._replace(weights=state.view.weights * forgetting)
+    factors = [change.factor for change in changes]
+    return Step(replace(state, weights=state.weights * forgetting, factors=factors, view=view), changes)
+
+
+def _leading(state: State) -> View:
+    """Return the view that shows the first `rank` components as they are."""
+    mix = pad(np.eye(len(state.weights), state.settings.rank))
+    return View(state.weights @ mix, [mix] * len(state.factors))

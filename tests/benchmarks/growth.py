@@ -1,0 +1,64 @@
+"""How close updates come to a full ALS, on real tensors that gain users, items and time slices.
+
+    python -m tests.benchmarks.growth DATA_FOLDER
+
+The first fifth of the time slices is fitted and the rest are added one by one, as labelled tables.
+"""
+
+import argparse
+import time
+
+import numpy as np
+import pandas as pd
+
+from tensorly_stream import IncrementalParafac, metrics
+from tests.benchmarks.streams import load_stream
+
+PERIODS = {"taxi": "7D", "email": "7D", "movielens": "120D", "crime": "90D", "bikes": "7D", "flights": "7D"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("--streams", nargs="+", default=list(PERIODS))
+    parser.add_argument("--rank", type=int, default=10)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--non-negative", action="store_true")
+    args = parser.parse_args()
+    print(
+        "stream: relative error, mean over seeds (largest gap to the full ALS of the same seed; ms per update)"
+    )
+    for name in args.streams:
+        stream = load_stream(name, args.data)
+        slices = (stream.events["time"] - stream.start) // pd.Timedelta(PERIODS[name])
+        table, modes = stream.events.assign(slice=slices), [*stream.modes, "slice"]
+        first = slices <= slices.max() // 5
+        batches = [batch for _, batch in table[~first].groupby("slice")]
+        errors: dict[str, list[float]] = {"full": [], "summary": [], "inparten2": []}
+        times = {}
+        for seed in range(args.seeds):
+            params = {
+                "modes": modes,
+                "value": stream.value,
+                "random_state": seed,
+                "non_negative": args.non_negative,
+            }
+            for solver, found in errors.items():
+                if solver == "full":
+                    model = IncrementalParafac(args.rank, solver="inparten2", **params).fit(table)
+                else:
+                    model = IncrementalParafac(args.rank, solver=solver, **params).fit(table[first])
+                    start = time.perf_counter()
+                    for batch in batches:
+                        model.partial_fit(batch)
+                    times[solver] = (time.perf_counter() - start) / len(batches) * 1000
+                found.append(metrics.relative_error(model.to_frames(), table, value=stream.value))
+        report = [
+            f"{solver} {np.mean(errors[solver]):.4f} ({max(np.subtract(errors[solver], errors['full'])):+.4f}; {ms:.1f})"
+            for solver, ms in times.items()
+        ]
+        print(f"{name} {model.shape_}: full {np.mean(errors['full']):.4f}", *report, sep=", ")
+
+
+if __name__ == "__main__":
+    main()
