@@ -3,6 +3,7 @@
 from tensorly_stream import metrics
 from tensorly_stream._saving import load
 from tensorly_stream.als.parafac import sparse_parafac
+from tensorly_stream.continuous.estimator import ContinuousCP
 from tensorly_stream.incremental import IncrementalParafac
 
-__all__ = ["IncrementalParafac", "load", "metrics", "sparse_parafac"]
+__all__ = ["ContinuousCP", "IncrementalParafac", "load", "metrics", "sparse_parafac"]

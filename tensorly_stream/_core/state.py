@@ -1,0 +1,192 @@
+"""Objects that Python and kernels share.
+
+A `State` subclass declares its fields by annotation: ``int``, ``float``, an array kind from this module, or
+another `State`. Kernels receive the object as one pointer, so a call costs the same however many arrays it
+holds; a NamedTuple of twenty arrays costs more than a whole event. Unlike a jitclass, it can be cached.
+Kernels may assign numbers and write into arrays. Only Python replaces an array.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any, ClassVar, get_args, get_type_hints
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core.typing.templates import AttributeTemplate, infer_getattr
+from numba.extending import (
+    NativeValue,
+    lower_getattr_generic,
+    lower_setattr_generic,
+    models,
+    overload_method,
+    register_model,
+    unbox,
+)
+from numba.np.arrayobj import populate_array
+
+from tensorly_stream._core.jit import OPTIONS, Function
+from tensorly_stream._core.lanes import aligned_zeros
+
+Floats = Annotated[np.ndarray, types.float64[::1]]
+Matrix = Annotated[np.ndarray, types.float64[:, ::1]]
+Ints = Annotated[np.ndarray, types.int64[::1]]
+IntMatrix = Annotated[np.ndarray, types.int64[:, ::1]]
+# Unsigned, so that indexing with them needs no test for negative values.
+Ids = Annotated[np.ndarray, types.uint32[::1]]
+IdMatrix = Annotated[np.ndarray, types.uint32[:, ::1]]
+
+_WORD = ir.IntType(64)
+
+
+def compiled(method: Function) -> Function:
+    """Mark a method of a `State` as one that kernels call."""
+    method.jit_options = OPTIONS  # type: ignore[attr-defined]
+    return method
+
+
+def expanded(method: Function) -> Function:
+    """Mark a `compiled` method that is always expanded in its callers."""
+    method.jit_options = {**OPTIONS, "forceinline": True}  # type: ignore[attr-defined]
+    return method
+
+
+def resized(array: np.ndarray, length: int, n_kept: int | None = None) -> np.ndarray:
+    """Return `length` rows: the first `n_kept` of `array` (by default all), then zeros."""
+    new = aligned_zeros((length, *array.shape[1:]), array.dtype)
+    kept = array[:n_kept]
+    new[: len(kept)] = kept
+    return new
+
+
+def capacity_for(n_used: int, capacity: int) -> int:
+    """Return the power of two to hold `n_used` items and a few more: `capacity`, unless full or mostly idle."""
+    if n_used + 2 <= capacity <= max(16 * n_used, 4096):
+        return capacity
+    return 1 << max(n_used + n_used // 4, 32).bit_length()
+
+
+class State:
+    """Base class of shared objects. Numbers start at zero; arrays must be assigned before a kernel runs."""
+
+    _fields: ClassVar[dict[str, tuple[int, Any]]]
+    _n_words: ClassVar[int]
+    _numba_type_: ClassVar["_StateType"]
+
+    def __init_subclass__(cls) -> None:
+        kind = type(f"{cls.__name__}Type", (_StateType,), {})
+        register_model(kind)(_StateModel)
+        cls._numba_type_ = kind(cls)
+        cls._fields, cls._n_words = {}, 0
+        for name, hint in get_type_hints(cls, include_extras=True).items():
+            if name.startswith("_"):
+                continue
+            if hint in (int, float):
+                field = types.int64 if hint is int else types.float64
+                setattr(cls, name, _number("_ints" if hint is int else "_floats", cls._n_words))
+            else:
+                field = get_args(hint)[1] if get_args(hint) else hint._numba_type_
+                setattr(cls, name, _Reference(name, cls._n_words, field))
+            cls._fields[name] = cls._n_words, field
+            cls._n_words += 1 + getattr(field, "ndim", 0)
+        for name in dir(cls):
+            if hasattr(method := getattr(cls, name), "jit_options"):
+                overload_method(kind, name, jit_options=method.jit_options)(_typer(method))
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        self = super().__new__(cls)
+        words = np.zeros(cls._n_words, np.int64)
+        vars(self).update(
+            _words=words, _ints=words.data, _floats=words.view(np.float64).data, _address=words.ctypes.data
+        )
+        return self
+
+
+def _typer(method: Callable[..., Any]) -> Callable[..., Any]:
+    return wraps(method)(lambda *args: method)
+
+
+def _number(view: str, slot: int) -> property:
+    return property(lambda self: vars(self)[view][slot], lambda self, x: vars(self)[view].__setitem__(slot, x))
+
+
+class _Reference:
+    """A field that holds an array or a `State`: kept alive in ``__dict__``, described in the words."""
+
+    def __init__(self, name: str, slot: int, kind: Any) -> None:
+        self.name, self.slot, self.kind = name, slot, kind
+        self.form = (np.dtype(kind.dtype.name), kind.ndim, True) if isinstance(kind, types.Array) else None
+
+    def __set__(self, state: Any, value: Any) -> None:
+        if isinstance(value, State):
+            words = [value._address]  # type: ignore[attr-defined]
+        elif (value.dtype, value.ndim, value.flags.c_contiguous) == self.form:
+            words = [value.ctypes.data, *value.shape]
+        else:
+            raise TypeError(f"{self.name} must be {self.kind}")
+        # No call between these two, so Ctrl-C cannot separate them.
+        state.__dict__[self.name] = value
+        state._words[self.slot : self.slot + len(words)] = words
+
+
+class _StateType(types.Type):
+    def __init__(self, cls: type[State]) -> None:
+        self.cls = cls
+        super().__init__(f"{cls.__module__}.{cls.__name__}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.cls, "_numba_type_")
+
+
+class _StateModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _StateType) -> None:
+        super().__init__(manager, kind, _WORD.as_pointer())
+
+
+@infer_getattr
+class _Fields(AttributeTemplate):
+    key = _StateType
+
+    def generic_resolve(self, kind: _StateType, name: str) -> Any:
+        return kind.cls._fields.get(name, (0, None))[1]
+
+
+def _pointer(builder: Any, state: Any, slot: int, pointee: Any) -> Any:
+    return builder.bitcast(builder.gep(state, [_WORD(slot)]), pointee.as_pointer())
+
+
+@lower_getattr_generic(_StateType)
+def _get(context: Any, builder: Any, kind: _StateType, state: Any, name: str) -> Any:
+    slot, field = kind.cls._fields[name]
+    if isinstance(field, types.Number):
+        return builder.load(_pointer(builder, state, slot, context.get_value_type(field)))
+
+    def constant(offset: int, pointee: Any) -> Any:
+        """Load a word that no kernel changes, which LLVM may therefore lift out of loops."""
+        word = builder.load(_pointer(builder, state, slot + offset, pointee))
+        word.set_metadata("invariant.load", builder.module.add_metadata([]))
+        return word
+
+    if isinstance(field, _StateType):
+        return constant(0, _WORD.as_pointer())
+    array = context.make_array(field)(context, builder)
+    shape = [constant(1 + axis, _WORD) for axis in range(field.ndim)]
+    size = _WORD(field.dtype.bitwidth // 8)
+    strides = [*(builder.mul(length, size) for length in shape[1:]), size]
+    populate_array(array, constant(0, array.data.type), shape, strides, size, meminfo=None)
+    return array._getvalue()
+
+
+@lower_setattr_generic(_StateType)
+def _set(context: Any, builder: Any, signature: Any, args: Any, name: str) -> None:
+    slot, field = signature.args[0].cls._fields[name]
+    value = context.cast(builder, args[1], signature.args[1], field)
+    builder.store(value, _pointer(builder, args[0], slot, value.type))
+
+
+@unbox(_StateType)
+def _unbox(kind: _StateType, state: Any, c: Any) -> NativeValue:
+    address = c.pyapi.object_getattr_string(state, "_address")
+    pointer = c.builder.bitcast(c.pyapi.long_as_voidptr(address), _WORD.as_pointer())
+    c.pyapi.decref(address)
+    return NativeValue(pointer)

@@ -1,0 +1,1 @@
+"""A CP decomposition of a sliding window, updated on every event."""

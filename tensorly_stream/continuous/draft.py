@@ -1,0 +1,191 @@
+"""ALS sweeps over the live window that can pause after any entry or block of rows."""
+
+import math
+
+import numpy as np
+
+from tensorly_stream._core.lanes import LANES, aligned_zeros, load, splat, store, total
+from tensorly_stream._core.state import Floats, Matrix, State, compiled, expanded
+from tensorly_stream.continuous.block_solver import BLOCK, BlockSolver
+from tensorly_stream.continuous.grams import Grams
+from tensorly_stream.continuous.products import Factors
+from tensorly_stream.continuous.window import Window
+
+# The stages of a sweep: clear every mode's draft, then gather and solve each mode in turn.
+CLEAR, GATHER, SOLVE = range(3)
+# Entries this far below their column's norm are dropped.
+_FLOOR = 1e-20
+
+
+class Draft(State):
+    """The next model, built beside the published one.
+
+    Each factor row has three versions: published (at column `front`), draft (`back`) and a third that is not
+    this class's. A mode's draft first collects its MTTKRP and is then solved in place. The cells before `cursor`
+    are in that sum, and `amend` keeps it true as they change. `factors` reads the newest version of each mode,
+    and `grams` belongs to those. A lane whose `serving` is 0 is fitted to the residual of the others, which do
+    not see it.
+
+    Columns are divided by their previous norm as they are solved, and `carried` hands that scale to the next mode.
+    So the scale ends up in the time mode, with no extra pass over the rows.
+    """
+
+    factors: Factors
+    grams: Grams
+    solver: BlockSolver
+    system: Matrix
+    serving: Matrix
+    carried: Floats
+    scales: Matrix
+    front: int
+    back: int
+    stage: int
+    mode: int
+    cursor: int
+    energy: float
+    ridge: float
+
+    def __init__(self, order: int, rank: int, width: int, non_negative: bool) -> None:
+        self.factors, self.grams = Factors(order, width, 3), Grams(order, width, width, order)
+        self.solver, self.system = BlockSolver(width, non_negative), aligned_zeros((width, width))
+        self.serving = aligned_zeros((1, width))
+        self.serving[0, :rank] = 1.0
+        self.carried, self.scales = np.ones(width), np.ones((1, width))
+        self.back = width
+
+    @expanded
+    def cost_of_entry(self) -> float:
+        return 0.4 + 0.06 * self.factors.width
+
+    @expanded
+    def cost_of_row(self) -> float:
+        return 10.0 + 0.06 * self.system.size
+
+    @expanded
+    def cost(self, window: Window) -> float:
+        """Return the work of one sweep, as `clear`, `gather` and `solve` count it."""
+        n_rows = 0
+        for mode in range(self.grams.order):
+            n_rows += window.roster.n_live[mode] + BLOCK
+        return n_rows * self.cost_of_row() + self.grams.order * window.cells.size * self.cost_of_entry()
+
+    @expanded
+    def amend(self, window: Window, cell: int, side: int) -> None:
+        """Follow a change to a cell."""
+        if self.stage == GATHER and cell < self.cursor:
+            self.factors.scatter(window.change, side, side + 1, self.mode, self.back)
+
+    @expanded
+    def follow_last(self, window: Window, cell: int) -> None:
+        """Follow the last cell, which is about to take the position of `cell`."""
+        last = window.cells.size - 1
+        if self.stage == GATHER and cell < self.cursor <= last:
+            self.factors.scatter(window.cells.entries, last, last + 1, self.mode, self.back)
+
+    @compiled
+    def clear(self, window: Window, kept: np.ndarray, budget: float) -> float:
+        """Zero draft rows, retire unused ones, and multiply published ones by ``kept[0]``. Returns the work."""
+        roster, rows, mode = window.roster, self.factors.rows, self.mode
+        position, work = self.cursor, 0.0
+        while position < roster.n_live[mode] and work < budget:
+            row, size = roster.live[mode, np.uint64(position)], splat(0.0, LANES)
+            for column in range(0, self.factors.width, LANES):
+                published = load(kept, 0, column, LANES) * load(rows, row, self.front + column, LANES)
+                store(rows, row, self.front + column, published)
+                store(rows, row, self.back + column, splat(0.0, LANES))
+                size += published * published
+            if roster.support[row] or total(size):
+                position += 1
+            else:
+                roster.retire(mode, position)
+            work += 0.1 * self.cost_of_row()
+        self.cursor = position
+        if position >= roster.n_live[mode]:
+            self.cursor, self.mode = 0, mode + 1
+            if self.mode == self.grams.order:
+                self.stage, self.mode = GATHER, 0
+        return work
+
+    @compiled
+    def gather(self, window: Window, budget: float) -> float:
+        """Add more cells to the current mode's MTTKRP. Returns the work."""
+        cells, start = window.cells, self.cursor
+        stop = max(start, min(cells.size, start + 1 + int(budget / self.cost_of_entry())))
+        energy = self.factors.scatter(cells.entries, start, stop, self.mode, self.back)
+        self.energy += energy if self.mode == 0 else 0.0
+        self.cursor = stop
+        if stop >= cells.size:
+            self.stage, self.cursor = SOLVE, 0
+        return (stop - start) * self.cost_of_entry()
+
+    @compiled
+    def prepare(self, ridge: float, mode: int) -> None:
+        """Turn `system` into the steps of the solver, rescaling the columns of `mode` unless -1."""
+        solver, system, scales, serving = self.solver, self.system, self.scales, self.serving
+        width = len(system)
+        for k in range(width):
+            norm = math.sqrt(self.grams.square(mode, k)) if 0 <= mode < self.grams.order - 1 else 0.0
+            carried = self.carried[k] if mode >= 0 else 1.0
+            # The factor of this mode is `scales` times the rows that the solver writes.
+            scales[0, k] = 1.0 if mode == self.grams.order - 1 else carried * (norm if norm > 0 else 1.0)
+            solver.warm[k] = carried / scales[0, k]
+            solver.gains[k] = 1.0 / (system[k, k] * (1.0 + ridge) * scales[0, k]) if system[k, k] > 1e-280 else 0.0
+        for column in range(0, width, LANES):
+            weight = load(scales, 0, column, LANES) * load(serving, 0, column, LANES)
+            for k in range(width):
+                store(solver.coupling, k, column, -solver.gains[k] * weight * load(system, k, column, LANES))
+        for k in range(width):
+            solver.coupling[k, k] = 0.0
+
+    @compiled
+    def solve(self, window: Window, budget: float) -> float:
+        """Solve more rows of the current mode, which is not the time mode. Returns the work."""
+        solver, roster, mode, rows = self.solver, window.roster, self.mode, self.factors.rows
+        work, solver.floor = 0.0, _FLOOR
+        if self.cursor == 0:
+            self.grams.product(mode, 0, self.system)
+            self.prepare(self.ridge, mode)
+            for k in range(len(self.carried)):
+                self.carried[k] = self.scales[0, k]
+            self.grams.clear(mode)
+            work += BLOCK * self.cost_of_row()
+        while self.cursor < roster.n_live[mode]:
+            n_rows = min(BLOCK, roster.n_live[mode] - self.cursor)
+            for i in range(n_rows):
+                solver.chosen[i] = roster.live[mode, np.uint64(self.cursor + i)]
+                solver.kept[0, i] = roster.support[solver.chosen[i]] > 0
+            solver.solve(rows, n_rows, self.back, self.front, self.back, 1)
+            solver.add_gram(self.grams, mode, rows, n_rows, self.back)
+            self.cursor += n_rows
+            work += 0.9 * n_rows * self.cost_of_row()
+            if work >= budget and self.cursor < roster.n_live[mode]:
+                return work
+        self.grams.mirror(mode)
+        self.factors.starts[mode] = self.back
+        self.stage, self.mode, self.cursor = GATHER, mode + 1, 0
+        return work
+
+    @compiled
+    def solve_periods(self, n_periods: int, rhs: int, old: int, new: int, n_passes: int, mode: int) -> None:
+        """Solve all time rows from `system`; `mode` is as in `prepare`."""
+        solver, rows, time = self.solver, self.factors.rows, self.grams.order - 1
+        self.prepare(0.0, mode)
+        solver.floor = _FLOOR * math.sqrt(self.energy)
+        self.grams.clear(time)
+        for first in range(0, n_periods, BLOCK):
+            n_rows = min(BLOCK, n_periods - first)
+            for i in range(n_rows):
+                solver.chosen[i], solver.kept[0, i] = first + i, 1.0
+            solver.solve(rows, n_rows, rhs, old, new, n_passes)
+            solver.add_gram(self.grams, time, rows, n_rows, new)
+        self.grams.mirror(time)
+
+    @compiled
+    def flip(self) -> None:
+        """Publish the finished draft, and begin the next."""
+        self.front, self.back = self.back, self.front
+        for mode in range(self.grams.order):
+            self.factors.starts[mode] = self.front
+        for k in range(len(self.carried)):
+            self.carried[k] = 1.0
+        self.stage = self.mode = self.cursor = 0

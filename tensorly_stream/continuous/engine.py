@@ -1,0 +1,201 @@
+"""Runs the kernels: grows their storage, and keeps window and solver consistent when a call is cut short."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numba import typeof
+
+from tensorly_stream.als.algebra import normalize
+from tensorly_stream.continuous.intake import Batch, Time, ages
+from tensorly_stream.continuous.randomness import Random
+from tensorly_stream.continuous.refresh import Refresh
+from tensorly_stream.continuous.schedule import Records
+from tensorly_stream.continuous.settings import Layout, Method
+from tensorly_stream.continuous.slicenstitch import SliceNStitch
+from tensorly_stream.continuous.window import DIVERGED, DONE, FULL, Window, run
+
+
+class DivergenceError(ValueError):
+    """An unclipped solver's factors have run away from the data."""
+
+
+class Engine:
+    """A window and the solver that follows it."""
+
+    solver: Refresh | SliceNStitch
+
+    def __init__(self, layout: Layout, method: Method, rng: np.random.Generator) -> None:
+        self.layout, self.method = layout, method
+        self.window = Window(len(layout.modes), layout.n_periods)
+        if layout.shape is not None:
+            self.window.roster.allot(layout.shape)
+            self.window.roster.sizes[:-1] = layout.shape
+        self.solver = self._new_solver(method, Random(rng))
+        one = self.window.batch
+        self._one, self._one_score = one, self.window.scores
+        self._views = one.times.reshape(-1).data, one.ids.reshape(-1).data, one.values.data, self._one_score.data
+
+    def _new_solver(self, method: Method, random: Random) -> Refresh | SliceNStitch:
+        window, rank = self.window, self.layout.rank
+        if method.solver == "refresh":
+            return Refresh(window, rank, method.effort, method.non_negative, random)
+        clip = method.clip or 0.0
+        return SliceNStitch(window, method.solver, rank, method.n_samples, clip, method.non_negative, random)
+
+    @cached_property
+    def _run(self) -> Callable[[Window, Any], int]:
+        """The kernel for this solver, without the dispatch that costs as much as an event."""
+        return run.compile((typeof(self.window), typeof(self.solver)))  # type: ignore[attr-defined]
+
+    @property
+    def clock(self) -> Time:
+        return self.window.lap, self.window.phase
+
+    @clock.setter
+    def clock(self, time: Time) -> None:
+        self.window.lap, self.window.phase = self.window.end_lap, self.window.end_phase = time
+
+    @property
+    def n_rows(self) -> int:
+        """The number of rows in the window."""
+        return self.window.schedule.ring.size + self.window.schedule.late.size
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.window.roster.sizes.tolist())
+
+    def entries(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return copies of the indices and values of the window's non-zero cells."""
+        cells = self.window.cells
+        kept = np.flatnonzero(cells.entries.values[: cells.size])
+        return self.window.roster.to_indices(cells.entries.ids[kept]), cells.entries.values[kept]
+
+    def rows(self, mode: int, indices: Any = slice(None)) -> np.ndarray:
+        """Return rows of a mode's factor, which is not normalised."""
+        if mode == len(self.layout.modes):
+            return self.solver.periods(self.window)[indices]
+        return self.solver.rows(self.window.roster.of_mode(mode)[indices])
+
+    def decomposition(self) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Return the weights and the factors with unit columns."""
+        return normalize([self.rows(mode) for mode in range(len(self.shape))])
+
+    def adopt(self, method: Method, weights: np.ndarray, factors: list[np.ndarray]) -> None:
+        """Go on from a decomposition of the window, with a new solver."""
+        with _uninterrupted():
+            solver = self._new_solver(method, self.solver.random)
+            solver.adopt(self.window, weights, [factor * (weights != 0) for factor in factors])
+            self.method, self.solver = method, solver
+            vars(self).pop("_run", None)
+
+    def allot(self, sizes: Sequence[int]) -> None:
+        """Make room for modes of these sizes."""
+        roster = self.window.roster
+        if any(map(int.__gt__, sizes, roster.allotted)):
+            with _uninterrupted():
+                roster.allot(sizes)
+                self.solver.make_room(self.window)
+
+    def fill(self, batch: Batch) -> None:
+        """Put rows into an empty window without learning from them. The clock goes to the last one."""
+        self.clock = clock = int(batch.times[-1, 0]), int(batch.times[-1, 1])
+        # In the order of their next moves, none of them counts as late.
+        order = np.lexsort((batch.times[:, 1], batch.times[:, 0] + ages(batch.times, clock)))
+        self.window.schedule.make_room(len(order))
+        self.window.learning = 0
+        self.feed(batch.times[order], batch.indices[order], batch.values[order])
+        self.window.learning = 1
+
+    def feed(
+        self,
+        times: np.ndarray,
+        indices: np.ndarray,
+        values: np.ndarray,
+        scores: np.ndarray | None = None,
+        report: Callable[[int], object] | None = None,
+    ) -> None:
+        """Process rows in time order, writing their `scores` and now and then reporting how many are in."""
+        window = self.window
+        try:
+            window.batch, window.n_done = Records.of(times, indices, values), 0
+            window.scores = self._one_score[:0] if scores is None else scores
+            self._drive(report)
+        finally:
+            window.batch, window.scores, self._one.size = self._one, self._one_score, 0
+
+    def feed_one(self, lap: int, phase: int, indices: Sequence[int], value: float) -> float:
+        """Process one row, and return its score."""
+        times, ids, values, scores = self._views
+        times[0], times[1], values[0] = lap, phase, value
+        for mode, index in enumerate(indices):
+            ids[mode] = index
+        self._one.size, self.window.n_done = 1, 0
+        self._drive()
+        return scores[0]
+
+    def advance(self, time: Time) -> None:
+        """Process the shifts and expiries up to a time, which is not before the clock."""
+        self.window.end_lap, self.window.end_phase = time
+        self._one.size = 0
+        self._drive()
+
+    def _drive(self, report: Callable[[int], object] | None = None) -> None:
+        window = self.window
+        try:
+            while (status := self._run(window, self.solver)) != DONE:
+                if status == FULL:
+                    self.make_room()
+                elif status == DIVERGED:
+                    raise DivergenceError(
+                        f"solver={self.method.solver!r} has diverged, as unclipped solvers can. The model holds "
+                        "the events up to time_. Go on with a stable solver, 'refresh', 'sns_vec+' or 'sns_rnd+', "
+                        "for example by model.set_params(solver='refresh').refit()."
+                    )
+                elif report is not None:
+                    report(window.n_done)
+        except BaseException:
+            if "_run" in vars(self):
+                self._stop_at_clock()
+            raise
+        if len(window.schedule.ring.values) > max(16 * window.schedule.ring.size, 4096):
+            self.make_room()
+
+    def _stop_at_clock(self) -> None:
+        """Abandon the call, but make the moves still due at the clock, so the window matches its definition."""
+        window = self.window
+        with _uninterrupted():
+            window.batch.size, window.learning, self.clock = 0, 0, self.clock
+            while (status := self._run(window, self.solver)) != DONE:
+                if status == FULL:
+                    self.make_room()
+            window.learning = 1
+
+    def make_room(self) -> None:
+        """Fit the storage to the window, with room for a few more events."""
+        window = self.window
+        with _uninterrupted():
+            window.schedule.make_room(0)
+            window.cells.make_room(window.cells.size)
+            self.solver.make_room(window)
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C back until the block is over: kernels check no bounds, so arrays must change together."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    held: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *args: held.append(args))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])

@@ -1,0 +1,91 @@
+"""The Gram matrices of the factors, and the normal equations that they give."""
+
+from typing import Any
+
+import numpy as np
+
+from tensorly_stream._core.lanes import LANES, aligned_zeros, load, splat, store
+from tensorly_stream._core.state import Matrix, State, compiled, expanded
+from tensorly_stream.continuous.products import STRIP, by_blocks
+
+
+@by_blocks
+def _multiply(args: tuple[Any, ...], column: int, lanes: int) -> float:
+    stack, start, rank, out, is_first = args
+    for k in range(rank):
+        term = load(stack, start + k, column, lanes)
+        store(out, k, column, term if is_first else term * load(out, k, column, lanes))
+    return 0.0
+
+
+@by_blocks
+def _add_outer(args: tuple[Any, ...], column: int, lanes: int) -> float:
+    stack, target, source, rank, rows, left, new, old = args
+    added, removed = load(rows, new, column, lanes), load(rows, old, column, lanes)
+    for k in range(rank):
+        row = load(stack, source + k, column, lanes) + rows[np.uint64(left), k] * added
+        store(stack, target + k, column, row - rows[np.uint64(old), k] * removed)
+    return 0.0
+
+
+class Grams(State):
+    """Square matrices, `width` wide, stacked in one array. The first `order` are the Gram matrices.
+
+    Only the first `rank` rows of each are in use; the rest is padding.
+    """
+
+    stack: Matrix
+    order: int
+    rank: int
+
+    def __init__(self, order: int, rank: int, width: int, n_matrices: int) -> None:
+        self.stack = aligned_zeros((n_matrices * width, width))
+        self.order, self.rank = order, rank
+
+    def assign(self, mode: int, factor: np.ndarray) -> None:
+        """Set a mode's Gram matrix from its factor, which is `width` wide."""
+        width = self.stack.shape[1]
+        self.stack[mode * width : (mode + 1) * width] = factor.T @ factor
+
+    @expanded
+    def start(self, matrix: int) -> int:
+        """Return the first row of a matrix in the stack."""
+        return matrix * self.stack.shape[1]
+
+    @expanded
+    def square(self, mode: int, k: int) -> float:
+        """Return the squared norm of column `k` of a mode's factor."""
+        return self.stack[np.uint64(self.start(mode) + k), np.uint64(k)]
+
+    @compiled
+    def clear(self, mode: int) -> None:
+        for k in range(self.start(mode), self.start(mode) + self.rank):
+            for column in range(0, self.stack.shape[1], LANES):
+                store(self.stack, k, column, splat(0.0, LANES))
+
+    @compiled
+    def mirror(self, mode: int) -> None:
+        """Complete a matrix of which only the blocks on and above the diagonal were computed."""
+        start = self.start(mode)
+        for k in range(STRIP, self.rank):
+            for r in range(k - k % STRIP):
+                self.stack[start + k, r] = self.stack[start + r, k]
+
+    @compiled
+    def product(self, mode: int, n_crossed: int, out: np.ndarray) -> None:
+        """Write the Hadamard product of all Gram matrices but that of `mode` to `out`.
+
+        Counting the time mode first, the first `n_crossed` modes use matrix ``order + n`` in place of ``n``.
+        """
+        order, is_first = self.order, True
+        for n in range(order):
+            if n != mode:
+                matrix = n + order if (0 if n == order - 1 else n + 1) < n_crossed else n
+                _multiply(out.shape[1], (self.stack, self.start(matrix), self.rank, out, is_first))
+                is_first = False
+
+    @compiled
+    def exchange(self, target: int, source: int, rows: np.ndarray, left: int, new: int, old: int) -> None:
+        """Set matrix `target` to ``source + outer(left, new) - outer(old, old)``, of those rows of `rows`."""
+        args = self.stack, self.start(target), self.start(source), self.rank, rows, left, new, old
+        _add_outer(rows.shape[1], args)

@@ -1,0 +1,303 @@
+"""The default solver: exact bookkeeping on every event, and ALS sweeps that the events pay for."""
+
+import math
+
+import numpy as np
+
+from tensorly_stream._core.jit import entry
+from tensorly_stream._core.lanes import LANES, aligned_zeros, load, maximum, padded, splat, store, total
+from tensorly_stream._core.state import Ints, Matrix, State, compiled, expanded, resized
+from tensorly_stream.continuous.draft import CLEAR, GATHER, Draft
+from tensorly_stream.continuous.products import Factors
+from tensorly_stream.continuous.randomness import Random
+from tensorly_stream.continuous.scouts import Scouts
+from tensorly_stream.continuous.window import ENTERED, Window
+
+import os
+_E = lambda n, d: type(d)(os.environ.get(n, d))
+_LEAST_SCOUTS = 2
+# Sweeps per period at effort 1. Not a round number, so that counts never earn exactly a sweep's credit.
+_SWEEPS_PER_PERIOD = 10 * math.pi
+# Credit is spent in lumps of at most this much work, and no event earns more for the size of its value.
+_LUMP = 1e5
+# The ridge, per unit of unexplained energy: it keeps components from cancelling each other.
+_RIDGE = _E("RIDGE", 0.003)
+# How far arrivals may move an entry of a unit column between two sweeps.
+_REACH = 0.1
+
+
+class Refresh(State):
+    """Serves the last finished sweep, brought up to date in two ways.
+
+    The third version of each time row holds that period's exact MTTKRP against the published factors, and
+    `system` is their normal matrix, so a reader can solve for the best time factor at any moment. The third
+    version of another row holds it as moved by arrivals, and counts while its stamp equals `n_sweeps`.
+    """
+
+    draft: Draft
+    scouts: Scouts
+    published: Factors
+    system: Matrix
+    activity: Matrix
+    steps: Matrix
+    moved: Matrix
+    stamps: Ints
+    n_sweeps: int
+    is_untouched: int
+
+    effort: float
+    credit: float
+    energy: float
+    impact: float
+    error: float
+
+    def __init__(self, window: Window, rank: int, effort: float, non_negative: bool, random: Random) -> None:
+        order, width = len(window.roster.sizes), padded(rank + _LEAST_SCOUTS)
+        self.rank, self.effort, self.random = rank, effort, random
+        self.draft, self.scouts = Draft(order, rank, width, non_negative), Scouts(order, rank, width, random)
+        self.published = Factors(order, width, 3)
+        self.system, self.activity = aligned_zeros((width, width)), aligned_zeros((window.n_periods, width))
+        self.steps, self.moved = aligned_zeros((order, width)), aligned_zeros((order + 1, width))
+        self.stamps, self.n_sweeps = np.zeros(0, np.int64), 1
+        self.make_room(window)
+
+    def make_room(self, window: Window) -> None:
+        """Follow the window's capacity."""
+        n_ids = len(window.roster.listed)
+        if len(self.stamps) != n_ids:
+            self.draft.factors.rows = self.published.rows = resized(self.published.rows, n_ids)
+            self.stamps = resized(self.stamps, n_ids)
+
+    def versions(self) -> np.ndarray:
+        """Return a view of the factor rows, by id, version and lane."""
+        return self.published.rows.reshape(-1, 3, self.published.width)
+
+    def adopt(self, window: Window, weights: np.ndarray, factors: list[np.ndarray]) -> None:
+        """Go on from a decomposition with unit columns. Only a new solver may adopt one."""
+        draft, versions = self.draft, self.versions()
+        for mode, factor in enumerate([*factors[:-1], factors[-1] * weights]):
+            used = np.flatnonzero(factor.any(axis=1))
+            ids = window.roster.of_mode(mode)[used]
+            versions[ids, 1, : self.rank] = factor[used]
+            draft.grams.assign(mode, versions[ids, 1])
+            window.roster.enlist(mode, ids)
+        draft.factors.starts[:] = draft.back
+        _adopt(self, window)
+        self.is_untouched = 1
+
+    def rows(self, ids: np.ndarray) -> np.ndarray:
+        """Return the factor rows with these ids, none of them a period's."""
+        version = np.where(self.stamps[ids] == self.n_sweeps, 2, self.draft.front // self.published.width)
+        return self.versions()[ids, version].take(self.scouts.lanes, axis=1)
+
+    def periods(self, window: Window) -> np.ndarray:
+        """Return the factor of the time mode."""
+        lanes = self.scouts.lanes
+        if self.is_untouched:
+            return self.activity[:, lanes]
+        rows = self.activity.copy()
+        _settle_periods(self, rows)
+        return rows[:, lanes]
+
+    @expanded
+    def has_room(self, window: Window) -> bool:
+        return True
+
+    @expanded
+    def is_behind(self, window: Window) -> bool:
+        return False
+
+    @expanded
+    def catch_up(self, window: Window) -> float:
+        return 0.0
+
+    @expanded
+    def cell_changed(self, window: Window, cell: int, side: int, before: float, is_new: bool) -> None:
+        self.draft.amend(window, cell, side)
+        after = window.cells.entries.values[np.uint64(cell)]
+        self.impact = max(self.impact, abs(after - before) * max(abs(after), abs(before)))
+        self.error = after
+
+    @expanded
+    def cell_leaves(self, window: Window, cell: int) -> None:
+        self.draft.follow_last(window, cell)
+
+    @expanded
+    def react(self, window: Window) -> float:
+        """Learn from the current event, and return the work done."""
+        draft, change, n_rows = self.draft, window.change, window.schedule.n_rows()
+        width, time = self.published.width, draft.grams.order - 1
+        self.published.scatter(change, window.first_change, window.last_change, time, 2 * width)
+        self.is_untouched = 0
+        impact, self.impact = self.impact, 0.0
+        if n_rows == 0:
+            self.fall_silent(window)
+        if n_rows == 0 or not window.learning:
+            return 0.0
+        # A sweep is due each time that a fixed share of the window has changed, by rows or by energy.
+        cost = draft.cost(window)
+        price = self.effort * _SWEEPS_PER_PERIOD * cost
+        by_energy = min(price * (impact / (self.energy + impact)), _LUMP) if impact > 0 else 0.0
+        self.credit += min(max(price / n_rows, by_energy), 1.5 * cost)
+        work = self.spend(window) if self.credit >= min(cost, _LUMP) else 0.0
+        if window.first_change == ENTERED:
+            self.nudge(window)
+        return work + width
+
+    @compiled
+    def fall_silent(self, window: Window) -> None:
+        """Remove what rounding has left in the sums of a window that is now empty."""
+        rows, width = self.published.rows, self.published.width
+        for period in range(window.n_periods):
+            for column in range(0, width, LANES):
+                store(rows, period, 2 * width + column, splat(0.0, LANES))
+        self.energy = 0.0
+
+    @compiled
+    def nudge(self, window: Window) -> None:
+        """Move the rows of an arrival, time first, each by a safe gradient step on what is left of its value."""
+        rows, moved, ids = self.published.rows, self.moved, window.change.ids
+        width, order, front = self.published.width, ids.shape[1], self.draft.front
+        lower, period = self.draft.solver.lower, ids[ENTERED, order - 1]
+        error = self.error - self.published.value(window.change, ENTERED, self.activity, period)
+        self.scouts.notice(window, abs(max(error, lower)))
+        for mode in range(order):
+            row = ids[ENTERED, mode]
+            source = 2 * width if mode < order - 1 and self.stamps[row] == self.n_sweeps else front
+            for column in range(0, width, LANES):
+                store(moved, mode, column, load(rows, row, source + column, LANES))
+        left = window.change.values[ENTERED]
+        for step in range(order):
+            mode = step - 1 if step else order - 1
+            row, explained = ids[ENTERED, mode], splat(0.0, LANES)
+            for column in range(0, width, LANES):
+                others = splat(1.0, LANES)
+                for other in range(order):
+                    if other != mode:
+                        others *= load(moved, other, column, LANES)
+                direction = others * load(self.steps, mode, column, LANES)
+                explained += direction * others
+                new = maximum(load(moved, mode, column, LANES) + left * direction, lower)
+                if step:
+                    published = load(rows, row, front + column, LANES)
+                    new = -1.0 * maximum(-1.0 * maximum(new, published - _REACH), -_REACH - published)
+                    store(rows, row, 2 * width + column, new)
+                store(moved, mode, column, new)
+            self.stamps[row] = self.n_sweeps
+            left *= 1.0 - min(total(explained), 0.5)
+
+    @compiled
+    def spend(self, window: Window) -> float:
+        """Work on the draft until the credit is used up, and return the work done."""
+        draft, rows, width = self.draft, self.published.rows, self.published.width
+        time, granted = draft.grams.order - 1, self.credit
+        # A sweep that fits into one lump is finished in one go, and so sees one window throughout.
+        slack = _LUMP if draft.cost(window) < _LUMP else 0.0
+        while self.credit + slack > 0:
+            budget = self.credit + slack
+            if draft.stage == CLEAR:
+                if draft.mode == draft.cursor == 0:
+                    # Start from the time factor of now, not from that of the last sweep.
+                    _copy(self.system, 0, draft.system, 0, width, width)
+                    draft.solve_periods(window.n_periods, 2 * width, draft.front, draft.front, 1, -1)
+                    self.note_activity(window)
+                self.credit -= draft.clear(window, self.scouts.kept, budget)
+                if draft.stage == GATHER:
+                    self.scouts.seed(window, draft, self.published, self.activity)
+                    draft.energy = 0.0
+            elif draft.stage == GATHER:
+                self.credit -= draft.gather(window, budget)
+            elif draft.mode < time:
+                self.credit -= draft.solve(window, budget)
+            # The time mode is solved as soon as it is gathered, so that no event falls in between.
+            if draft.stage > GATHER and draft.mode == time:
+                _copy(rows, draft.back, rows, 2 * width, window.n_periods, width)
+                draft.grams.product(time, 0, draft.system)
+                draft.solve_periods(window.n_periods, draft.back, draft.front, draft.back, 2, time)
+                self.scouts.review(window, draft)
+                self.publish(window)
+                self.credit -= (window.n_periods + 32) * draft.cost_of_row()
+                if slack:
+                    break
+        return granted - self.credit
+
+    @compiled
+    def publish(self, window: Window) -> None:
+        """Serve the finished draft."""
+        draft, grams, width = self.draft, self.draft.grams, self.published.width
+        draft.flip()
+        self.n_sweeps += 1
+        self.energy = draft.energy
+        self.note_activity(window)
+        for mode in range(grams.order):
+            self.published.starts[mode] = draft.front
+            # The time mode comes last, and its matrix stays.
+            grams.product(mode, 0, self.system)
+            self.set_steps(mode)
+        explained = 0.0
+        for period in range(window.n_periods):
+            for column in range(0, width, LANES):
+                sums = load(self.published.rows, period, 2 * width + column, LANES)
+                explained += total(load(self.activity, period, column, LANES) * sums)
+        draft.ridge = _RIDGE * min(max(1.0 - explained / self.energy, 0.0), 1.0) if self.energy > 0 else 0.0
+
+    @compiled
+    def set_steps(self, mode: int) -> None:
+        """Bound the curvature of `system` by a diagonal (Gershgorin), so that no step can overshoot."""
+        system, scales, width = self.system, self.draft.scales, len(self.system)
+        for k in range(width):
+            scales[0, k] = self.draft.serving[0, k] / math.sqrt(system[k, k]) if system[k, k] > 1e-280 else 0.0
+        for column in range(0, width, LANES):
+            sums = splat(0.0, LANES)
+            for k in range(width):
+                term = scales[0, k] * load(system, k, column, LANES)
+                sums += maximum(term, -1.0 * term)
+            store(self.steps, mode, column, sums)
+        for k in range(width):
+            self.steps[mode, k] = scales[0, k] / self.steps[mode, k] if scales[0, k] else 0.0
+
+    @compiled
+    def note_activity(self, window: Window) -> None:
+        """Copy the published time rows, less the scouts, to `activity`."""
+        for period in range(window.n_periods):
+            for column in range(0, self.published.width, LANES):
+                row = load(self.published.rows, period, self.draft.front + column, LANES)
+                store(self.activity, period, column, load(self.draft.serving, 0, column, LANES) * row)
+
+
+from tensorly_stream._core.jit import kernel
+
+
+@kernel
+def _copy(source: np.ndarray, start: int, target: np.ndarray, target_start: int, n_rows: int, width: int) -> None:
+    for row in range(n_rows):
+        for column in range(0, width, LANES):
+            store(target, row, target_start + column, load(source, row, start + column, LANES))
+
+
+@entry
+def _adopt(solver: Refresh, window: Window) -> None:
+    draft, cells = solver.draft, window.cells
+    draft.energy = draft.factors.scatter(cells.entries, 0, cells.size, draft.grams.order - 1, 2 * len(draft.system))
+    solver.publish(window)
+
+
+@entry
+def _settle_periods(solver: Refresh, activity: np.ndarray) -> None:
+    """Improve time rows against their exact sums, then give each its best scale, so none does worse than zero."""
+    system, rows, width = solver.system, solver.published.rows, len(solver.system)
+    for period in range(len(activity)):
+        fit, size = 0.0, 0.0
+        for n_left in range(4, -1, -1):
+            for k in solver.scouts.lanes:
+                modelled = 0.0
+                for column in range(0, width, LANES):
+                    modelled += total(load(system, k, column, LANES) * load(activity, period, column, LANES))
+                if n_left == 0:
+                    fit += activity[period, k] * rows[period, 2 * width + k]
+                    size += activity[period, k] * modelled
+                elif system[k, k] > 1e-280:
+                    step = (rows[period, 2 * width + k] - modelled) / system[k, k]
+                    activity[period, k] = max(activity[period, k] + step, solver.draft.solver.lower)
+        for k in range(width):
+            activity[period, k] *= max(fit, 0.0) / size if size > 0 else 0.0

@@ -1,0 +1,301 @@
+"""The five solvers of SliceNStitch (Algorithms 2-5), as choices within one row update."""
+
+import math
+
+import numpy as np
+
+from tensorly_stream._core.lanes import LANES, aligned_zeros, load, padded, store, total
+from tensorly_stream._core.state import Ids, Matrix, State, compiled, expanded, resized
+from tensorly_stream.continuous.cells import two_sum
+from tensorly_stream.continuous.grams import Grams
+from tensorly_stream.continuous.products import Factors, add_product
+from tensorly_stream.continuous.randomness import Random
+from tensorly_stream.continuous.row_solver import NEW, OLD, RHS, ZERO, RowSolver
+from tensorly_stream.continuous.sampler import Sampler
+from tensorly_stream.continuous.schedule import earlier
+from tensorly_stream.continuous.slices import SIZE, START, Slices
+from tensorly_stream.continuous.window import Window
+
+NAMES = ("sns_mat", "sns_vec", "sns_rnd", "sns_vec+", "sns_rnd+")
+# In a balanced model, no entry is much above the window's norm to the power 1 / order: its "scale".
+_DEFAULT_CLIP = 4.0
+# A solver has diverged once an entry is this many times the largest scale so far, or the model's energy
+# (squared norm) is this many times the window's largest.
+_WILD_ENTRY, _WILD_ENERGY = 1e6, 100.0
+_SWEEPS_PER_RESTART = 10
+_NEVER = 2**62
+
+
+class SliceNStitch(State):
+    """Updates the rows that each event touches, or for ``sns_mat`` makes an ALS sweep.
+
+    The paper starts from an ALS fit of a full window. From an empty one, this solver warms up until a window's
+    length has passed (`warm_until`): it restarts ALS each period (`next_lap`) and whenever the rows have doubled
+    (`next_size`), and between restarts it uses the clipped update, which a singular system cannot upset.
+    """
+
+    factors: Factors
+    grams: Grams
+    solver: RowSolver
+    slices: Slices
+    sampler: Sampler
+    random: Random
+    crossed: Matrix
+    counting: Ids
+
+    sweeps_always: int
+    samples: int
+    clips: int
+    non_negative: int
+    clip: float
+
+    energy: float
+    energy_residue: float
+    peak_energy: float
+    warm_until: int
+    next_lap: int
+    next_size: int
+    start_phase: int
+    sweeps_due: int
+
+    def __init__(
+        self, window: Window, name: str, rank: int, n_samples: int, clip: float, non_negative: bool, random: Random
+    ) -> None:
+        order, width = len(window.roster.sizes), padded(rank)
+        self.rank, self.random = rank, random
+        self.sweeps_always, self.samples, self.clips = name == "sns_mat", "rnd" in name, "+" in name
+        self.clip, self.non_negative = clip, non_negative
+        self.factors, self.grams = Factors(order, width), Grams(order, rank, width, 2 * order)
+        self.solver, self.slices = RowSolver(rank, width), Slices(order)
+        self.sampler = Sampler(n_samples if self.samples else 0, order, random)
+        self.crossed = aligned_zeros((width, width))
+        self.counting = np.arange(len(self.sampler.samples.values), dtype=np.uint32)
+        self.warm_until = self.next_lap = -_NEVER
+        self.make_room(window)
+
+    def make_room(self, window: Window) -> None:
+        """Follow the window's capacity."""
+        n_ids, n_spare = len(window.roster.listed), self.grams.order + 1
+        if len(self.factors.rows) != n_ids + n_spare:
+            self.factors.rows = resized(self.factors.rows, n_ids + n_spare, -n_spare)
+        self.slices.make_room(window.cells, n_ids)
+
+    def adopt(self, window: Window, weights: np.ndarray, factors: list[np.ndarray]) -> None:
+        """Go on from a decomposition with unit columns. Only a new solver may adopt one."""
+        cells, roster = window.cells, window.roster
+        self.slices.arrange(cells, np.zeros((cells.size, len(factors))))
+        for mode, factor in enumerate(factors):
+            ids = roster.of_mode(mode)
+            used = np.flatnonzero(factor.any(axis=1))
+            self.factors.rows[ids[used], : self.rank] = factor[used] * weights ** (1 / len(factors))
+            self.grams.assign(mode, self.factors.rows[ids[used]])
+            roster.enlist(mode, ids[used])
+        self.energy = float(np.square(cells.entries.values[: cells.size]).sum())
+        self.peak_energy = max(self.energy, float(weights @ weights))
+        # No row update revives a component that is zero, so more data must bring another ALS.
+        self.next_size = _NEVER if weights.all() else 2 * window.schedule.n_rows()
+
+    def rows(self, ids: np.ndarray) -> np.ndarray:
+        """Return the factor rows with these ids, none of them a period's."""
+        return self.factors.rows[ids, : self.rank]
+
+    def periods(self, window: Window) -> np.ndarray:
+        """Return the factor of the time mode."""
+        return self.rows(np.arange(window.n_periods))
+
+    @expanded
+    def has_room(self, window: Window) -> bool:
+        return self.slices.has_room(window.cells)
+
+    @expanded
+    def cell_changed(self, window: Window, cell: int, side: int, before: float, is_new: bool) -> None:
+        after = window.cells.entries.values[cell]
+        high, low = two_sum(self.energy, self.energy_residue, -(before * before))
+        self.energy, self.energy_residue = two_sum(high, low, after * after)
+        if is_new:
+            self.slices.insert(window.cells, cell)
+
+    @expanded
+    def cell_leaves(self, window: Window, cell: int) -> None:
+        self.slices.remove(window.cells, cell)
+
+    @compiled
+    def react(self, window: Window) -> float:
+        """Learn from the current event. Returns the work done, or -1 if the factors have diverged."""
+        n_rows = window.schedule.n_rows()
+        self.peak_energy = max(self.peak_energy, self.energy)
+        if n_rows == 0:
+            self.energy = self.energy_residue = self.peak_energy = 0.0
+            self.next_size, self.sweeps_due = 0, 1
+            return 0.0
+        if not window.learning:
+            return 0.0
+        if self.next_size == 0:
+            self.warm_until, self.start_phase = window.lap + window.n_periods + 1, window.phase
+        is_warming = earlier(window.lap, window.phase, self.warm_until, self.start_phase)
+        is_period_over = not earlier(window.lap, window.phase, self.next_lap, self.start_phase)
+        if n_rows >= self.next_size or (is_period_over and is_warming):
+            self.next_size = 2 * n_rows if is_warming else _NEVER
+            self.next_lap = window.lap + (window.phase >= self.start_phase)
+            self.sweeps_due = _SWEEPS_PER_RESTART
+            return self.shake(window)
+        if not is_warming and self.warm_until != -_NEVER:
+            self.warm_until, self.next_size = -_NEVER, _NEVER
+        if self.sweeps_always:
+            self.sweeps_due = 1
+            return 0.0
+        return self.update_rows(window, self.clips != 0 or is_warming)
+
+    @compiled
+    def update_rows(self, window: Window, clips: bool) -> float:
+        """Algorithm 3: update the time rows that the event touches, then its row of each other mode."""
+        solver, grams, rows, change = self.solver, self.grams, self.factors.rows, window.change
+        last, n_sides = grams.order - 1, window.last_change - window.first_change
+        scale = (max(self.energy, 0.0) if clips else self.peak_energy) ** (0.5 / grams.order)
+        clip = self.clip if self.clip else _DEFAULT_CLIP * scale
+        if self.samples:
+            self.sampler.remember(window, self.factors)
+        work = 0.0
+        for step in range(n_sides + last):
+            mode = last if step < n_sides else step - n_sides
+            row = np.int64(change.ids[window.first_change + (step if step < n_sides else 0), mode])
+            solver.begin(rows, row)
+            work += self.build_rhs(window, mode, row) + 0.3 * solver.system.size
+            if step == 0 or mode != last:
+                grams.product(mode, 0, solver.system)
+                if not clips:
+                    solver.factorize()
+                    work += 0.03 * solver.system.size * solver.rank
+            if clips:
+                solver.descend(0.0 if self.non_negative else -clip, clip)
+            else:
+                solver.substitute()
+                if not self.size_of_solution() <= (_WILD_ENTRY * scale) ** 2:
+                    return -1.0
+            if self.samples and mode != last - 1:
+                crossed = grams.order + mode
+                grams.exchange(crossed, crossed if 0 < step < n_sides else mode, solver.rows, OLD, NEW, OLD)
+            grams.exchange(mode, mode, solver.rows, NEW, NEW, OLD)
+            solver.finish(rows, row)
+        return work if clips or self.model_energy() <= _WILD_ENERGY * self.peak_energy else -1.0
+
+    @compiled
+    def build_rhs(self, window: Window, mode: int, row: int) -> float:
+        """Set a row's right-hand side: from its whole slice (Eq. 12, 21), or from the model, the change and any
+        samples (Eq. 9, 16, 22, 23). Returns the work done."""
+        solver, samples, change = self.solver, self.sampler.samples, window.change
+        n_samples, is_time = len(samples.values) - 2, mode == self.grams.order - 1
+        if self.slices.segments[row, SIZE] <= n_samples if self.samples else not is_time:
+            return self.gather_slice(window, mode, row)
+        self.grams.product(mode, 0 if is_time else mode + 1, self.crossed)
+        add_product(solver.rows, RHS, 1.0, solver.rows, OLD, self.crossed, solver.rank)
+        n_kept = self.sampler.draw(window, self.factors, mode, row) if self.samples else 0
+        for side in range(window.first_change, window.last_change):
+            if change.ids[side, mode] == row:
+                for n in range(change.ids.shape[1]):
+                    samples.ids[n_kept, n] = change.ids[side, n]
+                samples.values[n_kept] = change.values[side]
+                n_kept += 1
+        self.factors.gather(samples, self.counting, 0, n_kept, mode, solver.rows, RHS)
+        return n_kept * (10.0 + 0.2 * self.factors.width)
+
+    @compiled
+    def gather_slice(self, window: Window, mode: int, row: int) -> float:
+        slices = self.slices
+        start, size = slices.segments[row, START], slices.segments[row, SIZE]
+        self.factors.gather(window.cells.entries, slices.pool, start, start + size, mode, self.solver.rows, RHS)
+        return 0.2 * size * self.factors.width
+
+    @compiled
+    def size_of_solution(self) -> float:
+        size = 0.0
+        for column in range(0, self.factors.width, LANES):
+            part = load(self.solver.rows, NEW, column, LANES)
+            size += total(part * part)
+        return size
+
+    @compiled
+    def model_energy(self) -> float:
+        self.grams.product(-1, 0, self.crossed)
+        energy = 0.0
+        for column in range(0, self.factors.width, LANES):
+            part = load(self.crossed, 0, column, LANES)
+            for k in range(1, self.solver.rank):
+                part += load(self.crossed, k, column, LANES)
+            energy += total(part)
+        return energy
+
+    @expanded
+    def is_behind(self, window: Window) -> bool:
+        return self.sweeps_due > 0 and window.learning != 0
+
+    @compiled
+    def catch_up(self, window: Window) -> float:
+        """Algorithm 2: make one ALS sweep, by solving every live row against its slice."""
+        solver, grams, roster, rows = self.solver, self.grams, window.roster, self.factors.rows
+        work = 0.0
+        for mode in range(grams.order):
+            grams.product(mode, 0, solver.system)
+            if not self.non_negative:
+                solver.factorize()
+            grams.clear(mode)
+            for position in range(roster.n_live[mode] - 1, -1, -1):
+                row = np.int64(roster.live[mode, position])
+                solver.begin(rows, row)
+                work += self.gather_slice(window, mode, row) + 0.3 * solver.system.size
+                if self.non_negative and self.slices.segments[row, SIZE]:
+                    solver.descend(0.0, math.inf)
+                elif self.slices.segments[row, SIZE]:
+                    solver.substitute()
+                else:
+                    solver.begin(solver.rows, ZERO)
+                solver.finish(rows, row)
+                grams.exchange(mode, mode, solver.rows, NEW, NEW, ZERO)
+                if not roster.support[row]:
+                    roster.retire(mode, position)
+        self.balance(window)
+        self.sweeps_due -= 1
+        return work
+
+    @compiled
+    def balance(self, window: Window) -> None:
+        """Give each component the same norm in every mode."""
+        grams, roster, rows, scales = self.grams, window.roster, self.factors.rows, self.crossed
+        for k in range(grams.rank):
+            energy = 1.0
+            for mode in range(grams.order):
+                energy *= grams.square(mode, k)
+            scales[0, k] = energy ** (1 / grams.order)
+        for mode in range(grams.order):
+            for k in range(grams.rank):
+                scales[1, k] = math.sqrt(scales[0, k] / grams.square(mode, k)) if scales[0, k] > 0 else 0.0
+            for column in range(0, rows.shape[1], LANES):
+                scale = load(scales, 1, column, LANES)
+                for position in range(roster.n_live[mode]):
+                    row = roster.live[mode, position]
+                    store(rows, row, column, scale * load(rows, row, column, LANES))
+                for k in range(grams.rank):
+                    row = grams.start(mode) + k
+                    store(grams.stack, row, column, scales[1, k] * scale * load(grams.stack, row, column, LANES))
+
+    @compiled
+    def shake(self, window: Window) -> float:
+        """Add noise to every component: strong ones come back where they were, weak and dead ones start afresh."""
+        solver, grams, roster, rows = self.solver, self.grams, window.roster, self.factors.rows
+        scale = max(self.energy, 0.0) ** (0.5 / grams.order)
+        work = 0.0
+        for mode in range(grams.order):
+            for k in range(grams.rank):
+                square = grams.square(mode, k)
+                self.crossed[0, k] = scale / math.sqrt(square) if square > 1e-12 * scale * scale else 0.0
+            grams.clear(mode)
+            noise = scale / math.sqrt(roster.n_live[mode])
+            for position in range(roster.n_live[mode]):
+                row = np.int64(roster.live[mode, position])
+                solver.begin(rows, row)
+                for k in range(grams.rank):
+                    solver.rows[NEW, k] = solver.rows[OLD, k] * self.crossed[0, k] + noise * self.random.uniform()
+                solver.finish(rows, row)
+                grams.exchange(mode, mode, solver.rows, NEW, NEW, ZERO)
+                work += 0.3 * solver.system.size
+        return work
