@@ -20,7 +20,7 @@ OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrap
 
 def kernel(function: Function) -> Function:
     """Compile a function that only other compiled functions call."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, **OPTIONS)(function))
+    return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=False, **OPTIONS)(function))
 
 
 def inlined(function: Function) -> Function:

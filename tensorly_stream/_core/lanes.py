@@ -2,12 +2,13 @@
 
 A row is padded to a multiple of `LANES` numbers. ``load(matrix, row, column, 24)`` gives 24 of them as one
 value that supports ``+``, ``-`` and ``*`` (with another such value or a number) and stays in registers.
-LLVM splits it into whatever vectors the processor has. The width must be a constant; a function that
-takes it as an argument is compiled once for each constant that it is given.
+LLVM splits it into whatever vectors the processor has. The width must be a constant multiple of
+`LANES`; a function that takes it as an argument is compiled once for each constant that it is given.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from numpy.typing import DTypeLike
 LANES = 8
 _ALIGNMENT = 64
 _INT = ir.IntType(32)
+_PART = ir.VectorType(ir.DoubleType(), LANES)
 
 
 def padded(rank: int) -> int:
@@ -45,20 +47,26 @@ class Vector(types.Type):
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
+    # Parts of eight, because LLVM takes a vector of 24 apart lane by lane when it crosses a branch.
     def __init__(self, manager: Any, vector: Vector) -> None:
-        super().__init__(manager, vector, ir.VectorType(ir.DoubleType(), vector.width))
+        super().__init__(manager, vector, ir.ArrayType(_PART, vector.width // LANES))
 
 
-def _as_vector(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
+def _parts(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> list[Any]:
+    """Return the parts of a vector, or of a number repeated in each lane."""
     if isinstance(kind, Vector):
-        return value
-    empty = context.get_value_type(vector)(ir.Undefined)
-    first = builder.insert_element(empty, context.cast(builder, value, kind, types.float64), _INT(0))
-    return builder.shuffle_vector(first, empty, ir.VectorType(_INT, vector.width)(None))
+        return cgutils.unpack_tuple(builder, value)
+    number = context.cast(builder, value, kind, types.float64)
+    first = builder.insert_element(_PART(ir.Undefined), number, _INT(0))
+    return [_pick(builder, first, first, [0] * LANES)] * (vector.width // LANES)
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any, vector: Vector) -> Any:
-    """Point at ``matrix[row, column]``, given as the first three arguments."""
+def _pick(builder: Any, left: Any, right: Any, lanes: Sequence[int]) -> Any:
+    return builder.shuffle_vector(left, right, ir.VectorType(_INT, len(lanes))(list(lanes)))
+
+
+def _addresses(context: Any, builder: Any, signature: Any, args: Any, vector: Vector) -> list[Any]:
+    """Point at each part from ``matrix[row, column]``, given as the first three arguments."""
     matrix = context.make_array(signature.args[0])(context, builder, args[0])
     row, column = (context.cast(builder, args[i], signature.args[i], types.intp) for i in (1, 2))
     n_rows, n_columns = cgutils.unpack_tuple(builder, matrix.shape)
@@ -69,7 +77,8 @@ def _address(context: Any, builder: Any, signature: Any, args: Any, vector: Vect
     # Without this, LLVM halves vectors on processors where it prefers 256 bits.
     set.add(builder.function.attributes, '"min-legal-vector-width"="512"')
     start = builder.gep(builder.gep(matrix.data, [column]), [builder.mul(row, n_columns)])
-    return builder.bitcast(start, context.get_value_type(vector).as_pointer())
+    first = builder.bitcast(start, _PART.as_pointer())
+    return [builder.gep(first, [_INT(part)]) for part in range(vector.width // LANES)]
 
 
 def _is_matrix(kind: Any) -> bool:
@@ -84,7 +93,8 @@ def load(typer: Any, matrix: Any, row: Any, column: Any, width: Any) -> Any:
     vector = Vector(width.literal_value)
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_address(context, builder, signature, args, vector), align=8)
+        addresses = _addresses(context, builder, signature, args, vector)
+        return cgutils.pack_array(builder, [builder.load(address, align=8) for address in addresses])
 
     return vector(matrix, row, column, width), build
 
@@ -96,7 +106,8 @@ def store(typer: Any, matrix: Any, row: Any, column: Any, vector: Any) -> Any:
         return None
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[3], _address(context, builder, signature, args, vector), align=8)
+        for part, address in enumerate(_addresses(context, builder, signature, args, vector)):
+            builder.store(builder.extract_value(args[3], part), address, align=8)
 
     return types.none(matrix, row, column, vector), build
 
@@ -109,7 +120,7 @@ def splat(typer: Any, number: Any, width: Any) -> Any:
     vector = Vector(width.literal_value)
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _as_vector(context, builder, args[0], number, vector)
+        return cgutils.pack_array(builder, _parts(context, builder, args[0], number, vector))
 
     return vector(number, width), build
 
@@ -119,18 +130,30 @@ def total(typer: Any, vector: Any) -> Any:
     """Return the sum of the lanes, always added in the same order."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def part(value: Any, start: int, size: int) -> Any:
-            return builder.shuffle_vector(value, value, ir.VectorType(_INT, size)([*range(start, start + size)]))
-
-        size = min(LANES, vector.width & -vector.width)
-        value = part(args[0], 0, size)
-        for start in range(size, vector.width, size):
-            value = builder.fadd(value, part(args[0], start, size))
-        while size := size // 2:
-            value = builder.fadd(part(value, 0, size), part(value, size, size))
+        value = reduce(builder.fadd, cgutils.unpack_tuple(builder, args[0]))
+        for half in 4, 2, 1:
+            value = builder.fadd(*(_pick(builder, value, value, range(i, i + half)) for i in (0, half)))
         return builder.extract_element(value, _INT(0))
 
     return types.float64(vector), build
+
+
+@intrinsic
+def transposed(typer: Any, tile: Any) -> Any:
+    """Transpose a tuple of `LANES` vectors of `LANES` lanes."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        rows = [builder.extract_value(args[0], (row, 0)) for row in range(LANES)]
+        for bit in 1, 2, 4:
+            # Swap this bit of the row number with the same bit of the lane number.
+            low = [LANES + (lane ^ bit) if lane & bit else lane for lane in range(LANES)]
+            rows = [
+                _pick(builder, rows[row & ~bit], rows[row | bit], [lane + (row & bit) for lane in low])
+                for row in range(LANES)
+            ]
+        return context.make_tuple(builder, tile, [cgutils.pack_array(builder, [row]) for row in rows])
+
+    return tile(tile), build
 
 
 def _lanewise(function: Callable[..., Any], build: Callable[[Any, Any, Any], Any]) -> None:
@@ -146,7 +169,8 @@ def _lanewise(function: Callable[..., Any], build: Callable[[Any, Any, Any], Any
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pairs = zip(args, signature.args, strict=True)
-        return build(builder, *(_as_vector(context, builder, *pair, signature.return_type) for pair in pairs))
+        operands = [_parts(context, builder, *pair, signature.return_type) for pair in pairs]
+        return cgutils.pack_array(builder, list(map(partial(build, builder), *operands)))
 
     for kinds in (Vector, Vector), (Vector, types.Number), (types.Number, Vector):
         lower_builtin(function, *kinds)(lower)
@@ -155,6 +179,11 @@ def _lanewise(function: Callable[..., Any], build: Callable[[Any, Any, Any], Any
 def maximum(left: Any, right: Any) -> Any:
     """Return the larger value in each lane."""
     return np.maximum(left, right)
+
+
+def minimum(left: Any, right: Any) -> Any:
+    """Return the smaller value in each lane."""
+    return np.minimum(left, right)
 
 
 def flush(vector: Any, floor: Any) -> Any:
@@ -177,4 +206,5 @@ for _functions, _name in (
     for _function in _functions:
         _lanewise(_function, lambda builder, a, b, name=_name: getattr(builder, name)(a, b, flags=["contract"]))  # type: ignore[misc]
 _lanewise(maximum, lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+_lanewise(minimum, lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
 _lanewise(flush, _flush)

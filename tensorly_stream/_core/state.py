@@ -6,26 +6,26 @@ holds; a NamedTuple of twenty arrays costs more than a whole event. Unlike a jit
 Kernels may assign numbers and write into arrays. Only Python replaces an array.
 """
 
-from collections.abc import Callable
-from functools import wraps
+import inspect
+from functools import cache
 from typing import Annotated, Any, ClassVar, get_args, get_type_hints
 
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core.typing.templates import AttributeTemplate, infer_getattr
+from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_getattr
 from numba.extending import (
     NativeValue,
+    lower_builtin,
     lower_getattr_generic,
     lower_setattr_generic,
     models,
-    overload_method,
     register_model,
     unbox,
 )
 from numba.np.arrayobj import populate_array
 
-from tensorly_stream._core.jit import OPTIONS, Function
+from tensorly_stream._core.jit import Function, inlined, kernel
 from tensorly_stream._core.lanes import aligned_zeros
 
 Floats = Annotated[np.ndarray, types.float64[::1]]
@@ -36,18 +36,22 @@ IntMatrix = Annotated[np.ndarray, types.int64[:, ::1]]
 Ids = Annotated[np.ndarray, types.uint32[::1]]
 IdMatrix = Annotated[np.ndarray, types.uint32[:, ::1]]
 
+_NUMBERS = {int: types.int64, float: types.float64}
 _WORD = ir.IntType(64)
 
 
 def compiled(method: Function) -> Function:
-    """Mark a method of a `State` as one that kernels call."""
-    method.jit_options = OPTIONS  # type: ignore[attr-defined]
+    """Make a method of a `State` one that kernels call.
+
+    Arguments annotated ``int`` or ``float`` are converted to those, so that it is compiled only once.
+    """
+    method.kernel = kernel(method)  # type: ignore[attr-defined]
     return method
 
 
 def expanded(method: Function) -> Function:
-    """Mark a `compiled` method that is always expanded in its callers."""
-    method.jit_options = {**OPTIONS, "forceinline": True}  # type: ignore[attr-defined]
+    """Make a method `compiled`, and always expanded in its callers."""
+    method.kernel = inlined(method)  # type: ignore[attr-defined]
     return method
 
 
@@ -74,24 +78,19 @@ class State:
     _numba_type_: ClassVar["_StateType"]
 
     def __init_subclass__(cls) -> None:
-        kind = type(f"{cls.__name__}Type", (_StateType,), {})
-        register_model(kind)(_StateModel)
-        cls._numba_type_ = kind(cls)
+        cls._numba_type_ = _StateType(cls)
         cls._fields, cls._n_words = {}, 0
         for name, hint in get_type_hints(cls, include_extras=True).items():
             if name.startswith("_"):
                 continue
             if hint in (int, float):
-                field = types.int64 if hint is int else types.float64
+                field = _NUMBERS[hint]
                 setattr(cls, name, _number("_ints" if hint is int else "_floats", cls._n_words))
             else:
                 field = get_args(hint)[1] if get_args(hint) else hint._numba_type_
                 setattr(cls, name, _Reference(name, cls._n_words, field))
             cls._fields[name] = cls._n_words, field
             cls._n_words += 1 + getattr(field, "ndim", 0)
-        for name in dir(cls):
-            if hasattr(method := getattr(cls, name), "jit_options"):
-                overload_method(kind, name, jit_options=method.jit_options)(_typer(method))
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         self = super().__new__(cls)
@@ -100,10 +99,6 @@ class State:
             _words=words, _ints=words.data, _floats=words.view(np.float64).data, _address=words.ctypes.data
         )
         return self
-
-
-def _typer(method: Callable[..., Any]) -> Callable[..., Any]:
-    return wraps(method)(lambda *args: method)
 
 
 def _number(view: str, slot: int) -> property:
@@ -138,6 +133,7 @@ class _StateType(types.Type):
         return getattr, (self.cls, "_numba_type_")
 
 
+@register_model(_StateType)
 class _StateModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: _StateType) -> None:
         super().__init__(manager, kind, _WORD.as_pointer())
@@ -148,7 +144,32 @@ class _Fields(AttributeTemplate):
     key = _StateType
 
     def generic_resolve(self, kind: _StateType, name: str) -> Any:
-        return kind.cls._fields.get(name, (0, None))[1]
+        if name in kind.cls._fields:
+            return kind.cls._fields[name][1]
+        method = getattr(kind.cls, name, None)
+        return types.BoundFunction(_template(method), kind) if hasattr(method, "kernel") else None
+
+
+@cache
+def _template(method: Any) -> type:
+    """Return what tells numba how to call a method."""
+    callee = types.Dispatcher(method.kernel)
+    hints = [parameter.annotation for parameter in inspect.signature(method).parameters.values()][1:]
+
+    class Call(AbstractTemplate):
+        key = method
+
+        def generic(self, args: Any, kwargs: Any) -> Any:
+            args = [_NUMBERS.get(hint) or types.unliteral(arg) for hint, arg in zip(hints, args, strict=True)]
+            return callee.get_call_type(self.context, (self.this, *args), kwargs).as_method()
+
+    @lower_builtin(method, _StateType, types.VarArg(types.Any))
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        call = context.get_function(callee, signature)
+        context.add_linking_libs(call.libs)
+        return call(builder, args)
+
+    return Call
 
 
 def _pointer(builder: Any, state: Any, slot: int, pointee: Any) -> Any:

@@ -7,12 +7,9 @@ vector lanes, at about a tenth of the cost per row.
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from tensorly_stream._core.jit import inlined
-from tensorly_stream._core.lanes import LANES, aligned_zeros, flush, load, maximum, splat, store
+from tensorly_stream._core.lanes import LANES, aligned_zeros, flush, load, maximum, splat, store, transposed
 from tensorly_stream._core.state import Floats, Ids, Matrix, State, compiled
 from tensorly_stream.continuous.grams import Grams
 from tensorly_stream.continuous.products import by_blocks
@@ -20,26 +17,10 @@ from tensorly_stream.continuous.products import by_blocks
 BLOCK = 32
 
 
-@intrinsic
-def _transposed(typer: Any, tile: Any) -> Any:
-    """Transpose a tuple of eight vectors of eight lanes."""
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        rows = cgutils.unpack_tuple(builder, args[0])
-        for bit in 1, 2, 4:
-            # Swap this bit of the row number with the same bit of the lane number.
-            low = [lane if not lane & bit else LANES + (lane ^ bit) for lane in range(LANES)]
-            masks = [ir.VectorType(ir.IntType(32), LANES)([lane + up for lane in low]) for up in (0, bit)]
-            rows = [builder.shuffle_vector(rows[i & ~bit], rows[i | bit], masks[bool(i & bit)]) for i in range(LANES)]
-        return context.make_tuple(builder, tile, rows)
-
-    return tile(tile), build
-
-
 @inlined
 def _load_tile(matrix: np.ndarray, rows: np.ndarray, i: int, column: int) -> Any:
     first = np.uint64(i)
-    return _transposed(
+    return transposed(
         (
             load(matrix, rows[first], column, LANES),
             load(matrix, rows[first + np.uint64(1)], column, LANES),

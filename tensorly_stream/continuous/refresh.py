@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tensorly_stream._core.jit import entry
-from tensorly_stream._core.lanes import LANES, aligned_zeros, load, maximum, padded, splat, store, total
+from tensorly_stream._core.lanes import LANES, aligned_zeros, load, maximum, minimum, padded, splat, store, total
 from tensorly_stream._core.state import Ints, Matrix, State, compiled, expanded, resized
 from tensorly_stream.continuous.draft import CLEAR, GATHER, Draft
 from tensorly_stream.continuous.products import Factors
@@ -180,7 +180,7 @@ class Refresh(State):
                 new = maximum(load(moved, mode, column, LANES) + left * direction, lower)
                 if step:
                     published = load(rows, row, front + column, LANES)
-                    new = -1.0 * maximum(-1.0 * maximum(new, published - _REACH), -_REACH - published)
+                    new = minimum(maximum(new, published - _REACH), published + _REACH)
                     store(rows, row, 2 * width + column, new)
                 store(moved, mode, column, new)
             self.stamps[row] = self.n_sweeps
@@ -265,10 +265,10 @@ class Refresh(State):
                 store(self.activity, period, column, load(self.draft.serving, 0, column, LANES) * row)
 
 
-from tensorly_stream._core.jit import kernel
+from tensorly_stream._core.jit import inlined
 
 
-@kernel
+@inlined
 def _copy(source: np.ndarray, start: int, target: np.ndarray, target_start: int, n_rows: int, width: int) -> None:
     for row in range(n_rows):
         for column in range(0, width, LANES):
