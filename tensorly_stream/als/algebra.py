@@ -81,7 +81,10 @@ def inner(left: np.ndarray, right: np.ndarray, depth: int | None = None) -> np.n
     def task(rows: slice) -> np.ndarray:
         product = aligned_zeros(shape)
         for column, width in kernels.strips(shape[1], kernels.TILE):
-            kernels.inner(width)(product, column, left[rows], right[rows], depth or shape[0])
+            needed = min(depth or shape[0], column + width if left is right else shape[0])
+            kernels.inner(width)(product, column, left[rows], right[rows], needed)
+            if left is right:  # What lies below the diagonal is the mirror image.
+                product[column : column + width, :column] = product[:column, column : column + width].T
         return product
 
     return reduce(np.add, _over_rows(task, len(left), shape[0] * shape[1]))

@@ -14,11 +14,13 @@ import numpy as np
 from numba.core.codegen import get_host_cpu_features
 
 from tensorly_stream._core.jit import entry
-from tensorly_stream._core.lanes import LANES, load, splat, store, total
+from tensorly_stream._core.lanes import LANES, flush, load, splat, store, total
 
 Arrays = tuple[np.ndarray, ...]
 Kernel = Callable[..., Any]
 
+#: Forgotten rows shrink for ever, and arithmetic on subnormal numbers is slow.
+NEGLIGIBLE = 1e-140
 #: The widest strip of a kernel that holds four rows at once: they must fit the vector registers.
 TILE = 32 if "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features()) else LANES  # type: ignore[attr-defined]
 
@@ -149,6 +151,36 @@ def inner(width: int) -> Kernel:
                 store(out, n, column, d)
 
     return inner
+
+
+@cache
+def take(width: int) -> Kernel:
+    """Return the kernel for a strip of ``out[i] = stored[rows[i]] @ matrices[choice[i]]``.
+
+    The matrices are stacked, one below the other. Where `choice` is 0, `out` is left alone.
+    """
+
+    @_entry_for(width)
+    def take(
+        out: np.ndarray,
+        column: int,
+        stored: np.ndarray,
+        rows: np.ndarray,
+        matrices: np.ndarray,
+        choice: np.ndarray,
+    ) -> None:
+        depth = np.uint64(stored.shape[1])
+        for at in range(len(rows)):
+            if choice[at]:
+                row, top = np.uint64(rows[at]), np.uint64(choice[at]) * depth
+                even = odd = splat(0.0, width)
+                for pair in range(depth // np.uint64(2)):
+                    i, j = np.uint64(2 * pair), np.uint64(2 * pair + 1)
+                    even += load(matrices, top + i, column, width) * stored[row, i]
+                    odd += load(matrices, top + j, column, width) * stored[row, j]
+                store(out, at, column, flush(even + odd, NEGLIGIBLE))
+
+    return take
 
 
 @entry

@@ -42,12 +42,12 @@ class IncrementalParafac(Estimator):
     non_negative : bool, default False
         Keep every factor non-negative.
     summary_rank : int, optional
-        The rank of the private model; by default ``2 * rank + 2``, rounded up to a multiple of 8.
+        The rank of the private model; by default ``2 * rank``, rounded up to a multiple of 8.
     n_iter_max : int, default 100
         The most sweeps of a fit or of an update.
     tol : float or None, default 1e-8
         `fit` stops once a sweep changes the relative error by less than this.
-    update_tol : float or None, default 0.003
+    update_tol : float or None, default 0.03
         An update stops once a sweep removes less than this share of its squared error.
     init : "random", "svd" or CPTensor, default "random"
         The start of `fit`.
@@ -84,7 +84,7 @@ class IncrementalParafac(Estimator):
         summary_rank: int | None = None,
         n_iter_max: int = 100,
         tol: float | None = 1e-8,
-        update_tol: float | None = 0.003,
+        update_tol: float | None = 0.03,
         init: Any = "random",
         random_state: Any = None,
         verbose: int = 0,

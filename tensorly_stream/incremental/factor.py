@@ -8,10 +8,8 @@ import numpy as np
 
 from tensorly_stream._core.archive import take_array
 from tensorly_stream._core.lanes import aligned_zeros, padded
-from tensorly_stream.als.algebra import multiply, pad
-
-# Forgotten rows shrink for ever, and arithmetic on subnormal numbers is slow.
-_NEGLIGIBLE = 1e-100
+from tensorly_stream.als import kernels
+from tensorly_stream.als.algebra import pad
 
 
 @dataclass(frozen=True)
@@ -20,7 +18,7 @@ class Factor:
 
     An update sets some rows and multiplies all others by one matrix. That only changes `transforms`, and
     the rows that are set form a new generation. Generations of like size merge, like the digits of a
-    binary counter, so there are few of them and a row is rewritten only a logarithmic number of times.
+    counter in base 4, so there are few of them and a row is rewritten only a logarithmic number of times.
     Generation 0 holds the rows that were never set, which are zero.
 
     `stored` and `generation` have room to grow, and are shared with the factor that follows this one.
@@ -47,11 +45,11 @@ class Factor:
         """Return some rows, times `mix` if given. Rows past the end are zero."""
         transforms = self.transforms if mix is None else self.transforms @ mix
         out = aligned_zeros((len(rows), transforms.shape[2]))
-        if self.size:
+        if self.size and len(rows):
             generation = self.generation.take(rows, mode="clip") * (rows < self.size)
-            for number in range(1, len(transforms)):
-                if len(at := np.flatnonzero(generation == number)):
-                    out[at] = multiply(self.stored.take(rows[at], axis=0), transforms[number])
+            stacked = pad(transforms.reshape(-1, out.shape[1]))
+            for column, width in kernels.strips(out.shape[1]):
+                kernels.take(width)(out, column, self.stored, rows, stacked, generation)
         return out
 
     def changed(
@@ -64,16 +62,14 @@ class Factor:
         gram: np.ndarray,
     ) -> "Change":
         """Plan to set `rows` to `values`, multiply the others by `mix`, and then scale all columns."""
-        kept, count = len(self.counts), len(rows)
-        while kept > 1 and self.counts[kept - 1].bit_length() <= count.bit_length():
-            kept -= 1
-            count += self.counts[kept]
+        kept = self._n_kept(len(rows))
         merged = np.concatenate(
             [rows[:0], *(self._still_in(number) for number in range(kept, len(self.counts)))]
         )
         merged = np.sort(merged[~np.isin(merged, rows, assume_unique=True)])
-        writes = [(rows, values), (merged, _flushed(self.take(merged, mix)))]
-        transforms = np.concatenate([_flushed(self.transforms[:kept] @ (mix * scale)), np.diag(scale)[None]])
+        writes = [(rows, values), (merged, self.take(merged, mix))]
+        transforms = np.concatenate([self.transforms[:kept] @ (mix * scale), np.diag(scale)[None]])
+        transforms[np.abs(transforms) < kernels.NEGLIGIBLE] = 0.0
         members = [*self.members[:kept], np.concatenate([rows, merged])]
         counts = [*self.counts[:kept], len(members[-1])]
         return Change(Factor(size, gram, *self._with_room(size), transforms, counts, members), writes)
@@ -98,7 +94,7 @@ class Factor:
     def restore(cls, arrays: Mapping[str, np.ndarray], prefix: str, rank: int) -> Self:
         """Rebuild a factor from the exported arrays whose names begin with `prefix`."""
         counts = take_array(arrays, prefix + "counts", np.int64, (None,), 0).tolist()
-        if not 1 <= len(counts) <= 64:
+        if not 1 <= len(counts) <= 255:
             raise ValueError(f"a factor has {len(counts)} generations")
         generation = take_array(arrays, prefix + "generation", np.uint8, (None,), 0, len(counts))
         stored = take_array(arrays, prefix + "stored", np.float64, (len(generation), rank))
@@ -110,6 +106,17 @@ class Factor:
         return cls(
             len(generation), np.pad(gram, margin), pad(stored), generation, transforms, counts, members
         )
+
+    def _n_kept(self, count: int) -> int:
+        """Return how many generations stay apart when one of `count` rows joins them."""
+        levels = [size.bit_length() // 2 for size in self.counts[1:]]
+        kept = len(levels)
+        while kept and (level := count.bit_length() // 2) >= levels[kept - 1]:
+            if level == levels[kept - 1] and levels[max(kept - 3, 0) : kept].count(level) < 3:
+                break
+            stay = kept - (3 if level == levels[kept - 1] else 1)
+            kept, count = stay, count + sum(self.counts[stay + 1 : kept + 1])
+        return kept + 1
 
     def _still_in(self, number: int) -> np.ndarray:
         members = self.members[number]
@@ -136,10 +143,3 @@ class Change:
         for rows, values in self.writes:
             self.factor.stored[rows] = values
             self.factor.generation[rows] = len(self.factor.counts) - 1
-
-
-def _flushed(array: np.ndarray) -> np.ndarray:
-    """Zero, in place, what is negligible beside the largest number."""
-    size = np.abs(array)
-    array[size < _NEGLIGIBLE * min(size.max(initial=0.0), 1.0)] = 0.0
-    return array

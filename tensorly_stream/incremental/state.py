@@ -35,7 +35,7 @@ class Settings:
         rank = check_rank(params["rank"])
         solver = check_choice(params["solver"], "solver", ("summary", "inparten2"))
         kept = params["summary_rank"]
-        kept = padded(2 * rank + 2) if kept is None else check_int(kept, "summary_rank", rank, 4 * MAX_RANK)
+        kept = padded(2 * rank) if kept is None else check_int(kept, "summary_rank", rank, 4 * MAX_RANK)
         return cls(
             rank,
             solver,

@@ -28,7 +28,7 @@ def fit_residual(
         start[0].fill(0.0)
         als = ALS(tensor, start, n_extra, settings.non_negative, past)
         als.measure(range(len(rows)))
-        als.converge(range(len(rows)), total, settings.n_iter_max, settings.update_tol / 10)
+        als.converge(range(len(rows)), total, settings.n_iter_max, settings.update_tol / 30)
         for factor, used, extra in zip(factors, tensor.used, als.factors, strict=True):
             factor[used, rank : rank + n_extra] = extra[:, :n_extra]
 
@@ -86,7 +86,7 @@ def compress(state: State, crosses: Sequence[np.ndarray], time: int) -> View:
         held = [np.empty((0, mix.shape[1])) for mix in mixes]
         als = ALS(None, held, settings.rank, settings.non_negative, past, mixes)
         als.measure(order[1:])
-        return als, als.converge(order, total, max(settings.n_iter_max, 1), settings.update_tol / 10)
+        return als, als.converge(order, total, max(settings.n_iter_max, 1), settings.update_tol / 30)
 
     mixes = []
     for mix, cross, gram in zip(state.view.mixes, crosses, grams, strict=True):

@@ -24,6 +24,7 @@ def main() -> None:
     parser.add_argument("--rank", type=int, default=10)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--non-negative", action="store_true")
+    parser.add_argument("--update-tol", type=float, default=IncrementalParafac(1).update_tol)
     args = parser.parse_args()
     print(
         "stream: relative error, mean over seeds (largest gap to the full ALS of the same seed; ms per update)"
@@ -47,7 +48,9 @@ def main() -> None:
                 if solver == "full":
                     model = IncrementalParafac(args.rank, solver="inparten2", **params).fit(table)
                 else:
-                    model = IncrementalParafac(args.rank, solver=solver, **params).fit(table[first])
+                    model = IncrementalParafac(
+                        args.rank, solver=solver, update_tol=args.update_tol, **params
+                    ).fit(table[first])
                     start = time.perf_counter()
                     for batch in batches:
                         model.partial_fit(batch)
