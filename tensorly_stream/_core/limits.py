@@ -10,5 +10,5 @@ MAX_FACTOR_BYTES = 16 * 2**30
 #: Sums of squares of values up to this magnitude stay finite.
 MAX_VALUE = 1e100
 #: The `effort` and `n_samples` of ContinuousCP.
-MAX_EFFORT = 1000
+MIN_EFFORT, MAX_EFFORT = 0.1, 100
 MAX_SAMPLES = 100_000

@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from tensorly_stream._core.lanes import LANES, aligned_zeros, load, splat, store, total
-from tensorly_stream._core.state import Floats, Matrix, State, compiled, expanded
+from tensorly_stream._core.state import Floats, Matrix, State, capacity_for, compiled, expanded, resized
 from tensorly_stream.continuous.block_solver import BLOCK, BlockSolver
 from tensorly_stream.continuous.grams import Grams
-from tensorly_stream.continuous.products import Factors
-from tensorly_stream.continuous.window import Window
+from tensorly_stream.continuous.products import Entries, Factors
+from tensorly_stream.continuous.window import LEFT, Window
 
 # The stages of a sweep: clear every mode's draft, then gather and solve each mode in turn.
 CLEAR, GATHER, SOLVE = range(3)
@@ -26,12 +26,17 @@ class Draft(State):
     and `grams` belongs to those. A lane whose `serving` is 0 is fitted to the residual of the others, which do
     not see it.
 
+    The time factor is fixed until the end of a sweep, so a pattern whose rows all shifted meanwhile would look
+    dead. `undone` holds the opposite of each shift since the sweep began, and the other modes add it in.
+
     Columns are divided by their previous norm as they are solved, and `carried` hands that scale to the next mode.
     So the scale ends up in the time mode, with no extra pass over the rows.
     """
 
     factors: Factors
     grams: Grams
+    undone: Entries
+    n_undone: int
     solver: BlockSolver
     system: Matrix
     serving: Matrix
@@ -51,7 +56,18 @@ class Draft(State):
         self.serving = aligned_zeros((1, width))
         self.serving[0, :rank] = 1.0
         self.carried, self.scales = np.ones(width), np.ones((1, width))
-        self.back = width
+        self.undone, self.back = Entries(0, order), width
+
+    def make_room(self) -> None:
+        """Size `undone` for a few more shifts."""
+        undone, capacity = self.undone, capacity_for(self.n_undone, len(self.undone.values))
+        if capacity != len(undone.values):
+            undone.ids = resized(undone.ids, capacity, self.n_undone)
+            undone.values = resized(undone.values, capacity, self.n_undone)
+
+    @expanded
+    def has_room(self) -> bool:
+        return self.n_undone + 2 <= len(self.undone.values)
 
     @expanded
     def cost_of_entry(self) -> float:
@@ -74,6 +90,13 @@ class Draft(State):
         """Follow a change to a cell."""
         if self.stage == GATHER and cell < self.cursor:
             self.factors.scatter(window.change, side, side + 1, self.mode, self.back)
+        is_shift = window.first_change == LEFT and window.last_change == 2
+        if self.stage != CLEAR and self.mode < self.grams.order - 1 and is_shift:
+            slot = np.uint64(self.n_undone)
+            self.n_undone += 1
+            self.undone.values[slot] = -window.change.values[side]
+            for mode in range(self.grams.order):
+                self.undone.ids[slot, mode] = window.change.ids[side, mode]
 
     @expanded
     def follow_last(self, window: Window, cell: int) -> None:
@@ -116,6 +139,8 @@ class Draft(State):
         self.cursor = stop
         if stop >= cells.size:
             self.stage, self.cursor = SOLVE, 0
+            if self.mode < self.grams.order - 1:
+                self.factors.scatter(self.undone, 0, self.n_undone, self.mode, self.back)
         return (stop - start) * self.cost_of_entry()
 
     @compiled
@@ -188,4 +213,4 @@ class Draft(State):
             self.factors.starts[mode] = self.front
         for k in range(len(self.carried)):
             self.carried[k] = 1.0
-        self.stage = self.mode = self.cursor = 0
+        self.stage = self.mode = self.cursor = self.n_undone = 0

@@ -13,15 +13,13 @@ from tensorly_stream.continuous.randomness import Random
 from tensorly_stream.continuous.scouts import Scouts
 from tensorly_stream.continuous.window import ENTERED, Window
 
-import os
-_E = lambda n, d: type(d)(os.environ.get(n, d))
 _LEAST_SCOUTS = 2
 # Sweeps per period at effort 1. Not a round number, so that counts never earn exactly a sweep's credit.
 _SWEEPS_PER_PERIOD = 10 * math.pi
 # Credit is spent in lumps of at most this much work, and no event earns more for the size of its value.
 _LUMP = 1e5
 # The ridge, per unit of unexplained energy: it keeps components from cancelling each other.
-_RIDGE = _E("RIDGE", 0.003)
+_RIDGE = 0.05
 # How far arrivals may move an entry of a unit column between two sweeps.
 _REACH = 0.1
 
@@ -47,6 +45,8 @@ class Refresh(State):
 
     effort: float
     credit: float
+    cost: float
+    price: float
     energy: float
     impact: float
     error: float
@@ -63,6 +63,7 @@ class Refresh(State):
 
     def make_room(self, window: Window) -> None:
         """Follow the window's capacity."""
+        self.draft.make_room()
         n_ids = len(window.roster.listed)
         if len(self.stamps) != n_ids:
             self.draft.factors.rows = self.published.rows = resized(self.published.rows, n_ids)
@@ -101,7 +102,7 @@ class Refresh(State):
 
     @expanded
     def has_room(self, window: Window) -> bool:
-        return True
+        return self.draft.has_room()
 
     @expanded
     def is_behind(self, window: Window) -> bool:
@@ -135,11 +136,9 @@ class Refresh(State):
         if n_rows == 0 or not window.learning:
             return 0.0
         # A sweep is due each time that a fixed share of the window has changed, by rows or by energy.
-        cost = draft.cost(window)
-        price = self.effort * _SWEEPS_PER_PERIOD * cost
-        by_energy = min(price * (impact / (self.energy + impact)), _LUMP) if impact > 0 else 0.0
-        self.credit += min(max(price / n_rows, by_energy), 1.5 * cost)
-        work = self.spend(window) if self.credit >= min(cost, _LUMP) else 0.0
+        by_energy = min(self.price * (impact / (self.energy + impact)), _LUMP) if impact > 0 else 0.0
+        self.credit += min(max(self.price / n_rows, by_energy), 1.5 * self.cost)
+        work = self.spend(window) if self.credit >= min(self.cost, _LUMP) else 0.0
         if window.first_change == ENTERED:
             self.nudge(window)
         return work + width
@@ -191,20 +190,18 @@ class Refresh(State):
         """Work on the draft until the credit is used up, and return the work done."""
         draft, rows, width = self.draft, self.published.rows, self.published.width
         time, granted = draft.grams.order - 1, self.credit
+        self.cost = draft.cost(window)
+        # Sweeps that are cheap for the number of rows come more often, and dear ones less.
+        cheapness = math.sqrt(draft.cost_of_entry() * window.schedule.n_rows() / self.cost)
+        self.price = self.effort * _SWEEPS_PER_PERIOD * self.cost * min(max(cheapness, 0.65), 3.0)
         # A sweep that fits into one lump is finished in one go, and so sees one window throughout.
-        slack = _LUMP if draft.cost(window) < _LUMP else 0.0
+        slack = _LUMP if self.cost < _LUMP else 0.0
         while self.credit + slack > 0:
             budget = self.credit + slack
             if draft.stage == CLEAR:
-                if draft.mode == draft.cursor == 0:
-                    # Start from the time factor of now, not from that of the last sweep.
-                    _copy(self.system, 0, draft.system, 0, width, width)
-                    draft.solve_periods(window.n_periods, 2 * width, draft.front, draft.front, 1, -1)
-                    self.note_activity(window)
                 self.credit -= draft.clear(window, self.scouts.kept, budget)
                 if draft.stage == GATHER:
-                    self.scouts.seed(window, draft, self.published, self.activity)
-                    draft.energy = 0.0
+                    self.begin(window)
             elif draft.stage == GATHER:
                 self.credit -= draft.gather(window, budget)
             elif draft.mode < time:
@@ -220,6 +217,18 @@ class Refresh(State):
                 if slack:
                     break
         return granted - self.credit
+
+    @compiled
+    def begin(self, window: Window) -> None:
+        """Start a sweep from the time factor of now, not that of the last sweep, and with fresh scouts."""
+        draft, width = self.draft, self.published.width
+        _copy(self.system, 0, draft.system, 0, width, width)
+        for k in range(width):
+            draft.system[k, k] *= self.scouts.kept[0, k]
+        draft.solve_periods(window.n_periods, 2 * width, draft.front, draft.front, 1, -1)
+        self.note_activity(window)
+        self.scouts.seed(window, draft, self.published, self.activity)
+        draft.energy = 0.0
 
     @compiled
     def publish(self, window: Window) -> None:

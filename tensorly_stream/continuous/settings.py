@@ -69,7 +69,7 @@ class Method:
 
     def __post_init__(self) -> None:
         self.solver = check_choice(self.solver, "solver", SOLVERS)
-        self.effort = check_real(self.effort, "effort", 0.0, limits.MAX_EFFORT, above_low=True)
+        self.effort = check_real(self.effort, "effort", limits.MIN_EFFORT, limits.MAX_EFFORT)
         self.n_samples = check_int(self.n_samples, "n_samples", 1, limits.MAX_SAMPLES)
         if self.clip is not None:
             self.clip = check_real(self.clip, "clip", 0.0, limits.MAX_VALUE, above_low=True)

@@ -50,7 +50,10 @@ def take(intake: Intake, engine: Engine, n_dropped: int) -> tuple[dict[str, Any]
         arrays.update({f"{name}.{mode}": array[live] for name, array in _by_id(engine).items()})
     if isinstance(solver, Refresh):
         arrays["lanes"] = solver.scouts.lanes
-        arrays["lead"] = roster.to_indices(solver.scouts.lead.ids[: int(solver.scouts.lead.values[0] > 0)])
+        leads, undone, n_undone = solver.scouts.leads, solver.draft.undone, solver.draft.n_undone
+        arrays["leads.indices"] = roster.to_indices(leads.ids[leads.values > 0])
+        arrays["undone.indices"] = roster.to_indices(undone.ids[:n_undone])
+        arrays["undone.values"] = undone.values[:n_undone]
     else:
         arrays["places"] = solver.slices.places[: cells.size]
     return meta, arrays
@@ -92,7 +95,7 @@ def _numbers(engine: Engine) -> list[tuple[str, Any, str, tuple[Any, Any]]]:
             "n_sweeps": (1, 2**62),
             "is_untouched": (0, 1),
             "credit": (-1e13, 1e6),
-            "energy": (0, math.inf),
+            **dict.fromkeys(["energy", "cost", "price"], (0, math.inf)),
         }
         owners["draft"] = solver.draft, {
             "front": (0, solver.published.width),
@@ -132,9 +135,8 @@ def _in_place(engine: Engine) -> Arrays:
         "draft.coupling": draft.solver.coupling,
         "draft.gains": draft.solver.gains,
         "draft.warm": draft.solver.warm,
-        "scouts.ages": scouts.ages,
         "scouts.kept": scouts.kept,
-        "scouts.error": scouts.lead.values,
+        "leads.errors": scouts.leads.values,
     }
 
 
@@ -197,8 +199,11 @@ def _restore_refresh(engine: Engine, solver: Refresh, arrays: Arrays) -> None:
     scouts.lanes[:] = take_array(arrays, "lanes", np.int64, (solver.rank,), 0, width)
     _require(len(set(scouts.lanes.tolist())) == solver.rank, "two components share a lane")
     draft.serving[0] = np.isin(np.arange(width), scouts.lanes)
-    lead = _take_ids(engine, arrays, "lead")
-    scouts.lead.ids[: len(lead)] = lead
+    scouts.leads.ids[scouts.leads.values > 0] = _take_ids(engine, arrays, "leads.indices")
+    draft.undone.ids = _take_ids(engine, arrays, "undone.indices")
+    draft.n_undone = len(draft.undone.ids)
+    draft.undone.values = take_array(arrays, "undone.values", np.float64, (draft.n_undone,))
+    draft.make_room()
     is_valid = draft.front in (0, width) and (draft.stage != SOLVE or draft.mode < len(engine.shape) - 1)
     _require(is_valid, "the sweep under way is not a possible one")
     draft.back = width - draft.front
