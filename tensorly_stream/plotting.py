@@ -170,6 +170,13 @@ def _frames(model: Estimator, components: Any) -> tuple[pd.Series, list[pd.DataF
     if not chosen or max(chosen) >= len(weights):
         raise ValueError(f"components must list positions from 0 to {len(weights) - 1}, not {chosen}.")
     frames = [frame[chosen] for frame in frames]
+    last = frames[-1].index
+    if isinstance(last, pd.PeriodIndex):
+        frames[-1].index = last.to_timestamp()
+    elif last.inferred_type == "date":
+        frames[-1].index = pd.DatetimeIndex(last)
+    if model._ends_with_window:
+        frames[-1] = frames[-1].rename_axis("end of period")
     for mode, frame in enumerate(frames[:-1]):
         signs = np.where(frame.max() < -frame.min(), -1.0, 1.0)
         frames[mode], frames[-1] = frame * signs, frames[-1] * signs
@@ -212,7 +219,7 @@ def _format_time_axis(ax: Axes, index: pd.Index, ticks: int) -> None:
         ax.xaxis.get_offset_text().set_fontsize("small")
     elif not _is_scale(index):
         rows = range(0, len(index), len(index) // ticks + 1)
-        ax.set_xticks(rows, [_text(index[row]) for row in rows], **_PLAIN)
+        ax.set_xticks(rows, [_text(index[row]) for row in rows], rotation=30, ha="right", **_PLAIN)
 
 
 def _times(times: Any) -> pd.Index:

@@ -21,7 +21,7 @@ def to_numpy(tensor: Any) -> np.ndarray:
 
 def to_backend(array: np.ndarray) -> Any:
     """Return a float64 copy of `array` in the active backend."""
-    return tl.tensor(np.ascontiguousarray(array), dtype=tl.float64)
+    return tl.tensor(np.ascontiguousarray(array), dtype=tl.backend.float64)
 
 
 def to_cp(weights: np.ndarray, factors: Sequence[np.ndarray]) -> CPTensor:

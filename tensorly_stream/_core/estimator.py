@@ -120,8 +120,9 @@ class Estimator(ABC):
         DataFrame
             One row per component, the heaviest first, indexed by its position in the factors. ``weight``
             is its norm. Each mode's column lists the labels with the largest loadings, leaving out those
-            under a twentieth of the first. ``recent`` is its activity in the last slice of the last mode,
-            such as the latest period, over its mean activity: 1 is as usual, and 0 is silent.
+            under a twentieth of the first or of the opposite sign. ``recent`` is its activity in the last
+            slice of the last mode, such as the latest period, over its mean activity: 1 is as usual, and 0
+            is silent.
         """
         top = check_int(top, "top")
         with self._lock:
@@ -132,7 +133,7 @@ class Estimator(ABC):
             modes = list(zip(factors, self._axes(), strict=True))
             for factor, (name, labels) in modes[:-1] if self._ends_with_window else modes:
                 names.append(name)
-                columns.append([[labels[row] for row in leading_rows(column, top)] for column in factor.T])
+                columns.append([[labels[row] for row in _members(column, top)] for column in factor.T])
             activity = np.abs(factors[-1]) * (weights != 0)
         total = activity.sum(axis=0)
         columns.append(activity[-1:].sum(axis=0) * len(activity) / np.where(total > 0, total, 1))
@@ -214,6 +215,12 @@ class Estimator(ABC):
             ]
             status = f"  # {self._status()}" if self._is_fitted() else ""
         return f"{type(self).__name__}({', '.join(changed)}){status}"
+
+
+def _members(loadings: np.ndarray, top: int) -> list[int]:
+    """A label that pulls against the leading one is what a component is not about."""
+    sign = -1 if loadings.max(initial=0.0) < -loadings.min(initial=0.0) else 1
+    return leading_rows(np.maximum(sign * loadings, 0), top)
 
 
 def leading_rows(loadings: np.ndarray, top: int) -> list[int]:

@@ -33,6 +33,8 @@ class Labels:
         self.name = name
         self.values: list[Any] = []
         self.rows: dict[Any, int] = {}
+        # The labels that have spaces around them, by their bare text.
+        self._padded: dict[str, str] = {}
 
     def __len__(self) -> int:
         return len(self.values)
@@ -69,6 +71,7 @@ class Labels:
                 return self.rows[plain], []
             if self.values:
                 _check_kind(plain, self.values[0])
+                self._check_spaces(plain, {})
         except Problem as problem:
             raise problem.at(f"Mode {self.name!r}", label) from None
         return len(self.values), [plain]
@@ -85,11 +88,14 @@ class Labels:
         start = len(self.values)
         self.values.extend(new_labels)
         self.rows.update(zip(new_labels, range(start, len(self.values)), strict=True))
+        self._padded.update(_padded(new_labels))
 
     def truncate(self, n: int) -> None:
         """Forget all but the first `n` labels."""
         for label in self.values[n:]:
             self.rows.pop(label, None)
+        for bare in _padded(self.values[n:]):
+            self._padded.pop(bare, None)
         del self.values[n:]
 
     def export(self) -> dict[str, Any]:
@@ -141,6 +147,10 @@ class Labels:
             one_of_each_kind = new
         for label in one_of_each_kind:
             _check_kind(label, self.values[0] if known else new[0])
+        if self._padded or _padded(new):
+            earlier: dict[str, str] = {}
+            for label in new:
+                self._check_spaces(label, earlier)
         if len(spellings) < len(misses):
             numbers = map(dict(zip(spellings, numbers, strict=True)).__getitem__, misses)
         rows[unknown] = np.fromiter(numbers, np.int64, len(misses))
@@ -150,6 +160,24 @@ class Labels:
         plain = table.convert(name, labels, _plain)
         example = self.values[0] if self.values else plain[0]
         table.convert(name, plain, lambda label: _check_kind(label, example))
+        earlier: dict[str, str] = {}
+        table.convert(name, plain, lambda label: self._check_spaces(label, earlier))
+
+    def _check_spaces(self, label: Any, earlier: dict[str, str]) -> None:
+        """Refuse "UA " beside "UA", which would silently split one label. `earlier` has the call's own."""
+        if isinstance(label, str) and (bare := label.strip()):
+            twin = bare if bare in self.rows else self._padded.get(bare) or earlier.setdefault(bare, label)
+            if twin != label:
+                raise Problem(
+                    f"differs from the earlier label {show(twin)} only by the spaces around it. Spell them "
+                    "alike, for example with str.strip(), or replace the spaces if they matter"
+                )
+
+
+def _padded(labels: Sequence[Any]) -> dict[str, str]:
+    if not labels or not isinstance(labels[0], str):
+        return {}
+    return {bare: label for label in labels if (bare := label.strip()) != label}
 
 
 def _plain(label: Any) -> Any:

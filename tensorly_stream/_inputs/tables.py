@@ -1,6 +1,7 @@
 """Any kind of table, seen as named columns."""
 
 import difflib
+import re
 from collections.abc import Callable, Hashable, Mapping, Sized
 from typing import Any
 
@@ -118,8 +119,12 @@ class Table:
             remedy = "It is the index: pass X.reset_index()."
         elif self.names == list(range(len(self.names))):
             remedy = "Name them by position, as in modes=[0, 1]."
+        elif len(self.names) == 1 and re.search(r"[;,|\t]", str(self.names[0])):
+            remedy = "If the table came from a file, read it with the right separator, as in sep=';'."
         elif close:
             remedy = f"Did you mean {show(spellings[close[0]])}?"
+        elif any(str(known).startswith("Unnamed: ") for known in self.names[1:]):
+            remedy = "If the table came from a file, skip the lines above its header with skiprows=."
         else:
             remedy = "Rename a column, or change the parameter that names it."
         return f"The table has no column {name!r}; its columns are {listed}. {remedy}"

@@ -120,6 +120,20 @@ def test_unused_categories_get_no_row(copies):
     assert labels.values == ["c", "a"]
 
 
+@pytest.mark.parametrize(("first", "second"), [("UA", "UA "), (" UA", "UA"), (" UA", "UA\xa0")])
+def test_stray_spaces_never_split_a_label(first, second):
+    labels = Labels("m")
+    with pytest.raises(ValueError, match=r"row 2: .* spaces around"):
+        learn(labels, [first, first, second])
+    assert learn(labels, ["", " ", first]) == [0, 1, 2]
+    with pytest.raises(ValueError, match=r"row 1: .* spaces around"):
+        learn(labels, [first, second])
+    with pytest.raises(ValueError, match="spaces around"):
+        labels.plan_one(second)
+    labels.truncate(2)
+    assert learn(labels, [second]) == [2]
+
+
 def test_lookup_truncate_and_restore():
     labels = Labels("m")
     learn(labels, [("a", 1), ("b", np.nan), ("b", None), ("c", 2)])

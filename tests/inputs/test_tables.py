@@ -84,6 +84,8 @@ def test_empty_tables(X):
     [
         ({"Value ": [1]}, "Did you mean 'Value '"),
         (pd.DataFrame({"value": [1], "a": [1]}).set_index("value"), "reset_index"),
+        ({"time;value": [1]}, "separator"),
+        ({"Report": [1], "Unnamed: 1": [1]}, "skiprows"),
         (np.ones((2, 2)), "by position"),
         (pd.DataFrame([[1, 2]], columns=["value", "value"]), "2 columns named"),
         ({"value": [1], "a": [1, 2]}, "differ in length"),

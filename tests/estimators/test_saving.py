@@ -1,0 +1,112 @@
+import copy
+import datetime as dt
+import multiprocessing
+import os
+import time
+from uuid import UUID
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tensorly_stream import load
+from tensorly_stream._core.archive import read_archive, write_archive
+from tests.estimators.common import EARLY, EVENTS, LATE, assert_same, both_estimators, continuous, parts
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.zip"
+
+
+@both_estimators
+def test_a_loaded_model_goes_on_exactly(make, path):
+    model = make().fit(EARLY[:500]).partial_fit(EARLY[500:])
+    model.set_params(rank=5).save(path)
+    loaded = load(str(path))
+    assert repr(loaded) == repr(model)
+    loaded.save(path.with_name("again"))
+    assert path.with_name("again").read_bytes() == path.read_bytes()
+    assert_same(loaded.partial_fit(LATE), model.partial_fit(LATE))
+    assert_same(loaded.fit(LATE), model.fit(LATE))
+
+
+@both_estimators
+def test_parameters_of_every_type(make, path, backend):
+    start = make().fit(EARLY).decomposition_
+    model = make(
+        init=start, modes=pd.Index(make().modes), rank=np.int64(3), random_state=np.random.default_rng(1)
+    )
+    model.save(path)
+    loaded = load(path)
+    np.testing.assert_equal(parts(loaded.init), parts(start))
+    assert_same(loaded.fit(EARLY), model.fit(EARLY))
+
+
+@both_estimators
+@pytest.mark.parametrize(
+    "label", [lambda n: (n, "x"), lambda n: UUID(int=n), lambda n: dt.date(2020, 1, n + 1)]
+)
+def test_labels_keep_their_type(make, path, label):
+    events = EVENTS.assign(item=[label(item) for item in EVENTS["item"]])
+    model = make().fit(events[:900])
+    model.save(path)
+    assert_same(load(path).partial_fit(events[900:]), model.partial_fit(events[900:]))
+
+
+def test_the_clock_keeps_its_zone(path):
+    events = EVENTS.assign(time=EVENTS["time"].dt.tz_localize("Asia/Kolkata"))
+    model = continuous(period=dt.timedelta(1)).fit(events)
+    model.save(path)
+    assert (repr(load(path).time_), load(path).period) == (repr(model.time_), dt.timedelta(1))
+
+
+@both_estimators
+def test_any_change_of_an_array_shape_or_a_wild_index_is_refused(make, path):
+    """The digest is renewed here, so this tests what stands between a file and the unchecked kernels."""
+    model = make().fit(EARLY[:500]).partial_fit(EARLY[500:])
+    model.save(path)
+    content = read_archive(path)
+    assert content["arrays"]
+    for name, array in content["arrays"].items():
+        edits = [array[None], np.zeros(array.shape, np.float16)]
+        if array.size and array.dtype.kind == "f":
+            edits.append(np.full_like(array, np.nan))
+        for edit in edits:
+            write_archive(path, content | {"arrays": content["arrays"] | {name: edit}})
+            with pytest.raises(ValueError, match="damaged"):
+                load(path)
+
+
+@pytest.mark.parametrize("data", [b"", b"user,item\n", b"\x80\x04N."])
+def test_a_foreign_file_is_refused(path, data):
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match="not a file written by save"):
+        load(path)
+
+
+def _save_for_ever(models, path, saving):
+    while True:
+        for model in models:
+            model.save(path)
+            saving.send(True)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="a fresh interpreter for each kill would be slow")
+@pytest.mark.filterwarnings("ignore:.*fork")
+@both_estimators
+def test_a_kill_during_save_leaves_a_file_that_loads(make, path):
+    models = [make().fit(EARLY)]
+    models.append(copy.copy(models[0]).partial_fit(LATE))
+    context = multiprocessing.get_context("fork")
+    for delay in np.random.default_rng(0).uniform(0, 0.02, 12):
+        ours, theirs = context.Pipe()
+        child = context.Process(target=_save_for_ever, args=(models, path, theirs), daemon=True)
+        child.start()
+        assert ours.poll(60)
+        time.sleep(delay)
+        child.kill()
+        child.join()
+        assert load(path).decomposition_.weights.tolist() in [
+            m.decomposition_.weights.tolist() for m in models
+        ]

@@ -1,0 +1,86 @@
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+from tensorly_stream import plotting
+from tests.estimators.common import EVENTS, both_estimators, continuous, incremental
+
+
+@pytest.fixture(autouse=True)
+def _close_figures():
+    yield
+    plt.close("all")
+
+
+def texts(artists):
+    return [artist.get_text() for artist in artists]
+
+
+@both_estimators
+def test_components_show_their_leading_labels(make):
+    model = make().fit(EVENTS)
+    axes = plotting.plot_components(model, top=3)
+    assert axes.shape == (3, 3)
+    weights, (users, *_) = model.to_frames()
+    for panel, component in zip(axes[:, 0], np.argsort(-weights), strict=True):
+        assert texts(panel.get_yticklabels()) == users[component].abs().nlargest(3).index.tolist()
+    assert all(panel.patches[0].get_width() > 0 for panel in axes[:, :2].flat)
+
+
+@both_estimators
+def test_activity_is_weight_times_loading(make):
+    model, ax = make().fit(EVENTS), plt.subplots()[1]
+    assert plotting.plot_activity(model, 1, ax=ax) is ax
+    weights, frames = model.to_frames()
+    np.testing.assert_allclose(np.abs(ax.lines[0].get_ydata()), weights[1] * frames[-1][1].abs())
+    leading = [frame[1].abs().idxmax() for frame in frames[:2]]
+    assert texts(ax.get_legend().get_texts()) == [f"1: {leading[0]}, {leading[1]}"]
+
+
+@pytest.mark.parametrize("days", [EVENTS["time"].dt.date, EVENTS["time"].dt.to_period("D")])
+def test_dates_in_the_last_mode_make_a_time_axis(days):
+    panel = plotting.plot_components(incremental().fit(EVENTS.assign(day=days)))[0, -1]
+    assert list(panel.lines[0].get_xdata()) == list(pd.date_range("2024-01-01", periods=12))
+
+
+def test_labels_are_never_read_as_formulas():
+    name = r"$\nothing$"
+    events = EVENTS.assign(**{name: name + EVENTS["user"], "day": name + EVENTS["day"].astype(str)})
+    model = incremental(modes=[name, "item", "day"]).fit(events)
+    axes = [
+        plotting.plot_components(model)[0, 0],
+        plotting.plot_activity(model),
+        plotting.plot_scores(events["time"], events["item"], events[name]),
+    ]
+    for ax in axes:
+        ax.figure.canvas.draw()  # This raises on a formula with an unknown command.
+        assert any(name in text for text in texts(ax.figure.findobj(plt.Text)))
+
+
+DAYS = pd.date_range("2024-01-01", periods=100)
+
+
+@pytest.mark.parametrize(
+    "times", [DAYS, DAYS.tz_localize("Asia/Tokyo"), DAYS.astype(str).tolist(), pl.Series(DAYS), range(100)]
+)
+def test_only_peaks_that_stand_apart_are_named(times):
+    scores = np.zeros(100)
+    scores[[0, 20, 21, 70]] = np.nan, 8, 9, 5
+    ax = plotting.plot_scores(times, scores, pd.DataFrame({"a": range(100), "b": "x"}), top=2)
+    ax.figure.canvas.draw()
+    assert texts(ax.texts) == ["21\nx", "70\nx"]
+    assert ax.texts[0].xy == (21 if isinstance(times, range) else DAYS[21], 9)
+
+
+def test_wrong_arguments_are_explained():
+    model = continuous().fit(EVENTS)
+    with pytest.raises(ValueError, match="from 0 to 2"):
+        plotting.plot_activity(model, [3])
+    with pytest.raises(ValueError, match=r"subplots\(1, 3\)"):
+        plotting.plot_components(model, 0, ax=plt.subplots()[1])
+    with pytest.raises(TypeError, match="fitted estimator"):
+        plotting.plot_components(model.decomposition_)
+    with pytest.raises(ValueError, match="as many scores"):
+        plotting.plot_scores([1, 2], [1])
