@@ -196,7 +196,12 @@ def _plain(label: Any) -> Any:
         label = label.item()
     if isinstance(label, float):
         # A single gap in a file turns its integer identifiers into floats.
-        return int(label) if label.is_integer() and abs(label) <= 2**63 else label
+        if 2**53 < abs(label) <= 2**64:
+            raise Problem(
+                "is too long for a float, which has lost its last digits and may stand for several labels. "
+                "Read the column as integers or text, for example with dtype='Int64' in read_csv"
+            )
+        return int(label) if label.is_integer() and abs(label) <= 2**53 else label
     if isinstance(label, str):
         return str.__str__(label)
     if isinstance(label, tuple):

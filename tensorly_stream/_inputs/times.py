@@ -213,7 +213,11 @@ class Timeline:
                 "the times, for example with pandas.to_datetime(times, unit='s')",
                 TypeError,
             )
-        raise Problem("is not a time. Pass datetimes, ISO 8601 text or numbers", TypeError)
+        raise Problem(
+            "is not a time. Pass datetimes, ISO 8601 text or numbers; in pandas, dt.to_timestamp() converts "
+            "periods and dt.total_seconds() converts durations",
+            TypeError,
+        )
 
     def _read_each(self, table: Table, name: Hashable, values: Any) -> tuple[np.ndarray, str | None]:
         """Read Python objects, or find the row that made a typed column unfit."""

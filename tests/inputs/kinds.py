@@ -28,7 +28,7 @@ KINDS = {
     "pandas-nullable": lambda frame: frame.convert_dtypes(),
     "pandas-arrow": lambda frame: pa.table(frame).to_pandas(types_mapper=pd.ArrowDtype),
     "polars": pl.from_pandas,
-    "polars-categorical": lambda frame: pl.from_pandas(_categorical(frame)),
+    "polars-categorical": lambda frame: pl.from_pandas(frame).cast({pl.String: pl.Categorical}),
     "arrow": _chunked,
     "arrow-dictionary": lambda frame: _chunked(_categorical(frame)),
     "arrow-batch": pa.RecordBatch.from_pandas,

@@ -73,6 +73,11 @@ def test_a_number_is_one_label_in_any_type():
     assert labels.plan_one(8.0) == (2, [8])
 
 
+def test_long_identifiers_that_became_floats_are_refused():
+    with pytest.raises(ValueError, match=r"row 0: .* lost its last digits"):
+        learn(Labels("id"), pd.Series([2**60 + 1, None, 2**60 + 2]).dropna())
+
+
 def test_text_against_numbers_is_refused():
     labels = Labels("station")
     with pytest.raises(TypeError, match="row 1: '525' is text, but the earlier label 525 is a number"):
