@@ -6,7 +6,7 @@ on the cores that the next MTTKRP needs.
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,19 @@ from tensorly_stream.als.threads import in_parallel, n_threads_for
 _SMALL = 200_000
 # Multiply-adds between two chances for Ctrl-C.
 _LONGEST_CALL = 2**30
-_N_PASSES = 3
+
+
+class Descent(NamedTuple):
+    """How far coordinate descent takes a non-negative solution."""
+
+    n_passes: int
+    tol: float
+
+
+#: Within ALS, the next sweep goes on where this one stopped.
+QUICK = Descent(3, 0.0)
+#: For rows that start from nothing.
+THOROUGH = Descent(100, 1e-11)
 
 
 def pad(matrix: np.ndarray, width: int | None = None) -> np.ndarray:
@@ -102,13 +114,13 @@ def pseudo_inverse(gram: np.ndarray) -> np.ndarray:
 
 
 def solve(
-    rows: np.ndarray, target: np.ndarray, gram: np.ndarray, non_negative: bool, n_passes: int = _N_PASSES
+    rows: np.ndarray, target: np.ndarray, gram: np.ndarray, non_negative: bool, descent: Descent = QUICK
 ) -> None:
     """Set `rows` to the least-squares solution of ``rows @ gram = target``, or improve non-negative ones."""
     if non_negative:
-        work = gram.size * n_passes
+        work = gram.size * min(descent.n_passes, 30)
         _over_rows(
-            lambda part: kernels.descend(rows[part], target[part], gram, n_passes), len(rows), 4 * work
+            lambda part: kernels.descend(rows[part], target[part], gram, *descent), len(rows), 4 * work
         )
     elif len(rows):
         multiply(target, pseudo_inverse(gram), rows)
@@ -119,7 +131,7 @@ def solve_mix(
 ) -> None:
     """Like `solve`, for rows ``U @ mix`` and a target ``U @ target``, where ``U.T @ U`` is `basis`."""
     if non_negative:
-        kernels.descend_mix(mix, mix @ gram - target, basis, gram, np.empty((1, len(mix))), _N_PASSES)
+        kernels.descend_mix(mix, mix @ gram - target, basis, gram, np.empty((1, len(mix))), QUICK.n_passes)
     else:
         np.matmul(target, pseudo_inverse(gram), out=mix)
 

@@ -240,12 +240,16 @@ def descend_mix(
 
 
 @entry
-def descend(rows: np.ndarray, target: np.ndarray, gram: np.ndarray, n_passes: int) -> None:
-    """Move `rows` towards the non-negative solution of ``rows @ gram = target`` by coordinate descent."""
+def descend(rows: np.ndarray, target: np.ndarray, gram: np.ndarray, n_passes: int, tol: float) -> None:
+    """Move `rows` towards the non-negative solution of ``rows @ gram = target`` by coordinate descent.
+
+    Rows are left once a pass moves them by less than `tol`, in relative squared norm.
+    """
     n_rows, width = rows.shape
     # A row's steps depend on each other, so a block of rows takes each step together.
     for first in range(0, n_rows, 32):
         for _ in range(n_passes):
+            moved = size = 0.0
             for component in range(width):
                 if gram[component, component] > 0.0:
                     step = 1.0 / gram[component, component]
@@ -253,5 +257,10 @@ def descend(rows: np.ndarray, target: np.ndarray, gram: np.ndarray, n_passes: in
                         fitted = splat(0.0, LANES)
                         for column in range(0, width, LANES):
                             fitted += load(rows, row, column, LANES) * load(gram, component, column, LANES)
-                        change = (target[row, component] - total(fitted)) * step
-                        rows[row, component] = max(rows[row, component] + change, 0.0)
+                        old = rows[row, component]
+                        new = max(old + (target[row, component] - total(fitted)) * step, 0.0)
+                        rows[row, component] = new
+                        moved += (new - old) ** 2 * gram[component, component]
+                        size += new**2 * gram[component, component]
+            if moved <= tol * size:
+                break

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from tensorly_stream._core.lanes import aligned_zeros
-from tensorly_stream.als.algebra import hadamard, inner, multiply, solve, solve_mix
+from tensorly_stream.als.algebra import QUICK, hadamard, inner, multiply, solve, solve_mix
 
 #: A squared residual below this share of the data's squared norm is lost in rounding.
 ROUNDING = 1e-14
@@ -66,6 +66,7 @@ class ALS:
         mixes: Sequence[np.ndarray] = (),
     ) -> None:
         self.tensor, self.past, self.rank, self.non_negative = tensor, past, rank, non_negative
+        self.descent = QUICK
         self.factors, self.mixes = factors, list(mixes)
         self.grams, self.crosses = [np.empty(0)] * len(factors), [np.empty(0)] * len(factors)
         self._scratch = aligned_zeros((max(map(len, factors)), factors[0].shape[1]))
@@ -124,6 +125,22 @@ class ALS:
             overlap -= np.vdot(self._share, self._held_cross[solved])
         return float(2 * overlap - hadamard(self.grams).sum())
 
+    def orient(self, components: slice | np.ndarray, free: int) -> None:
+        """Flip signs in pairs so that the large loadings are positive in all modes but `free`."""
+        signs = np.ones((len(self.factors), self.factors[0].shape[1]))
+        for mode, rows in enumerate(self.factors):
+            if mode != free:
+                part = rows[:, components]
+                signs[mode, components] = np.copysign(1.0, np.einsum("ir,ir->r", part, np.abs(part)))
+        signs[free] = signs.prod(axis=0)
+        for mode in np.flatnonzero((signs < 0).any(axis=1)):
+            self.factors[mode] *= signs[mode]
+            self.grams[mode] = self.grams[mode] * signs[mode] * signs[mode][:, None]
+            if self.past is not None:
+                self.crosses[mode] = self.crosses[mode] * signs[mode]
+            if self.mixes:
+                self.mixes[mode] *= signs[mode]
+
     def _target(self, mode: int) -> np.ndarray:
         """Return the MTTKRP of the rows held. The past's part of it is its rows times `_share`."""
         target = self._scratch[: len(self.factors[mode])]
@@ -136,7 +153,7 @@ class ALS:
         return target
 
     def _solve_rows(self, mode: int, target: np.ndarray, gram: np.ndarray) -> None:
-        solve(self.factors[mode], target, gram, self.non_negative)
+        solve(self.factors[mode], target, gram, self.non_negative, self.descent)
         if self.past is not None and (rest := self.past.rest[mode]) is not None:
             solve_mix(self.mixes[mode], rest, self._share, gram, self.non_negative)
 

@@ -26,7 +26,7 @@ def sparse_parafac(
     value: Hashable | None = None,
     n_iter_max: int = 100,
     tol: float | None = 1e-8,
-    init: Any = "random",
+    init: Any = "svd",
     non_negative: bool = False,
     random_state: Any = None,
     verbose: int = 0,
@@ -50,7 +50,7 @@ def sparse_parafac(
         The most sweeps over all modes.
     tol : float or None, default 1e-8
         Stop once a sweep changes the relative error by less than this. 0 or None never stops early.
-    init : "random", "svd" or CPTensor, default "random"
+    init : "svd", "random" or CPTensor, default "svd"
         "svd" estimates each unfolding's leading singular vectors from a random sketch.
     non_negative : bool, default False
         Keep every factor non-negative, by coordinate descent (HALS).

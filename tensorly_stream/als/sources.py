@@ -28,7 +28,7 @@ class Source(NamedTuple):
 def opened(
     X: Any, schema: Schema | None, rank: int, lone_slice: tuple[int, int] | None = None
 ) -> Iterator[Source]:
-    """Check and pack `X`, a table if there is a `schema`. Whatever it takes on a cluster is released after."""
+    """Check and pack `X`, a table if there is a `schema`. What it takes on a cluster is released after."""
     with ExitStack() as cleanup:
         if schema is None:
             source = _packed(read_tensor(X, lone_slice), [], rank)
@@ -40,7 +40,7 @@ def opened(
             source = Source(tensor, tensor.shape, tensor.new_labels)
         elif is_tensor(X):
             raise TypeError(
-                f"X is a tensor, but modes={[labels.name for labels in schema.labels]} names the columns of a "
+                f"X is a tensor, but modes={[labels.name for labels in schema.labels]} names columns of a "
                 "table. Pass a table, or fit with modes=None."
             )
         else:

@@ -6,11 +6,11 @@ import numpy as np
 from tqdm import trange
 
 from tensorly_stream._core.lanes import aligned_zeros, padded
-from tensorly_stream.als.algebra import hadamard, normalize, pad
+from tensorly_stream.als.algebra import hadamard, inner, multiply, normalize, pad
 from tensorly_stream.als.loop import ALS, Tensor, overlap
 from tensorly_stream.als.sparse import SparseTensor
 
-INITS = ("random", "svd")
+INITS = ("svd", "random")
 Init = str | Sequence[np.ndarray]
 
 
@@ -60,6 +60,8 @@ def fit(
             progress.set_postfix(error=errors[-1], refresh=False)
         if len(errors) > 1 and abs(errors[-2] - errors[-1]) < tol:
             break
+    if isinstance(init, str):
+        als.orient(slice(rank), len(shape) - 1)
     return list(map(_spread, (rows[:, :rank] for rows in als.factors), tensor.used, shape)), errors
 
 
@@ -74,9 +76,10 @@ def _spread(rows: np.ndarray, used: np.ndarray, size: int) -> np.ndarray:
 def _start(tensor: Tensor, rank: int, init: Init, non_negative: bool, rng: np.random.Generator) -> ALS:
     modes = range(len(tensor.used))
     if isinstance(init, str):
-        rows = [rng.random((len(used), rank)) for used in tensor.used]
         if init == "svd":
-            _take_singular_vectors(rows, tensor, non_negative, rng)
+            rows = _singular_vectors(tensor, rank, non_negative, rng)
+        else:
+            rows = [rng.random((len(used), rank)) for used in tensor.used]
         weights, rows = np.ones(rank), normalize(rows)[1]
     else:
         weights, whole = normalize(init)
@@ -98,16 +101,25 @@ def _start(tensor: Tensor, rank: int, init: Init, non_negative: bool, rng: np.ra
     return als
 
 
-def _take_singular_vectors(
-    rows: list[np.ndarray], tensor: Tensor, non_negative: bool, rng: np.random.Generator
-) -> None:
-    """Write each unfolding's leading singular vectors into `rows`, as a random sketch of it shows them."""
-    rank = rows[0].shape[1]
-    probes = [pad(rng.standard_normal((len(part), padded(2 * rank + 8)))) for part in rows]
-    for mode, part in enumerate(rows):
-        sketch = aligned_zeros(probes[mode].shape)
+def _singular_vectors(
+    tensor: Tensor, rank: int, non_negative: bool, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """Return each unfolding's leading singular vectors as a random sketch shows them, then random columns."""
+    probes = [aligned_zeros((len(used), padded(rank + rank // 2 + 8))) for used in tensor.used]
+    for probe in probes:
+        rng.random(out=probe)
+        probe -= 0.5
+    found = {}
+    # The largest mode comes last, when its probe is no longer needed and can hold its sketch.
+    *smaller, largest = sorted(range(len(probes)), key=lambda mode: len(probes[mode]))
+    for mode in *smaller, largest:
+        sketch = probes[mode] if mode == largest else aligned_zeros(probes[mode].shape)
+        sketch.fill(0.0)
         tensor.add_mttkrp(sketch, probes, mode)
-        vectors, values, _ = np.linalg.svd(sketch, full_matrices=False)
-        vectors = vectors[:, :rank][:, values[:rank] > 1e-8 * values[0]]
-        vectors *= np.copysign(1.0, np.einsum("ir,i->r", vectors, sketch[:, 0]))
-        part[:, : vectors.shape[1]] = np.abs(vectors) if non_negative else vectors
+        values, vectors = np.linalg.eigh(inner(sketch, sketch))
+        vectors = vectors[:, values > 1e-10 * values[-1]][:, ::-1][:, :rank]
+        n_found = vectors.shape[1]
+        rows = multiply(sketch, pad(vectors * np.copysign(1.0, vectors[0]), padded(rank)))[:, :rank]
+        rows[:, n_found:] = rng.random((len(rows), rank - n_found))
+        found[mode] = np.abs(rows) if non_negative else rows
+    return [found[mode] for mode in range(len(probes))]

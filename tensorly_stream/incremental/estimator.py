@@ -49,7 +49,7 @@ class IncrementalParafac(Estimator):
         `fit` stops once a sweep changes the relative error by less than this.
     update_tol : float or None, default 0.03
         An update stops once a sweep removes less than this share of its squared error.
-    init : "random", "svd" or CPTensor, default "random"
+    init : "svd", "random" or CPTensor, default "svd"
         The start of `fit`.
     random_state : int, Generator or RandomState, optional
     verbose : int, default 0
@@ -85,7 +85,7 @@ class IncrementalParafac(Estimator):
         n_iter_max: int = 100,
         tol: float | None = 1e-8,
         update_tol: float | None = 0.03,
-        init: Any = "random",
+        init: Any = "svd",
         random_state: Any = None,
         verbose: int = 0,
     ) -> None:

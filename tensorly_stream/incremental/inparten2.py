@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorly_stream._core.lanes import aligned_zeros
-from tensorly_stream.als.algebra import hadamard, inner, pad, solve
+from tensorly_stream.als.algebra import QUICK, THOROUGH, hadamard, inner, pad, solve
 from tensorly_stream.als.loop import ALS, Past, Tensor
 from tensorly_stream.incremental.state import Settings
 
@@ -36,10 +36,12 @@ class InParTen2(ALS):
         # Eq. 5.1 and 8 keep C1. Entries in old slices, which the paper has only in Eq. 5.2, move it.
         self._keeps_old_slices = bool(is_new[time][: len(tensor.used[time])].all())
         first, *others = (mode for mode in range(len(factors)) if mode != time)
+        self.descent = THOROUGH
         if len(self._new[time]):
             self.solve(time)  # Eq. 5.1; otherwise Eq. 5.2 is the start as it stands.
             self._seed_empty_slices(len(tensor.used[time]))
         self.solve(first)  # Eq. 6
+        self.descent = QUICK
         self.converge(
             [*others, first, time], total, max(settings.n_iter_max, 1), settings.update_tol
         )  # Eq. 7
@@ -54,7 +56,7 @@ class InParTen2(ALS):
             self._solve_rows(mode, target, q + (whole - hadamard(self._old_rows_grams, mode)))
         added = pad(rows[new])
         if mode == self._time:
-            solve(added, target[new], whole, self.non_negative)
+            solve(added, target[new], whole, self.non_negative, self.descent)
             rows[new] = added
         self.measure([mode])
         self._old_rows_grams[mode] = self.grams[mode] - inner(added, added, self.rank)

@@ -10,7 +10,7 @@ from tensorly_stream._core.lanes import aligned_zeros
 from tensorly_stream._inputs.tables import Table, is_table
 from tensorly_stream._inputs.tensors import Schema, is_tensor
 from tensorly_stream._inputs.values import read_indices
-from tensorly_stream.als.algebra import hadamard, pad, solve
+from tensorly_stream.als.algebra import Descent, hadamard, pad, solve
 from tensorly_stream.als.loop import Tensor
 from tensorly_stream.als.packing import renumber
 from tensorly_stream.incremental.state import State
@@ -71,11 +71,7 @@ def project(state: State, tensor: Tensor, mode: int, n_slices: int) -> np.ndarra
     solve(rows, target, gram, False)
     if state.settings.non_negative:
         np.maximum(rows, 0.0, out=rows)
-        for _ in range(100):
-            before = rows.copy()
-            solve(rows, target, gram, True, n_passes=10)
-            if np.abs(rows - before).max() <= 1e-10 * rows.max():
-                break
+        solve(rows, target, gram, True, Descent(2000, 1e-24))
     out[tensor.used[mode]] = rows[:, : out.shape[1]]
     return out
 

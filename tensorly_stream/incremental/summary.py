@@ -5,7 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorly_stream._core.lanes import aligned_zeros
-from tensorly_stream.als.algebra import hadamard, inner, norms_of, pad, reciprocal, solve, squared_norm
+from tensorly_stream.als.algebra import (
+    QUICK,
+    THOROUGH,
+    hadamard,
+    inner,
+    norms_of,
+    pad,
+    reciprocal,
+    solve,
+    squared_norm,
+)
 from tensorly_stream.als.loop import ALS, ROUNDING, Past, Tensor, overlap
 from tensorly_stream.incremental.state import Settings, State, View
 
@@ -29,14 +39,15 @@ def fit_residual(
         als = ALS(tensor, start, n_extra, settings.non_negative, past)
         als.measure(range(len(rows)))
         als.converge(range(len(rows)), total, settings.n_iter_max, settings.update_tol / 30)
+        als.orient(slice(n_extra), len(rows) - 1)
         for factor, used, extra in zip(factors, tensor.used, als.factors, strict=True):
             factor[used, rank : rank + n_extra] = extra[:, :n_extra]
 
 
-def spare_components(weights: np.ndarray, grams: Sequence[np.ndarray], rank: int) -> np.ndarray:
-    """Return the components that are zero, or that the others can stand in for."""
+def spare_components(weights: np.ndarray, grams: Sequence[np.ndarray], rank: int, total: float) -> np.ndarray:
+    """Return the components that are negligible beside a squared norm of `total`, or redundant."""
     losses = _losses(hadamard(grams) * weights * weights[:, None], rank)
-    return np.flatnonzero(losses <= _SPARE * squared_norm(weights, grams))
+    return np.flatnonzero(losses <= _SPARE * total)
 
 
 def refit(
@@ -56,7 +67,9 @@ def refit(
     als.start_at_past(grams, time)
     others = [mode for mode in range(len(grams)) if mode != time]
     # Old components have the first claim on new rows. If the tensor is of low rank, that is the answer.
+    als.descent = THOROUGH
     residual = total - als.sweep([time, *(mode for mode in others if mode in grown or not grown)])
+    als.descent = QUICK
     if residual <= 100 * ROUNDING * total:
         return als
     weakest = np.argsort(_losses(hadamard(als.grams), kept), kind="stable")
@@ -69,6 +82,7 @@ def refit(
                 rows[: len(used), fresh] = rng.random((len(used), len(fresh)))
         als.measure(order[1:])
     als.converge(order, total, max(settings.n_iter_max, 1), settings.update_tol)
+    als.orient(fresh, time)
     return als
 
 

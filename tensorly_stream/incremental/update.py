@@ -45,7 +45,7 @@ def next_step(state: State, tensor: Tensor, shape: Sequence[int], overlaps: bool
     """Fit the sum of the old model and `tensor`. `overlaps` tells if that has entries in the old block."""
     settings, rng = state.settings, np.random.default_rng([state.seed, state.n_updates])
     if not state.weights.any():
-        return first_step(state, tensor, shape, "random", rng, verbose)
+        return first_step(state, tensor, shape, "svd", rng, verbose)
     if tensor.squared_norm == 0:
         return _without_entries(state, shape)
     held = [_rows_to_hold(used, size) for used, size in zip(tensor.used, shape, strict=True)]
@@ -55,7 +55,10 @@ def next_step(state: State, tensor: Tensor, shape: Sequence[int], overlaps: bool
         None if len(part) == size else gram - inner(part, part, settings.summary_rank)
         for part, size, gram in zip(rows, shape, grams, strict=True)
     ]
-    past = Past(state.weights * settings.forgetting, rows, rest)
+    weights = state.weights * settings.forgetting
+    # Left to fade, a component's square would underflow and its inverse overflow.
+    weights[weights < 1e-30 * max(weights.max(), tensor.squared_norm**0.5)] = 0.0
+    past = Past(weights, rows, rest)
     total = squared_norm(past.weights, grams) + tensor.squared_norm
     if overlaps:
         total += 2 * overlap(tensor, rows) @ past.weights
@@ -63,7 +66,7 @@ def next_step(state: State, tensor: Tensor, shape: Sequence[int], overlaps: bool
     grown = [mode for mode, size in enumerate(state.shape) if shape[mode] > size]
     time = grown[0] if len(grown) == 1 else len(shape) - 1
 
-    spare = summary.spare_components(past.weights, grams, settings.summary_rank)
+    spare = summary.spare_components(past.weights, grams, settings.summary_rank, total)
     # The paper's equations need new entries in new cells, and can never part two equal components.
     if settings.solver == "inparten2" and not overlaps and not len(spare):
         als: ALS = InParTen2(tensor, past, grams, time, is_new, settings, total)

@@ -1,0 +1,182 @@
+"""What the two solvers compute."""
+
+import numpy as np
+import pytest
+import sparse
+import tensorly as tl
+from hypothesis import given
+from hypothesis import strategies as st
+from tensorly.tenalg import khatri_rao
+
+from tensorly_stream import IncrementalParafac, metrics, sparse_parafac
+from tensorly_stream.incremental import update
+from tensorly_stream.incremental.factor import Factor
+from tests.reference.incremental import block, inparten2, low_rank, outside
+
+both_solvers = pytest.mark.parametrize("solver", ["summary", "inparten2"])
+
+
+def dense(model):
+    return tl.cp_to_tensor(model.decomposition_)
+
+
+def grow(model, X, shapes):
+    for old, shape in zip([(0,), *shapes], shapes, strict=False):
+        model.partial_fit(sparse.COO(outside(X[block(shape)], old)))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("old", "shape", "time", "density"),
+    [
+        ((8, 7, 6), (8, 7, 9), 2, 0.5),
+        ((8, 7, 6), (11, 9, 8), 2, 0.5),  # Eq. 5.1
+        ((8, 7, 6), (11, 9, 6), 2, 0.5),  # Eq. 5.2
+        ((8, 7, 6), (11, 7, 6), 0, 0.5),
+        ((8, 7), (11, 9), 1, 0.5),
+        ((5, 4, 6, 3), (6, 6, 7, 5), 3, 0.5),
+        ((900, 7, 6), (905, 7, 7), 2, 0.02),  # Most rows get no entry.
+    ],
+)
+@pytest.mark.parametrize("kind", [sparse.COO, np.asarray])
+def test_inparten2_equals_its_twin(old, shape, time, density, kind):
+    X = sparse.random(shape, density=density, random_state=0).todense()
+    model = IncrementalParafac(3, solver="inparten2", n_iter_max=6, update_tol=0, random_state=0)
+    before = model.fit_transform(X[block(old)])
+    model.partial_fit(kind(outside(X, old)))
+    expected = inparten2(before, outside(X, old), time, 6)
+    np.testing.assert_allclose(dense(model), tl.cp_to_tensor((None, expected)), atol=1e-10)
+
+
+def test_an_addition_to_old_cells_is_als_on_the_old_model_plus_the_entries():
+    X, added = (sparse.random((900, 7, 6), nnz=n, random_state=n) for n in (5000, 100))
+    model = IncrementalParafac(3, solver="inparten2", n_iter_max=4, update_tol=0, forgetting=0.5)
+    factors = model.set_params(random_state=0).fit_transform(X).factors
+    target = dense(model) * 0.5 + added.todense()
+    model.partial_fit(added, accumulate=True)
+    for mode in [2, 0, 1] + [0, 1, 2] * 4:
+        factors[mode] = tl.unfold(target, mode) @ np.linalg.pinv(khatri_rao(factors, skip_matrix=mode).T)
+    np.testing.assert_allclose(dense(model), tl.cp_to_tensor((None, factors)), atol=1e-10)
+
+
+@both_solvers
+@pytest.mark.parametrize("shape", [(30, 24), (30, 24, 18), (15, 12, 9, 12)])
+def test_a_low_rank_tensor_grown_in_all_modes_is_recovered(solver, shape):
+    X = low_rank(shape, 3)
+    shapes = [tuple(size * step // 6 for size in shape) for step in range(3, 7)]
+    model = grow(IncrementalParafac(3, solver=solver, random_state=0), X, shapes)
+    assert model.shape_ == shape
+    assert metrics.relative_error(model.decomposition_, X) < 1e-5
+
+
+@both_solvers
+@pytest.mark.parametrize("non_negative", [False, True])
+def test_fit_equals_sparse_parafac(solver, non_negative):
+    X, options = (
+        sparse.random((9, 8, 7), density=0.3, random_state=0),
+        {"non_negative": non_negative, "random_state": 0},
+    )
+    model = IncrementalParafac(3, solver=solver, **options).fit(X)
+    np.testing.assert_allclose(dense(model), tl.cp_to_tensor(sparse_parafac(X, 3, **options)), atol=1e-12)
+
+
+def with_late_pattern():
+    """Return a noisy tensor with two lasting patterns, a weak early one and a strong late one."""
+    rng = np.random.default_rng(0)
+    a, b = (np.repeat(np.eye(4), size, axis=0) * (1 + rng.random((4 * size, 4))) for size in (8, 6))
+    c = (1 + rng.random((40, 4))) * [3, 2, 1, 2]
+    c[10:, 2] = c[:10, 3] = 0
+    X = tl.cp_to_tensor((None, [a, b, c]))
+    return X + rng.normal(0, 0.2, X.shape), a / np.linalg.norm(a, axis=0)
+
+
+@pytest.mark.parametrize("non_negative", [False, True])
+def test_a_new_pattern_replaces_the_weakest_and_the_others_keep_their_places(non_negative):
+    X, patterns = with_late_pattern()
+    model = IncrementalParafac(3, non_negative=non_negative, random_state=0).fit(X[..., :10])
+    places = (patterns.T @ model.decomposition_.factors[0]).argmax(axis=1)
+    for time in range(10, 40):
+        likeness = patterns.T @ model.partial_fit(X[..., time], append=2).decomposition_.factors[0]
+        assert likeness[[0, 1], places[:2]].min() > 0.99
+    assert likeness[3, places[2]] > 0.99
+    full = sparse_parafac(X, 3, random_state=0)
+    assert metrics.relative_error(model.decomposition_, X) < metrics.relative_error(full, X) + 0.005
+
+
+@both_solvers
+def test_forgetting_multiplies_the_past_at_each_call(solver):
+    X = low_rank((9, 8, 9), 2)
+    model = IncrementalParafac(2, solver=solver, forgetting=0.5, random_state=0)
+    for part in np.split(X, 3, axis=2):
+        model.partial_fit(part, append=2)
+    model.partial_fit(X[..., :0], append=2)
+    np.testing.assert_allclose(dense(model), X * np.repeat([0.125, 0.25, 0.5], 3), atol=1e-5)
+
+
+@both_solvers
+@pytest.mark.parametrize("non_negative", [False, True])
+def test_a_long_forgetful_stream_stays_finite_and_current(solver, non_negative):
+    model = IncrementalParafac(2, solver=solver, forgetting=1e-3, non_negative=non_negative, random_state=0)
+    for step in range(130):
+        X = sparse.COO([[step * 7, step * 7 + 1], [step % 5] * 2], [3.0, 4.0], (1000, 5))
+        model.partial_fit(X, accumulate=True)
+        assert metrics.fitness(model.decomposition_, X) > 0.99
+
+
+@both_solvers
+def test_accumulate_adds_to_cells(solver):
+    X = low_rank((9, 8, 7), 2)
+    model = IncrementalParafac(2, solver=solver, random_state=0).fit(X[:6])
+    np.testing.assert_allclose(dense(model.partial_fit(X[:6], accumulate=True)), 2 * X[:6], atol=1e-5)
+    model.partial_fit(X + outside(X, (6,)) * 2, accumulate=True)
+    np.testing.assert_allclose(dense(model), 3 * X, atol=1e-5)
+
+
+@both_solvers
+@pytest.mark.parametrize("non_negative", [False, True])
+def test_scale_does_not_matter_and_non_negative_holds(solver, non_negative):
+    X = sparse.random((900, 12, 8), density=0.02, random_state=0).todense()
+    shapes = [(600 + 50 * step, 6 + step, 2 + step) for step in range(7)]
+    found = []
+    for scale in 1, 1e-9, 1e9:
+        model = IncrementalParafac(3, solver=solver, non_negative=non_negative, random_state=0)
+        cp = grow(model, X * scale, shapes).decomposition_
+        assert not non_negative or min(part.min() for part in (cp.weights, *cp.factors)) >= 0
+        found.append(metrics.fitness(cp, X * scale))
+    np.testing.assert_allclose(found, found[0], atol=1e-7)
+
+
+def test_rows_without_entries_get_the_same_values_as_if_they_were_solved_for(monkeypatch):
+    X = sparse.random((2000, 9, 12), density=0.01, random_state=0)
+
+    def run():
+        model = IncrementalParafac(3, random_state=0)
+        for time in range(0, 12, 2):
+            model.partial_fit(X[..., time : time + 2], append=2)
+        return dense(model)
+
+    lazy = run()
+    monkeypatch.setattr(
+        update, "_rows_to_hold", lambda used, size: np.r_[used, np.setdiff1d(range(size), used)]
+    )
+    np.testing.assert_allclose(lazy, run(), atol=1e-9)
+
+
+@given(st.lists(st.tuples(st.integers(0, 20), st.sampled_from([0, 1, 2, 5, 40])), max_size=40))
+def test_a_factor_equals_a_plain_matrix(steps):
+    rng = np.random.default_rng(0)
+    factor, plain = Factor.empty(8), np.zeros((0, 8))
+    for n_added, n_set in steps:
+        plain = np.pad(plain, [(0, n_added), (0, 0)])
+        rows = rng.permutation(len(plain))[:n_set]
+        values, scale = rng.normal(size=(len(rows), 8)), rng.uniform(0.9, 1.1, 8)
+        mix = np.linalg.qr(rng.normal(size=(8, 8)))[0]
+        change = factor.changed(len(plain), rows, values, mix, scale, np.eye(8))
+        change.apply()
+        factor, plain = change.factor, plain @ mix
+        plain[rows] = values
+        plain *= scale
+        assert len(factor.counts) <= 16
+    np.testing.assert_allclose(
+        factor.take(np.arange(len(plain) + 1)), np.pad(plain, [(0, 1), (0, 0)]), atol=1e-10
+    )
