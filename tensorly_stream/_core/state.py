@@ -35,6 +35,7 @@ IntMatrix = Annotated[np.ndarray, types.int64[:, ::1]]
 # Unsigned, so that indexing with them needs no test for negative values.
 Ids = Annotated[np.ndarray, types.uint32[::1]]
 IdMatrix = Annotated[np.ndarray, types.uint32[:, ::1]]
+Keys = Annotated[np.ndarray, types.uint64[::1]]
 
 _NUMBERS = {int: types.int64, float: types.float64}
 _WORD = ir.IntType(64)

@@ -8,30 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorly_stream._core.jit import inlined
-from tensorly_stream._core.lanes import LANES, aligned_zeros, flush, load, maximum, splat, store, transposed
+from tensorly_stream._core.lanes import LANES, aligned_zeros, flush, load, maximum, splat, store
 from tensorly_stream._core.state import Floats, Ids, Matrix, State, compiled
 from tensorly_stream.continuous.grams import Grams
-from tensorly_stream.continuous.products import by_blocks
+from tensorly_stream.continuous.products import by_blocks, load_transposed
 
 BLOCK = 32
-
-
-@inlined
-def _load_tile(matrix: np.ndarray, rows: np.ndarray, i: int, column: int) -> Any:
-    first = np.uint64(i)
-    return transposed(
-        (
-            load(matrix, rows[first], column, LANES),
-            load(matrix, rows[first + np.uint64(1)], column, LANES),
-            load(matrix, rows[first + np.uint64(2)], column, LANES),
-            load(matrix, rows[first + np.uint64(3)], column, LANES),
-            load(matrix, rows[first + np.uint64(4)], column, LANES),
-            load(matrix, rows[first + np.uint64(5)], column, LANES),
-            load(matrix, rows[first + np.uint64(6)], column, LANES),
-            load(matrix, rows[first + np.uint64(7)], column, LANES),
-        )
-    )
 
 
 @by_blocks
@@ -85,7 +67,7 @@ class BlockSolver(State):
     def turn_in(self, rows: np.ndarray, n_rows: int, source: int, turned: np.ndarray) -> None:
         for i in range(0, n_rows, LANES):
             for k in range(0, len(turned), LANES):
-                tile = _load_tile(rows, self.chosen, i, source + k)
+                tile = load_transposed(rows, self.chosen, i, source + k)
                 for j in range(LANES):
                     store(turned, k + j, i, tile[j])
 
@@ -113,7 +95,7 @@ class BlockSolver(State):
                 store(turned, k, 0, flush(kept * maximum(even + odd, self.lower), self.floor))
         for i in range(0, n_rows, LANES):
             for k in range(0, width, LANES):
-                tile = _load_tile(turned, self.counting, k, i)
+                tile = load_transposed(turned, self.counting, k, i)
                 for j in range(LANES):
                     store(rows, self.chosen[np.uint64(i + j)], new + k, tile[j])
 

@@ -3,20 +3,27 @@
 import numpy as np
 
 from tensorly_stream._core.jit import entry, inlined
-from tensorly_stream._core.state import Floats, IdMatrix, Ids, State, capacity_for, compiled, expanded, resized
+from tensorly_stream._core.state import Floats, IdMatrix, Ids, Keys, State, capacity_for, compiled, expanded, resized
 from tensorly_stream.continuous.products import Entries
 
-GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+# Its powers spread whole-number lattices evenly, which suits both hashing and random numbers.
+MULTIPLIER = np.uint64(0xD1342543DE82EF95)
 # Columns of `Cells.links`.
 _NEXT, _COUNT = 0, 1
 
 
 @inlined
+def stir(key: np.uint64, row: int) -> np.uint64:
+    """Extend the hash of a cell's first ids by the next. The high bits are the well-mixed ones."""
+    return (key + np.uint64(row)) * MULTIPLIER
+
+
+@inlined
 def fingerprint(ids: np.ndarray, row: int) -> np.uint64:
-    """Hash the cell ``ids[row]``. The high bits are the well-mixed ones."""
+    """Hash the cell ``ids[row]``."""
     key = np.uint64(0)
     for mode in range(ids.shape[1]):
-        key = ((key >> np.uint64(29) ^ key) + np.uint64(ids[np.uint64(row), mode])) * GOLDEN
+        key = stir(key, ids[np.uint64(row), mode])
     return key
 
 
@@ -39,13 +46,14 @@ class Cells(State):
 
     entries: Entries
     residues: Floats
+    keys: Keys
     links: IdMatrix
     heads: Ids
     size: int
 
     def __init__(self, order: int) -> None:
         self.entries = Entries(0, order)
-        self.residues = np.zeros(0)
+        self.residues, self.keys = np.zeros(0), np.zeros(0, np.uint64)
         self.links = np.zeros((0, 2), np.uint32)
         self.make_room(0)
 
@@ -57,7 +65,7 @@ class Cells(State):
             self.entries.values = resized(self.entries.values, capacity, self.size)
             self.residues = resized(self.residues, capacity, self.size)
             self.links = resized(self.links, capacity, self.size)
-            self.heads = np.zeros(2 * capacity, np.uint32)
+            self.keys, self.heads = np.zeros(capacity, np.uint64), np.zeros(4 * capacity, np.uint32)
             if self.size:
                 _rehash(self, self.entries.ids[:0])
 
@@ -79,18 +87,30 @@ class Cells(State):
         link = self.heads[self.bucket(key)]
         while link:
             cell = np.uint64(link) - np.uint64(1)
-            mode = 0
-            while own[cell, np.uint64(mode)] == ids[np.uint64(row), np.uint64(mode)]:
-                mode += 1
-                if mode == own.shape[1]:
-                    return np.int64(cell)
+            if self.keys[cell] == key:
+                mode = 0
+                while own[cell, np.uint64(mode)] == ids[np.uint64(row), np.uint64(mode)]:
+                    mode += 1
+                    if mode == own.shape[1]:
+                        return np.int64(cell)
             link = self.links[cell, _NEXT]
         return -1
 
     @expanded
+    def peek(self, key: np.uint64) -> float:
+        """Return the value of a cell with this fingerprint, or 0. That is exact enough for a random sample."""
+        link = self.heads[self.bucket(key)]
+        while link:
+            cell = np.uint64(link) - np.uint64(1)
+            if self.keys[cell] == key:
+                return self.entries.values[cell]
+            link = self.links[cell, _NEXT]
+        return 0.0
+
+    @expanded
     def link(self, cell: int, key: np.uint64) -> None:
         bucket = self.bucket(key)
-        self.links[np.uint64(cell), _NEXT] = self.heads[bucket]
+        self.keys[np.uint64(cell)], self.links[np.uint64(cell), _NEXT] = key, self.heads[bucket]
         self.heads[bucket] = cell + 1
 
     @expanded
@@ -114,7 +134,7 @@ class Cells(State):
             self.entries.ids[cell, mode] = ids[np.uint64(row), mode]
         self.entries.values[cell] = self.residues[cell] = 0.0
         self.links[cell, _COUNT] = 0
-        self.link(np.int64(cell), key)
+        self.link(cell, key)
         return np.int64(cell)
 
     @expanded
@@ -132,9 +152,10 @@ class Cells(State):
         ids, links = self.entries.ids, self.links
         self.size -= 1
         cell, last = np.uint64(position), np.uint64(self.size)
-        self.relink(position, key, np.int64(links[cell, _NEXT]))
+        self.relink(position, key, links[cell, _NEXT])
         if cell != last:
-            self.relink(self.size, fingerprint(ids, self.size), position + 1)
+            self.relink(self.size, self.keys[last], position + 1)
+            self.keys[cell] = self.keys[last]
             for mode in range(ids.shape[1]):
                 ids[cell, mode] = ids[last, mode]
             self.entries.values[cell], self.residues[cell] = self.entries.values[last], self.residues[last]

@@ -11,10 +11,9 @@ from tensorly_stream.continuous.products import STRIP, by_blocks
 
 @by_blocks
 def _multiply(args: tuple[Any, ...], column: int, lanes: int) -> float:
-    stack, start, rank, out, is_first = args
+    left, left_start, right, right_start, rank, out = args
     for k in range(rank):
-        term = load(stack, start + k, column, lanes)
-        store(out, k, column, term if is_first else term * load(out, k, column, lanes))
+        store(out, k, column, load(left, left_start + k, column, lanes) * load(right, right_start + k, column, lanes))
     return 0.0
 
 
@@ -39,7 +38,8 @@ class Grams(State):
     rank: int
 
     def __init__(self, order: int, rank: int, width: int, n_matrices: int) -> None:
-        self.stack = aligned_zeros((n_matrices * width, width))
+        self.stack = aligned_zeros(((n_matrices + 1) * width, width))
+        self.stack[-width:] = 1.0
         self.order, self.rank = order, rank
 
     def assign(self, mode: int, factor: np.ndarray) -> None:
@@ -77,12 +77,18 @@ class Grams(State):
 
         Counting the time mode first, the first `n_crossed` modes use matrix ``order + n`` in place of ``n``.
         """
-        order, is_first = self.order, True
-        for n in range(order):
-            if n != mode:
-                matrix = n + order if (0 if n == order - 1 else n + 1) < n_crossed else n
-                _multiply(out.shape[1], (self.stack, self.start(matrix), self.rank, out, is_first))
-                is_first = False
+        # With a single term, the other is the matrix of ones at the end of the stack.
+        so_far, start, n_terms = self.stack, len(self.stack) - self.stack.shape[1], 0
+        for n in range(self.order):
+            if n == mode:
+                continue
+            term = self.start(n + self.order if (0 if n == self.order - 1 else n + 1) < n_crossed else n)
+            n_terms += 1
+            if n_terms == 1 and (self.order > 2 or mode < 0):
+                start = term
+            else:
+                _multiply(out.shape[1], (so_far, start, self.stack, term, self.rank, out))
+                so_far, start = out, 0
 
     @compiled
     def exchange(self, target: int, source: int, rows: np.ndarray, left: int, new: int, old: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorly_stream._core.jit import inlined
-from tensorly_stream._core.lanes import aligned_zeros, load, splat, store, total
+from tensorly_stream._core.lanes import LANES, aligned_zeros, load, splat, store, total, transposed
 from tensorly_stream._core.state import Floats, IdMatrix, Ints, Matrix, State, compiled
 
 # The widest block of `by_blocks`.
@@ -96,12 +96,24 @@ def _value(args: tuple[Any, ...], column: int, lanes: int) -> float:
 
 
 @by_blocks
+def _subtract_model(args: tuple[Any, ...], column: int, lanes: int) -> float:
+    factors, entries, start, stop = args
+    ids, values, last = entries.ids, entries.values, entries.ids.shape[1] - 1
+    for entry in range(np.uint64(start), np.uint64(stop)):
+        period = load(factors.rows, ids[entry, np.uint64(last)], factors.starts[np.uint64(last)] + column, lanes)
+        values[entry] -= total(_product(factors, ids, entry, last, column, lanes) * period)
+    return 0.0
+
+
+@by_blocks
 def _combine(args: tuple[Any, ...], column: int, lanes: int) -> float:
     weights, source, scale, matrix, n_terms, out, row = args
-    result = splat(0.0, lanes)
-    for k in range(n_terms):
-        result += weights[np.uint64(source), k] * load(matrix, k, column, lanes)
-    store(out, row, column, load(out, row, column, lanes) + scale * result)
+    even, odd = splat(0.0, lanes), splat(0.0, lanes)
+    # An odd count runs one row into the padding, which is zero.
+    for k in range(0, n_terms, 2):
+        even += weights[np.uint64(source), np.uint64(k)] * load(matrix, k, column, lanes)
+        odd += weights[np.uint64(source), np.uint64(k + 1)] * load(matrix, k + 1, column, lanes)
+    store(out, row, column, load(out, row, column, lanes) + scale * (even + odd))
     return 0.0
 
 
@@ -111,6 +123,24 @@ def add_product(
 ) -> None:
     """Add ``scale * weights[source, :n_terms] @ matrix[:n_terms]`` to ``out[row]``."""
     _combine(matrix.shape[1], (weights, np.int64(source), scale, matrix, n_terms, out, np.int64(row)))
+
+
+@inlined
+def load_transposed(matrix: np.ndarray, rows: np.ndarray, i: int, column: int) -> Any:
+    """Return the transpose of ``matrix[rows[i : i + 8], column : column + 8]``, as a tuple of vectors."""
+    first = np.uint64(i)
+    return transposed(
+        (
+            load(matrix, rows[first], column, LANES),
+            load(matrix, rows[first + np.uint64(1)], column, LANES),
+            load(matrix, rows[first + np.uint64(2)], column, LANES),
+            load(matrix, rows[first + np.uint64(3)], column, LANES),
+            load(matrix, rows[first + np.uint64(4)], column, LANES),
+            load(matrix, rows[first + np.uint64(5)], column, LANES),
+            load(matrix, rows[first + np.uint64(6)], column, LANES),
+            load(matrix, rows[first + np.uint64(7)], column, LANES),
+        )
+    )
 
 
 class Factors(State):
@@ -143,6 +173,11 @@ class Factors(State):
     ) -> None:
         """Add the MTTKRP of the entries ``chosen[start:stop]``, all of one slice of `mode`, to ``out[row]``."""
         _gather(self.width, (self, entries, chosen, start, stop, mode, out, row))
+
+    @compiled
+    def subtract_model(self, entries: Entries, start: int, stop: int) -> None:
+        """Subtract the model from a range of entries."""
+        _subtract_model(self.width, (self, entries, start, stop))
 
     @compiled
     def value(self, entries: Entries, entry: int, activity: np.ndarray, row: int) -> float:

@@ -1,13 +1,21 @@
-"""Random numbers for kernels: SplitMix64, whose whole state is one integer."""
+"""Random numbers for kernels: the high bits of a 64-bit linear congruential generator."""
 
 import numpy as np
 
+from tensorly_stream._core.jit import inlined
 from tensorly_stream._core.state import State, expanded
-from tensorly_stream.continuous.cells import GOLDEN
+from tensorly_stream.continuous.cells import MULTIPLIER
+
+
+@inlined
+def draw(position: int, bound: int) -> tuple[int, np.uint64]:
+    """Return a generator's next position, and an integer in ``[0, bound)``."""
+    bits = np.uint64(position) * MULTIPLIER + np.uint64(1)
+    return np.int64(bits), (bits >> np.uint64(32)) * np.uint64(bound) >> np.uint64(32)
 
 
 class Random(State):
-    """A generator that Python can save and restore by its `position`."""
+    """A generator whose whole state is its `position`."""
 
     position: int
 
@@ -15,20 +23,12 @@ class Random(State):
         self.position = int(rng.integers(2**63))
 
     @expanded
-    def bits(self) -> np.uint64:
-        """Return 32 random bits."""
-        z = np.uint64(self.position) + GOLDEN
-        self.position = np.int64(z)
-        z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-        z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-        return z >> np.uint64(32)
-
-    @expanded
     def below(self, bound: int) -> int:
         """Return an integer in ``[0, bound)``."""
-        return np.int64(self.bits() * np.uint64(bound) >> np.uint64(32))
+        self.position, number = draw(self.position, bound)
+        return np.int64(number)
 
     @expanded
     def uniform(self) -> float:
         """Return a number in ``[0, 1)``."""
-        return np.int64(self.bits()) * 2.0**-32
+        return self.below(2**32) * 2.0**-32

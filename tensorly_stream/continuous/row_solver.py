@@ -4,23 +4,56 @@ from typing import Any
 
 import numpy as np
 
+from tensorly_stream._core.jit import inlined
 from tensorly_stream._core.lanes import LANES, aligned_zeros, load, splat, store
-from tensorly_stream._core.state import Floats, Matrix, State, compiled, expanded
-from tensorly_stream.continuous.products import add_product, by_blocks
+from tensorly_stream._core.state import Ids, Matrix, State, compiled, expanded
+from tensorly_stream.continuous.products import add_product, by_blocks, load_transposed
 
 # Rows of `RowSolver.rows`.
-RHS, OLD, NEW, ZERO = range(4)
+RHS, OLD, NEW, ZERO, SPARE = range(5)
 # A pivot below this share of its diagonal entry is rounding error.
 _DEPENDENT = 1e-12
+_PANEL = 4
+# Rows of `RowSolver.masks`: ones before a column, at it, and outside the panel that starts at it.
+_BEFORE, _AT, _OUTSIDE = range(3)
+
+
+@inlined
+def _mask(solver: "RowSolver", kind: int, k: int, column: int, lanes: int) -> Any:
+    return load(solver.masks, kind, len(solver.system) - k + column, lanes)
 
 
 @by_blocks
-def _eliminate(args: tuple[Any, ...], column: int, lanes: int) -> float:
-    system, scaled, k = args
-    row = load(system, k, column, lanes)
-    for r in range(k):
-        row -= scaled[r, k] * load(system, r, column, lanes)
-    store(system, k, column, row)
+def _reduce_panel(args: tuple[Any, ...], column: int, lanes: int) -> float:
+    """Eliminate within the four rows from `k` on, with the identity standing in their own four columns."""
+    solver, source, k, (m10, m20, m21, m30, m31, m32) = args
+    inverses = solver.inverse_pivots
+    done = _mask(solver, _BEFORE, k + _PANEL, column, lanes)
+    others = _mask(solver, _OUTSIDE, k, column, lanes)
+    row0 = others * load(source, k, column, lanes) + _mask(solver, _AT, k, column, lanes)
+    row1 = others * load(source, k + 1, column, lanes) + _mask(solver, _AT, k + 1, column, lanes) - m10 * row0
+    row2 = others * load(source, k + 2, column, lanes) + _mask(solver, _AT, k + 2, column, lanes) - m20 * row0
+    row3 = others * load(source, k + 3, column, lanes) + _mask(solver, _AT, k + 3, column, lanes) - m30 * row0
+    row2 -= m21 * row1
+    row3 = row3 - m31 * row1 - m32 * row2
+    for j, row in enumerate((row0, row1, row2, row3)):
+        store(solver.panel, j, column, row)
+        store(solver.panel, _PANEL + j, column, inverses[0, np.uint64(k + j)] * row)
+        store(solver.lower, k + j, column, done * row)
+    return 0.0
+
+
+@by_blocks
+def _reduce_rest(args: tuple[Any, ...], column: int, lanes: int) -> float:
+    """Take multiples of the panel from the rows below it."""
+    solver, source, k = args
+    panel = solver.panel
+    others = _mask(solver, _OUTSIDE, k, column, lanes)
+    row0, row1 = load(panel, 0, column, lanes), load(panel, 1, column, lanes)
+    row2, row3 = load(panel, 2, column, lanes), load(panel, 3, column, lanes)
+    for r in range(np.uint64(k + _PANEL), np.uint64(solver.rank)):
+        row = others * load(source, r, column, lanes) - panel[4, r] * row0 - panel[5, r] * row1
+        store(solver.lower, r, column, row - panel[6, r] * row2 - panel[7, r] * row3)
     return 0.0
 
 
@@ -29,15 +62,21 @@ class RowSolver(State):
 
     system: Matrix
     rows: Matrix
-    scaled: Matrix
-    inverse_pivots: Floats
+    lower: Matrix
+    upper: Matrix
+    inverse_pivots: Matrix
+    panel: Matrix
+    masks: Matrix
+    counting: Ids
     rank: int
 
     def __init__(self, rank: int, width: int) -> None:
-        self.system, self.scaled = aligned_zeros((width, width)), aligned_zeros((width, width))
-        self.rows = aligned_zeros((4, width))
-        self.inverse_pivots = np.zeros(width)
-        self.rank = rank
+        self.system, self.lower, self.upper = (aligned_zeros((width, width)) for _ in range(3))
+        self.rows, self.panel = aligned_zeros((5, width)), aligned_zeros((2 * _PANEL, width))
+        self.inverse_pivots = aligned_zeros((1, width))
+        offsets = np.arange(-width, width)
+        self.masks = np.array([offsets < 0, offsets == 0, (offsets < 0) | (offsets >= _PANEL)], np.float64)
+        self.counting, self.rank = np.arange(width, dtype=np.uint32), rank
 
     @expanded
     def begin(self, factors: np.ndarray, row: int) -> None:
@@ -54,32 +93,50 @@ class RowSolver(State):
         for column in range(0, self.rows.shape[1], LANES):
             store(factors, row, column, load(self.rows, NEW, column, LANES))
 
+    @expanded
+    def invert_pivot(self, k: int, pivot: float) -> float:
+        is_sound = pivot > max(_DEPENDENT * self.system[np.uint64(k), np.uint64(k)], 1e-300)
+        inverse = self.inverse_pivots[0, np.uint64(k)] = 1.0 / pivot if is_sound else 0.0
+        return inverse
+
     @compiled
     def factorize(self) -> None:
-        """Overwrite `system` with its LDL' factors, leaving out components that depend on earlier ones."""
-        system, scaled = self.system, self.scaled
-        for k in range(self.rank):
-            diagonal = system[k, k]
-            _eliminate(system.shape[1], (system, scaled, k))
-            inverse = 1.0 / system[k, k] if system[k, k] > _DEPENDENT * diagonal > 0 else 0.0
-            self.inverse_pivots[k] = inverse
-            for column in range(k - k % LANES, system.shape[1], LANES):
-                store(scaled, k, column, inverse * load(system, k, column, LANES))
+        """Write the inverse of `system` as ``upper @ diag(inverse_pivots) @ lower``.
+
+        This is Gaussian elimination, four rows at a time, with the inverse's rows built in the columns already
+        eliminated. Components that depend on earlier ones are left out.
+        """
+        source, width = self.system, len(self.system)
+        for k in range(0, self.rank, _PANEL):
+            a, b, c, d = np.uint64(k), np.uint64(k + 1), np.uint64(k + 2), np.uint64(k + 3)
+            inverse = self.invert_pivot(k, source[a, a])
+            m10, m20, m30 = inverse * source[a, b], inverse * source[a, c], inverse * source[a, d]
+            inverse = self.invert_pivot(k + 1, source[b, b] - m10 * source[a, b])
+            bc, bd = source[b, c] - m10 * source[a, c], source[b, d] - m10 * source[a, d]
+            m21, m31 = inverse * bc, inverse * bd
+            cd = source[c, d] - m20 * source[a, d] - m21 * bd
+            m32 = self.invert_pivot(k + 2, source[c, c] - m20 * source[a, c] - m21 * bc) * cd
+            self.invert_pivot(k + 3, source[d, d] - m30 * source[a, d] - m31 * bd - m32 * cd)
+            _reduce_panel(width, (self, source, k, (m10, m20, m21, m30, m31, m32)))
+            _reduce_rest(width, (self, source, k))
+            source = self.lower
+        for first in range(0, width, LANES):
+            for column in range(0, first + 1, LANES):
+                tile = load_transposed(self.lower, self.counting, first, column)
+                for k in range(LANES):
+                    store(self.upper, column + k, first, tile[k])
 
     @compiled
     def substitute(self) -> None:
         """Solve exactly, after `factorize`. This is the pseudo-inverse's fit, also of a singular system."""
-        rows, scaled, rank = self.rows, self.scaled, self.rank
-        for k in range(rank):
-            value = rows[RHS, k]
-            for r in range(k):
-                value -= scaled[r, k] * rows[RHS, r]
-            rows[RHS, k] = value
-        for k in range(rank - 1, -1, -1):
-            value = rows[RHS, np.uint64(k)] * self.inverse_pivots[np.uint64(k)]
-            for r in range(rank - 1, k, -1):
-                value -= scaled[np.uint64(k), np.uint64(r)] * rows[NEW, np.uint64(r)]
-            rows[NEW, np.uint64(k)] = value
+        rows = self.rows
+        for column in range(0, rows.shape[1], LANES):
+            store(rows, SPARE, column, splat(0.0, LANES))
+            store(rows, NEW, column, splat(0.0, LANES))
+        add_product(rows, SPARE, 1.0, rows, RHS, self.upper, self.rank)
+        for column in range(0, rows.shape[1], LANES):
+            store(rows, SPARE, column, load(rows, SPARE, column, LANES) * load(self.inverse_pivots, 0, column, LANES))
+        add_product(rows, NEW, 1.0, rows, SPARE, self.lower, self.rank)
 
     @compiled
     def descend(self, lower: float, upper: float) -> None:
@@ -94,5 +151,5 @@ class RowSolver(State):
             # The next coordinate is taken apart, so that it need not wait for the vectors.
             following = np.uint64(min(k + 1, width - 1))
             gradient = rows[RHS, following] - step * system[k, following]
-            for column in range(k - k % LANES, width, LANES):
+            for column in range(k & -LANES, width, LANES):
                 store(rows, RHS, column, load(rows, RHS, column, LANES) - step * load(system, k, column, LANES))

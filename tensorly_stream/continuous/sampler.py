@@ -2,83 +2,74 @@
 
 import numpy as np
 
-from tensorly_stream._core.lanes import LANES, load, store
-from tensorly_stream._core.state import IntMatrix, State, compiled, expanded
-from tensorly_stream.continuous.cells import fingerprint
-from tensorly_stream.continuous.products import Entries, Factors
-from tensorly_stream.continuous.randomness import Random
+from tensorly_stream._core.state import IntMatrix, Keys, State, compiled, expanded
+from tensorly_stream.continuous.cells import fingerprint, stir
+from tensorly_stream.continuous.products import Entries
+from tensorly_stream.continuous.randomness import Random, draw
 from tensorly_stream.continuous.window import Window
 
 
 class Sampler(State):
-    """Draws cells of a slice, empty ones included, and finds the model's error on each before the event.
+    """Draws cells of a slice evenly, empty ones included. `seen` is a hash set of this `round`'s draws."""
 
-    The last ``order + 1`` rows of the factors hold the old versions of the rows that the event touches: one for
-    each mode but time, then one for each side of the change. `seen` is a hash set of this `round`'s draws.
-    """
-
-    samples: Entries
-    before: Entries
+    keys: Keys
     seen: IntMatrix
     round: int
     random: Random
 
-    def __init__(self, n_samples: int, order: int, random: Random) -> None:
-        # The change itself is appended to the samples.
-        self.samples, self.before = Entries(n_samples + 2, order), Entries(n_samples + 2, order)
-        self.seen = np.zeros((16 << n_samples.bit_length(), 2), np.int64)
-        self.random = random
+    def __init__(self, n_samples: int, random: Random) -> None:
+        self.keys, self.random = np.zeros(n_samples, np.uint64), random
+        self.seen = np.zeros((32 << n_samples.bit_length(), 2), np.int64)
 
     @compiled
-    def remember(self, window: Window, factors: Factors) -> None:
-        """Copy the rows that the current event is about to change."""
-        rows, ids, last = factors.rows, window.change.ids, window.change.ids.shape[1] - 1
-        for slot in range(last + 2):
-            row = ids[window.first_change, slot] if slot < last else ids[slot - last, last]
-            for column in range(0, factors.width, LANES):
-                store(rows, len(rows) - last - 2 + slot, column, load(rows, row, column, LANES))
+    def sample(self, window: Window, mode: int, row: int, out: Entries, start: int) -> int:
+        """Write cells of a row's slice, drawn without replacement, to `out` from `start` on. Returns the end.
+
+        Draws that hit the cells of the current event are dropped, as in the paper.
+        """
+        ids, keys, change = out.ids, self.keys, window.change.ids
+        left, entered = fingerprint(change, window.first_change), fingerprint(change, window.last_change - 1)
+        self.round += 1
+        n_missing, stop = len(keys), start
+        while n_missing:
+            self.propose(window, mode, row, ids, stop, n_missing)
+            first = stop
+            for proposal in range(n_missing):
+                key = keys[proposal]
+                if self.is_repeat(key):
+                    continue
+                n_missing -= 1
+                if key != left and key != entered:
+                    if stop != first + proposal:
+                        for n in range(ids.shape[1]):
+                            ids[stop, n] = ids[first + proposal, n]
+                    out.values[np.uint64(stop)] = window.cells.peek(key)
+                    stop += 1
+        return stop
+
+    @expanded
+    def propose(self, window: Window, mode: int, row: int, ids: np.ndarray, first: int, n_cells: int) -> None:
+        """Write cells of a slice, drawn with replacement, to `ids` from `first` on, and their hashes to `keys`."""
+        keys, roster, position = self.keys, window.roster, self.random.position
+        for i in range(n_cells):
+            keys[i] = 0
+        for n in range(ids.shape[1]):
+            size = roster.sizes[n]
+            for i in range(n_cells):
+                pick = np.uint32(row)
+                if n != mode:
+                    position, index = draw(position, size)
+                    pick = roster.ids[n, index]
+                ids[np.uint64(first + i), n], keys[i] = pick, stir(keys[i], pick)
+        self.random.position = position
 
     @expanded
     def is_repeat(self, key: np.uint64) -> bool:
-        seen, mask = self.seen, np.uint64(len(self.seen) - 1)
-        slot = key >> np.uint64(36) & mask
+        seen, size = self.seen, np.uint64(len(self.seen))
+        slot = (key >> np.uint64(32)) * size >> np.uint64(32)
         while seen[slot, 0] == self.round:
             if seen[slot, 1] == np.int64(key):
                 return True
-            slot = slot + np.uint64(1) & mask
+            slot = slot + np.uint64(1) & size - np.uint64(1)
         seen[slot, 0], seen[slot, 1] = self.round, np.int64(key)
         return False
-
-    @compiled
-    def draw(self, window: Window, factors: Factors, mode: int, row: int) -> int:
-        """Fill `samples` from the slice of a row, without replacement, and return how many were kept.
-
-        Draws that hit the changed cells are dropped, as in the paper.
-        """
-        ids, before, change = self.samples.ids, self.before.ids, window.change.ids
-        roster, cells, last = window.roster, window.cells, ids.shape[1] - 1
-        first, final = np.uint64(window.first_change), np.uint64(window.last_change - 1)
-        spare = len(factors.rows) - last - 2
-        left, entered = fingerprint(change, np.int64(first)), fingerprint(change, np.int64(final))
-        self.round += 1
-        n_drawn, n_kept = 0, 0
-        while n_drawn < len(ids) - 2:
-            slot = np.uint64(n_kept)
-            for n in range(last + 1):
-                pick = row if n == mode else np.int64(roster.ids[n, np.uint64(self.random.below(roster.sizes[n]))])
-                old = spare + n if pick == change[first, n] else pick
-                if n == last:
-                    old = spare + n + np.int64(first) if pick == change[first, n] else pick
-                    old = spare + n + np.int64(final) if pick == change[final, n] else old
-                ids[slot, n], before[slot, n] = pick, old
-            key = fingerprint(ids, n_kept)
-            if self.is_repeat(key):
-                continue
-            n_drawn += 1
-            if key != left and key != entered:
-                cell = cells.find(ids, n_kept, key)
-                self.samples.values[slot] = cells.entries.values[np.uint64(cell)] if cell >= 0 else 0.0
-                n_kept += 1
-        for sample in range(n_kept):
-            self.samples.values[sample] -= factors.value(self.before, sample, factors.rows, before[sample, last])
-        return n_kept

@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
+from tensorly_stream._core.jit import inlined
 from tensorly_stream._core.lanes import LANES, aligned_zeros, load, padded, store, total
-from tensorly_stream._core.state import Ids, Matrix, State, compiled, expanded, resized
+from tensorly_stream._core.state import Ids, Ints, Matrix, State, compiled, expanded, resized
 from tensorly_stream.continuous.cells import two_sum
 from tensorly_stream.continuous.grams import Grams
-from tensorly_stream.continuous.products import Factors, add_product
+from tensorly_stream.continuous.products import Entries, Factors, add_product
 from tensorly_stream.continuous.randomness import Random
 from tensorly_stream.continuous.row_solver import NEW, OLD, RHS, ZERO, RowSolver
 from tensorly_stream.continuous.sampler import Sampler
@@ -26,6 +27,15 @@ _SWEEPS_PER_RESTART = 10
 _NEVER = 2**62
 
 
+@inlined
+def _touched(window: Window, step: int) -> tuple[int, int]:
+    """Return the mode and id of the rows that an event touches, in the order of Algorithm 3."""
+    ids, n_sides = window.change.ids, window.last_change - window.first_change
+    if step < n_sides:
+        return ids.shape[1] - 1, np.int64(ids[window.first_change + step, -1])
+    return step - n_sides, np.int64(ids[window.first_change, step - n_sides])
+
+
 class SliceNStitch(State):
     """Updates the rows that each event touches, or for ``sns_mat`` makes an ALS sweep.
 
@@ -39,8 +49,10 @@ class SliceNStitch(State):
     solver: RowSolver
     slices: Slices
     sampler: Sampler
+    corrections: Entries
+    bounds: Ints
     random: Random
-    crossed: Matrix
+    scales: Matrix
     counting: Ids
 
     sweeps_always: int
@@ -67,17 +79,19 @@ class SliceNStitch(State):
         self.clip, self.non_negative = clip, non_negative
         self.factors, self.grams = Factors(order, width), Grams(order, rank, width, 2 * order)
         self.solver, self.slices = RowSolver(rank, width), Slices(order)
-        self.sampler = Sampler(n_samples if self.samples else 0, order, random)
-        self.crossed = aligned_zeros((width, width))
-        self.counting = np.arange(len(self.sampler.samples.values), dtype=np.uint32)
+        self.sampler = Sampler(n_samples * self.samples, random)
+        self.corrections = Entries((order + 1) * (n_samples * self.samples + 2), order)
+        self.bounds = np.zeros(order + 2, np.int64)
+        self.scales = aligned_zeros((2, width))
+        self.counting = np.arange(len(self.corrections.values), dtype=np.uint32)
         self.warm_until = self.next_lap = -_NEVER
         self.make_room(window)
 
     def make_room(self, window: Window) -> None:
         """Follow the window's capacity."""
-        n_ids, n_spare = len(window.roster.listed), self.grams.order + 1
-        if len(self.factors.rows) != n_ids + n_spare:
-            self.factors.rows = resized(self.factors.rows, n_ids + n_spare, -n_spare)
+        n_ids = len(window.roster.listed)
+        if len(self.factors.rows) != n_ids:
+            self.factors.rows = resized(self.factors.rows, n_ids)
         self.slices.make_room(window.cells, n_ids)
 
     def adopt(self, window: Window, weights: np.ndarray, factors: list[np.ndarray]) -> None:
@@ -149,23 +163,29 @@ class SliceNStitch(State):
     @compiled
     def update_rows(self, window: Window, clips: bool) -> float:
         """Algorithm 3: update the time rows that the event touches, then its row of each other mode."""
-        solver, grams, rows, change = self.solver, self.grams, self.factors.rows, window.change
+        solver, grams, rows = self.solver, self.grams, self.factors.rows
         last, n_sides = grams.order - 1, window.last_change - window.first_change
         scale = (max(self.energy, 0.0) if clips else self.peak_energy) ** (0.5 / grams.order)
         clip = self.clip if self.clip else _DEFAULT_CLIP * scale
-        if self.samples:
-            self.sampler.remember(window, self.factors)
-        work = 0.0
+        work = self.collect_corrections(window)
         for step in range(n_sides + last):
-            mode = last if step < n_sides else step - n_sides
-            row = np.int64(change.ids[window.first_change + (step if step < n_sides else 0), mode])
+            mode, row = _touched(window, step)
             solver.begin(rows, row)
-            work += self.build_rhs(window, mode, row) + 0.3 * solver.system.size
-            if step == 0 or mode != last:
+            start, stop = self.bounds[step], self.bounds[step + 1]
+            # No other mode has changed yet when the time rows are updated, so they share one system.
+            if step == 0 or (mode != last and start < stop):
+                grams.product(mode, 0 if mode == last else mode + 1, solver.system)
+            if start < stop:
+                add_product(solver.rows, RHS, 1.0, solver.rows, OLD, solver.system, solver.rank)
+                self.factors.gather(self.corrections, self.counting, start, stop, mode, solver.rows, RHS)
+            else:
+                work += self.gather_slice(window, mode, row)
+            if mode != last:
                 grams.product(mode, 0, solver.system)
-                if not clips:
-                    solver.factorize()
-                    work += 0.03 * solver.system.size * solver.rank
+            work += 0.3 * solver.system.size
+            if not clips and (step == 0 or mode != last):
+                solver.factorize()
+                work += 0.03 * solver.system.size * solver.rank
             if clips:
                 solver.descend(0.0 if self.non_negative else -clip, clip)
             else:
@@ -173,31 +193,36 @@ class SliceNStitch(State):
                 if not self.size_of_solution() <= (_WILD_ENTRY * scale) ** 2:
                     return -1.0
             if self.samples and mode != last - 1:
-                crossed = grams.order + mode
-                grams.exchange(crossed, crossed if 0 < step < n_sides else mode, solver.rows, OLD, NEW, OLD)
+                target = grams.order + mode
+                grams.exchange(target, target if 0 < step < n_sides else mode, solver.rows, OLD, NEW, OLD)
             grams.exchange(mode, mode, solver.rows, NEW, NEW, OLD)
             solver.finish(rows, row)
         return work if clips or self.model_energy() <= _WILD_ENERGY * self.peak_energy else -1.0
 
     @compiled
-    def build_rhs(self, window: Window, mode: int, row: int) -> float:
-        """Set a row's right-hand side: from its whole slice (Eq. 12, 21), or from the model, the change and any
-        samples (Eq. 9, 16, 22, 23). Returns the work done."""
-        solver, samples, change = self.solver, self.sampler.samples, window.change
-        n_samples, is_time = len(samples.values) - 2, mode == self.grams.order - 1
-        if self.slices.segments[row, SIZE] <= n_samples if self.samples else not is_time:
-            return self.gather_slice(window, mode, row)
-        self.grams.product(mode, 0 if is_time else mode + 1, self.crossed)
-        add_product(solver.rows, RHS, 1.0, solver.rows, OLD, self.crossed, solver.rank)
-        n_kept = self.sampler.draw(window, self.factors, mode, row) if self.samples else 0
-        for side in range(window.first_change, window.last_change):
-            if change.ids[side, mode] == row:
-                for n in range(change.ids.shape[1]):
-                    samples.ids[n_kept, n] = change.ids[side, n]
-                samples.values[n_kept] = change.values[side]
-                n_kept += 1
-        self.factors.gather(samples, self.counting, 0, n_kept, mode, solver.rows, RHS)
-        return n_kept * (10.0 + 0.2 * self.factors.width)
+    def collect_corrections(self, window: Window) -> float:
+        """Choose each touched row's right-hand side, before any of them moves. Returns the work done.
+
+        A row is solved against its whole slice (Eq. 12, 21) if its range of `corrections`, given by `bounds`, is
+        empty. Otherwise it is solved against the model plus that range, which holds the change and the model's
+        errors at any samples (Eq. 9, 16, 22, 23).
+        """
+        out, change, stop = self.corrections, window.change, 0
+        last = self.grams.order - 1
+        for step in range(window.last_change - window.first_change + last):
+            mode, row = _touched(window, step)
+            if self.slices.segments[row, SIZE] > len(self.sampler.keys) if self.samples else mode == last:
+                if self.samples:
+                    start, stop = stop, self.sampler.sample(window, mode, row, out, stop)
+                    self.factors.subtract_model(out, start, stop)
+                for side in range(window.first_change, window.last_change):
+                    if change.ids[side, mode] == row:
+                        for n in range(last + 1):
+                            out.ids[stop, n] = change.ids[side, n]
+                        out.values[stop] = change.values[side]
+                        stop += 1
+            self.bounds[step + 1] = stop
+        return stop * (10.0 + 0.2 * self.factors.width)
 
     @compiled
     def gather_slice(self, window: Window, mode: int, row: int) -> float:
@@ -216,12 +241,12 @@ class SliceNStitch(State):
 
     @compiled
     def model_energy(self) -> float:
-        self.grams.product(-1, 0, self.crossed)
+        self.grams.product(-1, 0, self.solver.system)
         energy = 0.0
         for column in range(0, self.factors.width, LANES):
-            part = load(self.crossed, 0, column, LANES)
+            part = load(self.solver.system, 0, column, LANES)
             for k in range(1, self.solver.rank):
-                part += load(self.crossed, k, column, LANES)
+                part += load(self.solver.system, k, column, LANES)
             energy += total(part)
         return energy
 
@@ -260,7 +285,7 @@ class SliceNStitch(State):
     @compiled
     def balance(self, window: Window) -> None:
         """Give each component the same norm in every mode."""
-        grams, roster, rows, scales = self.grams, window.roster, self.factors.rows, self.crossed
+        grams, roster, rows, scales = self.grams, window.roster, self.factors.rows, self.scales
         for k in range(grams.rank):
             energy = 1.0
             for mode in range(grams.order):
@@ -287,14 +312,14 @@ class SliceNStitch(State):
         for mode in range(grams.order):
             for k in range(grams.rank):
                 square = grams.square(mode, k)
-                self.crossed[0, k] = scale / math.sqrt(square) if square > 1e-12 * scale * scale else 0.0
+                self.scales[0, k] = scale / math.sqrt(square) if square > 1e-12 * scale * scale else 0.0
             grams.clear(mode)
             noise = scale / math.sqrt(roster.n_live[mode])
             for position in range(roster.n_live[mode]):
                 row = np.int64(roster.live[mode, position])
                 solver.begin(rows, row)
                 for k in range(grams.rank):
-                    solver.rows[NEW, k] = solver.rows[OLD, k] * self.crossed[0, k] + noise * self.random.uniform()
+                    solver.rows[NEW, k] = solver.rows[OLD, k] * self.scales[0, k] + noise * self.random.uniform()
                 solver.finish(rows, row)
                 grams.exchange(mode, mode, solver.rows, NEW, NEW, ZERO)
                 work += 0.3 * solver.system.size
