@@ -32,6 +32,11 @@ class _Excerpt(Table):
         return f"row {self.first + position}"
 
 
+def by_position(frame: Any) -> Any:
+    """Rename the columns "column0", "column1", ...: Spark parses dots in a name, and ignores its case."""
+    return frame.toDF(*(f"column{at}" for at in range(len(frame.columns))))
+
+
 def check_frame(frame: Any, schema: Schema) -> Checked:
     """Find the first row that cannot be read, and let the local readers say what is wrong with it."""
     if frame.isStreaming:
@@ -44,9 +49,7 @@ def check_frame(frame: Any, schema: Schema) -> Checked:
     header = Table(pd.DataFrame(columns=frame.columns))
     for name in names:
         header.column(name)
-    # By position, since Spark would parse dots and backticks in a name and ignore its case.
-    renamed = frame.toDF(*(f"column{at}" for at in range(len(frame.columns))))
-    frame = renamed.select([f"column{frame.columns.index(name)}" for name in names]).toDF(*aliases)
+    frame = by_position(frame).select([f"column{frame.columns.index(name)}" for name in names]).toDF(*aliases)
     read_table(_Excerpt(frame.limit(100), names, 0), schema)
 
     bad = F.lit(False)

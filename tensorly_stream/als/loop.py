@@ -133,7 +133,7 @@ class ALS:
                 part = rows[:, components]
                 signs[mode, components] = np.copysign(1.0, np.einsum("ir,ir->r", part, np.abs(part)))
         signs[free] = signs.prod(axis=0)
-        for mode in np.flatnonzero((signs < 0).any(axis=1)):
+        for mode in np.flatnonzero((signs < 0).any(axis=1)).tolist():
             self.factors[mode] *= signs[mode]
             self.grams[mode] = self.grams[mode] * signs[mode] * signs[mode][:, None]
             if self.past is not None:

@@ -68,7 +68,8 @@ class SparkTensor:
         self._shared_rows = self._context.broadcast(self._rows)
         cleanup.callback(self._shared_rows.destroy, blocking=True)
         self._sent: dict[int, tuple[np.ndarray, Any]] = {}
-        cleanup.callback(lambda: [self._withdraw(mode) for mode in list(self._sent)])
+        for mode in range(order):
+            cleanup.callback(self._withdraw, mode)
 
     def _add_mode(self, labels: Labels, parts: list[tuple[list[Any], np.ndarray]]) -> None:
         """Find where each partition's rows lie among `used`, given its labels and those that it uses."""

@@ -296,7 +296,7 @@ class IncrementalParafac(Estimator):
         )
         return state.view.weights[:rank] * norms, factors
 
-    def _axes(self) -> list[tuple[Hashable, Sequence[Any]]]:
+    def _axes(self) -> list[tuple[Hashable, Any]]:
         shape = self._fitted().shape
         if self._schema is None:
             return [(f"mode {mode}", range(size)) for mode, size in enumerate(shape)]

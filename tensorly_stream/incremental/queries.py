@@ -44,7 +44,7 @@ def predict_on_spark(state: State, schema: Schema, frame: Any) -> Any:
     """Return a Spark DataFrame with a further column. It carries a copy of the model as it is now."""
     from pyspark.sql.types import StructType
 
-    from tensorly_stream._inputs.spark import check_frame
+    from tensorly_stream._inputs.spark import by_position, check_frame
 
     if "prediction" in frame.columns:
         raise ValueError("X already has a column named 'prediction'; drop or rename it.")
@@ -52,8 +52,10 @@ def predict_on_spark(state: State, schema: Schema, frame: Any) -> Any:
         check_frame(frame, schema._replace(value=None))
     factors = [state.rows(mode, np.arange(size + 1)) for mode, size in enumerate(state.shape)]
     values = partial(_values, state.view.weights, factors)
-    task = partial(_with_predictions, values, Schema(schema.labels, None))
-    return frame.mapInArrow(task, StructType(list(frame.schema)).add("prediction", "double"))
+    task = partial(_with_predictions, values, Schema(schema.labels, None), frame.columns)
+    plain = by_position(frame)
+    result = plain.mapInArrow(task, StructType(list(plain.schema)).add("prediction", "double"))
+    return result.toDF(*frame.columns, "prediction")
 
 
 def project(state: State, tensor: Tensor, mode: int, n_slices: int) -> np.ndarray:
@@ -86,7 +88,7 @@ def _values(weights: np.ndarray, factors: Sequence[np.ndarray], cells: Sequence[
 
 
 def _with_predictions(
-    values: Callable[..., np.ndarray], schema: Schema, batches: Iterator[Any]
+    values: Callable[..., np.ndarray], schema: Schema, names: list[str], batches: Iterator[Any]
 ) -> Iterator[Any]:
     for batch in batches:
-        yield batch.append_column("prediction", values(read_cells(batch, schema, ())))
+        yield batch.append_column("prediction", values(read_cells(batch.rename_columns(names), schema, ())))

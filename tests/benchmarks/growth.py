@@ -26,9 +26,7 @@ def main() -> None:
     parser.add_argument("--non-negative", action="store_true")
     parser.add_argument("--update-tol", type=float, default=IncrementalParafac(1).update_tol)
     args = parser.parse_args()
-    print(
-        "stream: relative error, mean over seeds (largest gap to the full ALS of the same seed; ms per update)"
-    )
+    print("stream: mean relative error (largest gap to the full ALS of a seed; ms per update)")
     for name in args.streams:
         stream = load_stream(name, args.data)
         slices = (stream.events["time"] - stream.start) // pd.Timedelta(PERIODS[name])
@@ -56,10 +54,8 @@ def main() -> None:
                         model.partial_fit(batch)
                     times[solver] = (time.perf_counter() - start) / len(batches) * 1000
                 found.append(metrics.relative_error(model.to_frames(), table, value=stream.value))
-        report = [
-            f"{solver} {np.mean(errors[solver]):.4f} ({max(np.subtract(errors[solver], errors['full'])):+.4f}; {ms:.1f})"
-            for solver, ms in times.items()
-        ]
+        gaps = {solver: max(np.subtract(errors[solver], errors["full"])) for solver in times}
+        report = [f"{s} {np.mean(errors[s]):.4f} ({gaps[s]:+.4f}; {times[s]:.1f})" for s in times]
         print(f"{name} {model.shape_}: full {np.mean(errors['full']):.4f}", *report, sep=", ")
 
 

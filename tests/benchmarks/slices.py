@@ -49,28 +49,24 @@ def main() -> None:
     slices = slices_of(X)
     for rank in args.ranks:
         if args.long:
-            times = feed(IncrementalParafac(rank, random_state=0), (slices * 7)[:1006])
-            print(
-                f"rank {rank}: updates 5-15 {np.mean(times[5:16]):.1f} ms, 995-1,005 {np.mean(times[995:]):.1f} ms"
-            )
+            times = feed(IncrementalParafac(rank, random_state=0), (slices * 7)[:1011])
+            early, late = np.median(times[1:21]), np.median(times[-20:])
+            print(f"rank {rank}: {early:.1f} ms around the 10th update, {late:.1f} ms around the 1,000th")
             continue
         sparse_parafac(X, rank, n_iter_max=1)
         start = time.perf_counter()
-        cp, errors = sparse_parafac(X, rank, random_state=0, return_errors=True)
+        _, errors = sparse_parafac(X, rank, random_state=0, return_errors=True)
         full = (time.perf_counter() - start) * 1000
-        print(
-            f"rank {rank}, full: {full:.0f} ms for {len(errors)} sweeps, fitness {metrics.fitness(cp, X):.5f}"
-        )
+        print(f"rank {rank}, full: {full:.0f} ms for {len(errors)} sweeps, fitness {1 - errors[-1]:.5f}")
         for solver in "summary", "inparten2":
             model = IncrementalParafac(rank, solver=solver, random_state=0)
             ms = np.mean(feed(model, slices)[-100:])
-            print(
-                f"  {solver}: {ms:.1f} ms ({full / ms:.0f}x), fitness {metrics.fitness(model.decomposition_, X):.5f}"
-            )
+            fitness = metrics.fitness(model.decomposition_, X)
+            print(f"  {solver}: {ms:.1f} ms ({full / ms:.0f}x), fitness {fitness:.5f}")
         if args.peer:
             command = [args.peer, "-b", path, "-r", rank, "-a", 2, "-l", "spcpstream_alto", "-x", 0]
             text = run(command, numba.config.NUMBA_NUM_THREADS)
-            # Its first figure is the time to cut the slice out of the whole tensor, which ours leaves out too.
+            # Its first figure includes cutting the slice out of the tensor, which ours leaves out too.
             rows = re.findall(r"pre, iter, post\)\n\d+\t\S+\t(\S+)\t(\S+)", text)
             ms = np.array(rows[-100:], float).sum(axis=1).mean() * 1000
             fitness = 1 - float(re.findall(r"final fit error: (\S+)", text)[0]) ** 0.5
