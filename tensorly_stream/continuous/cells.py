@@ -3,13 +3,13 @@
 import numpy as np
 
 from tensorly_stream._core.jit import entry, inlined
-from tensorly_stream._core.state import Floats, IdMatrix, Ids, Keys, State, capacity_for, compiled, expanded, resized
+from tensorly_stream._core.state import Floats, IdMatrix, Ids, Keys, Matrix, State, capacity_for, compiled, expanded, resized
 from tensorly_stream.continuous.products import Entries
 
 # Its powers spread whole-number lattices evenly, which suits both hashing and random numbers.
 MULTIPLIER = np.uint64(0xD1342543DE82EF95)
 # Columns of `Cells.links`.
-_NEXT, _COUNT = 0, 1
+_NEXT, COUNT = 0, 1
 
 
 @inlined
@@ -41,11 +41,13 @@ class Cells(State):
     """A packed list of cells with a chained hash table over it.
 
     A cell exists while at least one row contributes to it. Deleting one moves the last into its place, so the
-    order depends only on the events, never on the capacity. Chains hold ``cell + 1``, and end with 0.
+    order depends only on the events, never on the capacity. `paces` belongs to the scorer.
+    Chains hold ``cell + 1``, and end with 0.
     """
 
     entries: Entries
     residues: Floats
+    paces: Matrix
     keys: Keys
     links: IdMatrix
     heads: Ids
@@ -54,7 +56,7 @@ class Cells(State):
     def __init__(self, order: int) -> None:
         self.entries = Entries(0, order)
         self.residues, self.keys = np.zeros(0), np.zeros(0, np.uint64)
-        self.links = np.zeros((0, 2), np.uint32)
+        self.links, self.paces = np.zeros((0, 2), np.uint32), np.zeros((0, 2))
         self.make_room(0)
 
     def make_room(self, n_cells: int) -> None:
@@ -65,6 +67,7 @@ class Cells(State):
             self.entries.values = resized(self.entries.values, capacity, self.size)
             self.residues = resized(self.residues, capacity, self.size)
             self.links = resized(self.links, capacity, self.size)
+            self.paces = resized(self.paces, capacity, self.size)
             self.keys, self.heads = np.zeros(capacity, np.uint64), np.zeros(4 * capacity, np.uint32)
             if self.size:
                 _rehash(self, self.entries.ids[:0])
@@ -74,7 +77,7 @@ class Cells(State):
 
         Returns whether every contributor has a cell and every cell a contributor.
         """
-        return _rehash(self, rows) and bool(self.links[: self.size, _COUNT].all())
+        return _rehash(self, rows) and bool(self.links[: self.size, COUNT].all())
 
     @expanded
     def bucket(self, key: np.uint64) -> np.uint64:
@@ -97,15 +100,25 @@ class Cells(State):
         return -1
 
     @expanded
-    def peek(self, key: np.uint64) -> float:
-        """Return the value of a cell with this fingerprint, or 0. That is exact enough for a random sample."""
+    def peek(self, key: np.uint64) -> int:
+        """Return the position of a cell with this fingerprint, or -1. That is exact enough for a statistic."""
         link = self.heads[self.bucket(key)]
-        while link:
-            cell = np.uint64(link) - np.uint64(1)
-            if self.keys[cell] == key:
-                return self.entries.values[cell]
-            link = self.links[cell, _NEXT]
-        return 0.0
+        while link and self.keys[link - 1] != key:
+            link = self.links[link - 1, _NEXT]
+        return link - 1
+
+    @expanded
+    def look_up(self, keys: np.ndarray, n_keys: int, values: np.ndarray, start: int) -> None:
+        """Write the values of cells, most of them empty, to `values` from `start` on. Overwrites `keys`."""
+        # Sifting takes no branches, so its trips to memory overlap.
+        n_likely = 0
+        for i in range(n_keys):
+            key, likely = keys[i], np.uint64(n_likely)
+            values[np.uint64(start + i)], keys[likely], keys[likely + np.uint64(n_keys)] = 0.0, key, start + i
+            n_likely += self.heads[self.bucket(key)] != 0
+        for i in range(n_likely):
+            cell = self.peek(keys[i])
+            values[keys[np.uint64(n_keys + i)]] = self.entries.values[max(cell, 0)] * (cell >= 0)
 
     @expanded
     def link(self, cell: int, key: np.uint64) -> None:
@@ -132,8 +145,8 @@ class Cells(State):
         self.size += 1
         for mode in range(ids.shape[1]):
             self.entries.ids[cell, mode] = ids[np.uint64(row), mode]
-        self.entries.values[cell] = self.residues[cell] = 0.0
-        self.links[cell, _COUNT] = 0
+        self.entries.values[cell] = self.residues[cell] = self.paces[cell, 0] = self.paces[cell, 1] = 0.0
+        self.links[cell, COUNT] = 0
         self.link(cell, key)
         return np.int64(cell)
 
@@ -142,8 +155,8 @@ class Cells(State):
         """Add `value` and `n_rows` contributors to a cell, and return how many it has."""
         cell, values = np.uint64(position), self.entries.values
         values[cell], self.residues[cell] = two_sum(values[cell], self.residues[cell], value)
-        count = self.links[cell, _COUNT] + n_rows
-        self.links[cell, _COUNT] = count
+        count = self.links[cell, COUNT] + n_rows
+        self.links[cell, COUNT] = count
         return count
 
     @compiled
@@ -156,10 +169,11 @@ class Cells(State):
         if cell != last:
             self.relink(self.size, self.keys[last], position + 1)
             self.keys[cell] = self.keys[last]
+            self.paces[cell, 0], self.paces[cell, 1] = self.paces[last, 0], self.paces[last, 1]
             for mode in range(ids.shape[1]):
                 ids[cell, mode] = ids[last, mode]
             self.entries.values[cell], self.residues[cell] = self.entries.values[last], self.residues[last]
-            links[cell, _NEXT], links[cell, _COUNT] = links[last, _NEXT], links[last, _COUNT]
+            links[cell, _NEXT], links[cell, COUNT] = links[last, _NEXT], links[last, COUNT]
 
 
 @entry
@@ -170,5 +184,5 @@ def _rehash(cells: Cells, rows: np.ndarray) -> bool:
         cell = cells.find(rows, row, fingerprint(rows, row))
         if cell < 0:
             return False
-        cells.links[cell, _COUNT] += 1
+        cells.links[cell, COUNT] += 1
     return True

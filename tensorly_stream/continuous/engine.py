@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 from numba import typeof
 
+from tensorly_stream._core.lanes import LANES, padded
+from tensorly_stream._inputs.times import Timeline
 from tensorly_stream.als.algebra import normalize
 from tensorly_stream.continuous.intake import Batch, Time, ages
 from tensorly_stream.continuous.randomness import Random
 from tensorly_stream.continuous.refresh import Refresh
 from tensorly_stream.continuous.schedule import Records
+from tensorly_stream.continuous.scorer import Scorer
 from tensorly_stream.continuous.settings import Layout, Method
 from tensorly_stream.continuous.slicenstitch import SliceNStitch
 from tensorly_stream.continuous.window import DIVERGED, DONE, FULL, Window, run
@@ -29,9 +32,10 @@ class Engine:
 
     solver: Refresh | SliceNStitch
 
-    def __init__(self, layout: Layout, method: Method, rng: np.random.Generator) -> None:
+    def __init__(self, layout: Layout, method: Method, timeline: Timeline, rng: np.random.Generator) -> None:
         self.layout, self.method = layout, method
-        self.window = Window(len(layout.modes), layout.n_periods)
+        scorer = Scorer(float(timeline.period), timeline.numeric, padded(layout.rank) + LANES)
+        self.window = Window(len(layout.modes), layout.n_periods, scorer)
         if layout.shape is not None:
             self.window.roster.allot(layout.shape)
             self.window.roster.sizes[:-1] = layout.shape
@@ -110,6 +114,10 @@ class Engine:
         self.window.learning = 0
         self.feed(batch.times[order], batch.indices[order], batch.values[order])
         self.window.learning = 1
+        # Their order and the fixed clock have made the paces meaningless.
+        self.window.cells.paces[:] = 0.0
+        first = batch.first_time
+        self.window.scorer.start_lap, self.window.scorer.start_phase = min(first, (clock[0] - 1, clock[1]))
 
     def feed(
         self,

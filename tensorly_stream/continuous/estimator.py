@@ -149,7 +149,7 @@ class ContinuousCP(Estimator):
                 intake.accept(batch.new_labels, batch.kind)
                 init = self._init(intake, method)
                 rng = check_random_state(self.random_state)
-                engine = Engine(intake.layout, method, rng)
+                engine = Engine(intake.layout, method, intake.timeline, rng)
                 engine.allot(intake.sizes())
                 engine.fill(batch)
                 self._decompose(engine, method, init, rng)
@@ -360,7 +360,7 @@ class ContinuousCP(Estimator):
         if not isinstance(self.init, str) and intake.layout.shape is None:
             raise ValueError("A CPTensor as init needs rows that are known at the start: give shape, or call fit.")
         init = self._init(intake, method)
-        engine = Engine(intake.layout, method, check_random_state(self.random_state))
+        engine = Engine(intake.layout, method, intake.timeline, check_random_state(self.random_state))
         engine.clock, intake.timeline.kind = clock, kind
         if not isinstance(init, str):
             engine.adopt(method, *normalize(init))
@@ -394,7 +394,7 @@ class ContinuousCP(Estimator):
                 self._method()
                 batch = intake.read(table, None, 0, keep_all=True)
                 if len(batch.times):
-                    engine = self._start(intake, tuple(batch.times[0].tolist()), batch.kind)
+                    engine = self._start(intake, batch.first_time, batch.kind)
             else:
                 self._intake.follow(self.max_gap)
                 batch = self._intake.read(table, engine.clock, engine.n_rows, keep_all=True)

@@ -26,6 +26,8 @@ class Batch(NamedTuple):
     #: Their positions in the table; None if that is all of its rows, in order.
     positions: np.ndarray | None
     n_dropped: int
+    #: The earliest time in the table, which may be that of a dropped row.
+    first_time: Time
     new_labels: list[list[Any]]
     kind: str | None
 
@@ -69,8 +71,9 @@ class Intake:
         positions = _time_order(times)
         if positions is not None:
             times = times[positions]
-        n_dropped = 0
+        n_dropped, first_time = 0, (0, 0)
         if len(times):
+            first_time = int(times[0, 0]), int(times[0, 1])
             self._check_gaps(table, times, positions, clock, n_in_window)
             edge = clock if keep_all else (int(times[-1, 0]), int(times[-1, 1]))
             if edge is not None and edge[0] - times[0, 0] >= layout.n_periods:
@@ -87,7 +90,8 @@ class Intake:
             else:
                 indices[:, mode] = _select(read_indices(table, name, layout.shape[mode]), positions)
         self.check_growth(new_labels)
-        return Batch(times, indices, _select(values, positions), positions, n_dropped, new_labels, kind)
+        values = _select(values, positions)
+        return Batch(times, indices, values, positions, n_dropped, first_time, new_labels, kind)
 
     def read_one(self, labels: Any) -> tuple[list[int], list[list[Any]]]:
         """Return the indices of one event's labels, and the new labels of each mode, if there may be any."""

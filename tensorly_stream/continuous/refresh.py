@@ -34,7 +34,7 @@ class Refresh(State):
 
     draft: Draft
     scouts: Scouts
-    published: Factors
+    factors: Factors
     system: Matrix
     activity: Matrix
     steps: Matrix
@@ -55,7 +55,7 @@ class Refresh(State):
         order, width = len(window.roster.sizes), padded(rank + _LEAST_SCOUTS)
         self.rank, self.effort, self.random = rank, effort, random
         self.draft, self.scouts = Draft(order, rank, width, non_negative), Scouts(order, rank, width, random)
-        self.published = Factors(order, width, 3)
+        self.factors = Factors(order, width, 3)
         self.system, self.activity = aligned_zeros((width, width)), aligned_zeros((window.n_periods, width))
         self.steps, self.moved = aligned_zeros((order, width)), aligned_zeros((order + 1, width))
         self.stamps, self.n_sweeps = np.zeros(0, np.int64), 1
@@ -66,12 +66,12 @@ class Refresh(State):
         self.draft.make_room()
         n_ids = len(window.roster.listed)
         if len(self.stamps) != n_ids:
-            self.draft.factors.rows = self.published.rows = resized(self.published.rows, n_ids)
+            self.draft.factors.rows = self.factors.rows = resized(self.factors.rows, n_ids)
             self.stamps = resized(self.stamps, n_ids)
 
     def versions(self) -> np.ndarray:
         """Return a view of the factor rows, by id, version and lane."""
-        return self.published.rows.reshape(-1, 3, self.published.width)
+        return self.factors.rows.reshape(-1, 3, self.factors.width)
 
     def adopt(self, window: Window, weights: np.ndarray, factors: list[np.ndarray]) -> None:
         """Go on from a decomposition with unit columns. Only a new solver may adopt one."""
@@ -88,7 +88,7 @@ class Refresh(State):
 
     def rows(self, ids: np.ndarray) -> np.ndarray:
         """Return the factor rows with these ids, none of them a period's."""
-        version = np.where(self.stamps[ids] == self.n_sweeps, 2, self.draft.front // self.published.width)
+        version = np.where(self.stamps[ids] == self.n_sweeps, 2, self.draft.front // self.factors.width)
         return self.versions()[ids, version].take(self.scouts.lanes, axis=1)
 
     def periods(self, window: Window) -> np.ndarray:
@@ -127,8 +127,8 @@ class Refresh(State):
     def react(self, window: Window) -> float:
         """Learn from the current event, and return the work done."""
         draft, change, n_rows = self.draft, window.change, window.schedule.n_rows()
-        width, time = self.published.width, draft.grams.order - 1
-        self.published.scatter(change, window.first_change, window.last_change, time, 2 * width)
+        width, time = self.factors.width, draft.grams.order - 1
+        self.factors.scatter(change, window.first_change, window.last_change, time, 2 * width)
         self.is_untouched = 0
         impact, self.impact = self.impact, 0.0
         if n_rows == 0:
@@ -146,7 +146,7 @@ class Refresh(State):
     @compiled
     def fall_silent(self, window: Window) -> None:
         """Remove what rounding has left in the sums of a window that is now empty."""
-        rows, width = self.published.rows, self.published.width
+        rows, width = self.factors.rows, self.factors.width
         for period in range(window.n_periods):
             for column in range(0, width, LANES):
                 store(rows, period, 2 * width + column, splat(0.0, LANES))
@@ -155,10 +155,10 @@ class Refresh(State):
     @compiled
     def nudge(self, window: Window) -> None:
         """Move the rows of an arrival, time first, each by a safe gradient step on what is left of its value."""
-        rows, moved, ids = self.published.rows, self.moved, window.change.ids
-        width, order, front = self.published.width, ids.shape[1], self.draft.front
+        rows, moved, ids = self.factors.rows, self.moved, window.change.ids
+        width, order, front = self.factors.width, ids.shape[1], self.draft.front
         lower, period = self.draft.solver.lower, ids[ENTERED, order - 1]
-        error = self.error - self.published.value(window.change, ENTERED, self.activity, period)
+        error = self.error - self.factors.value(window.change, ENTERED, self.activity, period)
         self.scouts.notice(window, abs(max(error, lower)))
         for mode in range(order):
             row = ids[ENTERED, mode]
@@ -188,7 +188,7 @@ class Refresh(State):
     @compiled
     def spend(self, window: Window) -> float:
         """Work on the draft until the credit is used up, and return the work done."""
-        draft, rows, width = self.draft, self.published.rows, self.published.width
+        draft, rows, width = self.draft, self.factors.rows, self.factors.width
         time, granted = draft.grams.order - 1, self.credit
         self.cost = draft.cost(window)
         # Sweeps that are cheap for the number of rows come more often, and dear ones less.
@@ -221,32 +221,32 @@ class Refresh(State):
     @compiled
     def begin(self, window: Window) -> None:
         """Start a sweep from the time factor of now, not that of the last sweep, and with fresh scouts."""
-        draft, width = self.draft, self.published.width
+        draft, width = self.draft, self.factors.width
         _copy(self.system, 0, draft.system, 0, width, width)
         for k in range(width):
             draft.system[k, k] *= self.scouts.kept[0, k]
         draft.solve_periods(window.n_periods, 2 * width, draft.front, draft.front, 1, -1)
         self.note_activity(window)
-        self.scouts.seed(window, draft, self.published, self.activity)
+        self.scouts.seed(window, draft, self.factors, self.activity)
         draft.energy = 0.0
 
     @compiled
     def publish(self, window: Window) -> None:
         """Serve the finished draft."""
-        draft, grams, width = self.draft, self.draft.grams, self.published.width
+        draft, grams, width = self.draft, self.draft.grams, self.factors.width
         draft.flip()
         self.n_sweeps += 1
         self.energy = draft.energy
         self.note_activity(window)
         for mode in range(grams.order):
-            self.published.starts[mode] = draft.front
+            self.factors.starts[mode] = draft.front
             # The time mode comes last, and its matrix stays.
             grams.product(mode, 0, self.system)
             self.set_steps(mode)
         explained = 0.0
         for period in range(window.n_periods):
             for column in range(0, width, LANES):
-                sums = load(self.published.rows, period, 2 * width + column, LANES)
+                sums = load(self.factors.rows, period, 2 * width + column, LANES)
                 explained += total(load(self.activity, period, column, LANES) * sums)
         draft.ridge = _RIDGE * min(max(1.0 - explained / self.energy, 0.0), 1.0) if self.energy > 0 else 0.0
 
@@ -269,8 +269,8 @@ class Refresh(State):
     def note_activity(self, window: Window) -> None:
         """Copy the published time rows, less the scouts, to `activity`."""
         for period in range(window.n_periods):
-            for column in range(0, self.published.width, LANES):
-                row = load(self.published.rows, period, self.draft.front + column, LANES)
+            for column in range(0, self.factors.width, LANES):
+                row = load(self.factors.rows, period, self.draft.front + column, LANES)
                 store(self.activity, period, column, load(self.draft.serving, 0, column, LANES) * row)
 
 
@@ -294,7 +294,7 @@ def _adopt(solver: Refresh, window: Window) -> None:
 @entry
 def _settle_periods(solver: Refresh, activity: np.ndarray) -> None:
     """Improve time rows against their exact sums, then give each its best scale, so none does worse than zero."""
-    system, rows, width = solver.system, solver.published.rows, len(solver.system)
+    system, rows, width = solver.system, solver.factors.rows, len(solver.system)
     for period in range(len(activity)):
         fit, size = 0.0, 0.0
         for n_left in range(4, -1, -1):

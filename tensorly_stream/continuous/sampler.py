@@ -13,12 +13,14 @@ class Sampler(State):
     """Draws cells of a slice evenly, empty ones included. `seen` is a hash set of this `round`'s draws."""
 
     keys: Keys
+    kept: Keys
     seen: IntMatrix
     round: int
     random: Random
 
     def __init__(self, n_samples: int, random: Random) -> None:
         self.keys, self.random = np.zeros(n_samples, np.uint64), random
+        self.kept = np.zeros(2 * n_samples, np.uint64)
         self.seen = np.zeros((32 << n_samples.bit_length(), 2), np.int64)
 
     @compiled
@@ -43,8 +45,9 @@ class Sampler(State):
                     if stop != first + proposal:
                         for n in range(ids.shape[1]):
                             ids[stop, n] = ids[first + proposal, n]
-                    out.values[np.uint64(stop)] = window.cells.peek(key)
+                    self.kept[np.uint64(stop - start)] = key
                     stop += 1
+        window.cells.look_up(self.kept, stop - start, out.values, start)
         return stop
 
     @expanded

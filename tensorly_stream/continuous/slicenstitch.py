@@ -45,6 +45,7 @@ class SliceNStitch(State):
     """
 
     factors: Factors
+    activity: Matrix
     grams: Grams
     solver: RowSolver
     slices: Slices
@@ -91,7 +92,7 @@ class SliceNStitch(State):
         """Follow the window's capacity."""
         n_ids = len(window.roster.listed)
         if len(self.factors.rows) != n_ids:
-            self.factors.rows = resized(self.factors.rows, n_ids)
+            self.factors.rows = self.activity = resized(self.factors.rows, n_ids)
         self.slices.make_room(window.cells, n_ids)
 
     def adopt(self, window: Window, weights: np.ndarray, factors: list[np.ndarray]) -> None:

@@ -64,7 +64,7 @@ def restore(meta: dict[str, Any], arrays: Arrays) -> tuple[Intake, Engine, int]:
     layout = Layout(**meta["layout"])
     intake = Intake(layout, Timeline.restore(meta["timeline"]), None, [*map(Labels.restore, meta["labels"])])
     _require(len(intake.sizes()) == len(layout.modes), "the labels do not match the modes")
-    engine = Engine(layout, Method(**meta["method"]), np.random.default_rng(0))
+    engine = Engine(layout, Method(**meta["method"]), intake.timeline, np.random.default_rng(0))
     engine.allot(intake.sizes())
     engine.window.roster.sizes[:-1] = intake.sizes()
     for name, owner, field, bounds in _numbers(engine):
@@ -88,6 +88,10 @@ def _numbers(engine: Engine) -> list[tuple[str, Any, str, tuple[Any, Any]]]:
     window, solver = engine.window, engine.solver
     owners: dict[str, tuple[Any, dict[str, Any]]] = {
         "window": (window, {"lap": (-MAX_LAP, MAX_LAP), "phase": (0, 2**63 - 1), "n_events": _COUNT}),
+        "scorer": (
+            window.scorer,
+            {"size": (0, math.inf), "square": (0, math.inf), "start_lap": (-2 * MAX_LAP, MAX_LAP), "start_phase": _ANY_INT},
+        ),
         "random": (solver.random, {"position": _ANY_INT}),
     }
     if isinstance(solver, Refresh):
@@ -98,7 +102,7 @@ def _numbers(engine: Engine) -> list[tuple[str, Any, str, tuple[Any, Any]]]:
             **dict.fromkeys(["energy", "cost", "price"], (0, math.inf)),
         }
         owners["draft"] = solver.draft, {
-            "front": (0, solver.published.width),
+            "front": (0, solver.factors.width),
             "stage": (CLEAR, SOLVE),
             "mode": (0, len(engine.shape) - 1),
             "cursor": (0, 2**32),
@@ -121,7 +125,7 @@ def _numbers(engine: Engine) -> list[tuple[str, Any, str, tuple[Any, Any]]]:
 def _in_place(engine: Engine) -> Arrays:
     """Return views of the arrays that are saved as they are. None of them is ever used as an index."""
     solver, cells = engine.solver, engine.window.cells
-    arrays = {"cells.values": cells.entries.values[: cells.size], "cells.residues": cells.residues[: cells.size]}
+    arrays = {"cells.values": cells.entries.values[: cells.size], "cells.residues": cells.residues[: cells.size], "cells.paces": cells.paces[: cells.size]}
     if not isinstance(solver, Refresh):
         return {**arrays, "grams": solver.grams.stack[: solver.grams.order * solver.factors.width]}
     draft, scouts = solver.draft, solver.scouts
@@ -144,7 +148,7 @@ def _by_id(engine: Engine) -> Arrays:
     """Return the arrays with one item per factor row. Rows that are not live are zero."""
     solver = engine.solver
     if isinstance(solver, Refresh):
-        return {"rows": solver.published.rows, "stamps": solver.stamps}
+        return {"rows": solver.factors.rows, "stamps": solver.stamps}
     return {"rows": solver.factors.rows}
 
 
@@ -195,7 +199,7 @@ def _restore_rows(engine: Engine, arrays: Arrays) -> None:
 
 
 def _restore_refresh(engine: Engine, solver: Refresh, arrays: Arrays) -> None:
-    draft, scouts, width = solver.draft, solver.scouts, solver.published.width
+    draft, scouts, width = solver.draft, solver.scouts, solver.factors.width
     scouts.lanes[:] = take_array(arrays, "lanes", np.int64, (solver.rank,), 0, width)
     _require(len(set(scouts.lanes.tolist())) == solver.rank, "two components share a lane")
     draft.serving[0] = np.isin(np.arange(width), scouts.lanes)
@@ -207,7 +211,7 @@ def _restore_refresh(engine: Engine, solver: Refresh, arrays: Arrays) -> None:
     is_valid = draft.front in (0, width) and (draft.stage != SOLVE or draft.mode < len(engine.shape) - 1)
     _require(is_valid, "the sweep under way is not a possible one")
     draft.back = width - draft.front
-    solver.published.starts[:] = draft.factors.starts[:] = draft.front
+    solver.factors.starts[:] = draft.factors.starts[:] = draft.front
     if draft.stage >= GATHER:
         draft.factors.starts[: draft.mode] = draft.back
 

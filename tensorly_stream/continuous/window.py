@@ -10,6 +10,7 @@ from tensorly_stream.continuous.cells import Cells, fingerprint
 from tensorly_stream.continuous.products import Entries
 from tensorly_stream.continuous.roster import Roster
 from tensorly_stream.continuous.schedule import Records, Schedule, earlier
+from tensorly_stream.continuous.scorer import Scorer
 
 # Why `run` returned.
 DONE, PAUSED, FULL, DIVERGED = range(4)
@@ -31,6 +32,7 @@ class Window(State):
     cells: Cells
     schedule: Schedule
     roster: Roster
+    scorer: Scorer
     n_periods: int
     lap: int
     phase: int
@@ -48,10 +50,10 @@ class Window(State):
     first_change: int
     last_change: int
 
-    def __init__(self, n_modes: int, n_periods: int) -> None:
+    def __init__(self, n_modes: int, n_periods: int, scorer: Scorer) -> None:
         order = n_modes + 1
         self.cells, self.schedule, self.roster = Cells(order), Schedule(order), Roster(n_modes, n_periods)
-        self.n_periods = n_periods
+        self.n_periods, self.scorer = n_periods, scorer
         self.batch, self.scores = Records(1, n_modes), np.zeros(1)
         self.row, self.change = Records(1, order), Entries(2, order)
         self.learning = 1
@@ -105,6 +107,8 @@ class Window(State):
                 cell = cells.create(change.ids, side, key)
             before = cells.entries.values[np.uint64(cell)]
             n_contributors = cells.add(cell, change.values[np.uint64(side)], 2 * side - 1)
+            if self.first_change == ENTERED:
+                self.score(solver, cell, key)
             solver.cell_changed(self, cell, side, before, is_new)
             if n_contributors == 0:
                 solver.cell_leaves(self, cell)
@@ -112,6 +116,18 @@ class Window(State):
         if self.last_change == 2:
             self.schedule.push(self.row)
         self.n_events += 1
+
+    @compiled
+    def score(self, solver: Any, cell: int, key: np.uint64) -> None:
+        """Show the current arrival to the scorer, and write its score if there are `scores` to fill."""
+        scorer, value = self.scorer, self.row.values[0]
+        if self.schedule.n_rows() == 0:
+            scorer.start_lap, scorer.start_phase = self.lap, self.phase
+        is_latest = self.row.ids[0, -1] == self.n_periods - 1
+        pace = scorer.quicken(self, cell, value) if is_latest else value
+        if len(self.scores):
+            self.scores[self.n_done - 1] = scorer.appraise(self, solver, cell, key, value, pace)
+        scorer.observe(self, cell, value)
 
 
 @entry
