@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from tensorly_stream._core.backend import check_init
-from tensorly_stream._core.checks import check_choice, check_int, check_random_state, check_real, show
+from tensorly_stream._core.checks import check_choice, check_int, check_modes, check_random_state, check_real, show
 from tensorly_stream._core.estimator import Estimator
 from tensorly_stream._inputs.tables import Table
 from tensorly_stream._inputs.times import Timeline
@@ -183,7 +183,7 @@ class ContinuousCP(Estimator):
         -------
         ndarray of shape (n_rows,)
             In the order of `X`, roughly in standard deviations; higher is stranger. NaN for a dropped row, and
-            until the window has a period of history.
+            until the stream has lasted a period.
         """
         return self._stream(X, with_scores=True)
 
@@ -280,6 +280,38 @@ class ContinuousCP(Estimator):
             values[is_known] = reading.values_at(engine, indices[is_known])
             return values
 
+    def anomalies(self, top: int = 20, by: Hashable | Sequence[Hashable] | None = None) -> pd.DataFrame:
+        """List the strangest cells of the latest period, including those where something failed to happen.
+
+        Parameters
+        ----------
+        top : int, default 20
+            How many to list.
+        by : name or list of names, optional
+            Score the totals of these of `modes` in place of single cells: ``by="origin"`` says which origin is
+            odd now, and ``by=[]`` whether the whole stream is.
+
+        Returns
+        -------
+        DataFrame
+            The strangest first: the labels, the ``observed`` sum, the sum ``expected`` from the model and the
+            cell's own earlier periods, and the ``score``, roughly how many standard deviations apart they are.
+            It is empty until the stream has lasted a period.
+        """
+        with self._lock:
+            engine, top = self._fitted(), check_int(top, "top", 0)
+            names = engine.layout.modes
+            if by is not None:
+                names = [by] if isinstance(by, Hashable) and by in names else check_modes(by, 0)
+            if unknown := [name for name in names if name not in engine.layout.modes]:
+                raise ValueError(f"by must name some of the modes {engine.layout.modes}, not {show(unknown[0])}.")
+            modes = [engine.layout.modes.index(name) for name in names]
+            indices, numbers = reading.strangest(engine, modes, top)
+            labels = self._intake.label_lists()
+            columns = [[labels[mode][i] for i in column] for mode, column in zip(modes, indices.T.tolist(), strict=True)]
+        table = pd.DataFrame(dict(enumerate([*columns, *numbers])))
+        return table.set_axis(pd.Index([*names, "observed", "expected", "score"], tupleize_cols=False), axis=1)
+
     @property
     def window_(self) -> "sparse.COO":
         """A copy of the window, with the time mode last and the oldest period first."""
@@ -297,7 +329,7 @@ class ContinuousCP(Estimator):
         """``labels_[m][i]`` is the label of row ``i`` in mode ``m``, for each of `modes`."""
         with self._lock:
             self._fitted()
-            return [list(labels.values) for labels in self._intake.labels] or [*map(range, self._intake.sizes())]
+            return [labels[:] for labels in self._intake.label_lists()]
 
     @property
     def time_(self) -> Any:
@@ -433,7 +465,7 @@ class ContinuousCP(Estimator):
 
     def _axes(self) -> list[tuple[Hashable, Sequence[Any] | pd.Index]]:
         layout, timeline, (lap, phase) = self._intake.layout, self._intake.timeline, self._engine.clock
-        labels = [vocabulary.values for vocabulary in self._intake.labels] or map(range, self._intake.sizes())
+        labels = self._intake.label_lists()
         ends = [timeline.time(lap - age, phase) for age in range(layout.n_periods - 1, -1, -1)]
         return [*zip(layout.modes, labels, strict=True), (layout.time, ends)]
 

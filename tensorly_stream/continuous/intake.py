@@ -63,6 +63,10 @@ class Intake:
         """Return the size of each mode but time."""
         return self.layout.shape or [len(labels) for labels in self.labels]
 
+    def label_lists(self) -> list[Sequence[Any]]:
+        """Return the label of each row of each mode but time. The lists are not copies."""
+        return [labels.values for labels in self.labels] or [*map(range, self.sizes())]
+
     def read(self, table: Table, clock: Time | None, n_in_window: int, *, keep_all: bool) -> Batch:
         """Check a table against the clock. Unless `keep_all`, only the last window's rows are kept."""
         layout = self.layout

@@ -15,26 +15,35 @@ from tensorly_stream._core.lanes import LANES, aligned_zeros, load, splat, store
 from tensorly_stream._core.state import Floats, Matrix, State, compiled, expanded
 from tensorly_stream.continuous.cells import COUNT, MULTIPLIER
 
-import os
-#: The most earlier periods that count as a cell's history.
-MEMORY = 16
+# The most earlier periods that count as a cell's history, and how many periods' worth the model adds to them.
+_MEMORY, _PRIOR = 16, 2.0
+# Rows a period that even a cell never seen before is expected to have.
+_FLOOR = 0.1
+# A cell's pace fades over this share of a period. Rows bunch within a period, as trips do in the rush hour.
+_FADE, _BUNCHING = 0.1, 2.0
+# Even among equal values, one that is larger by this share is only one standard deviation out.
+_LEAST_SPREAD = 0.1
 
 
 @inlined
 def _deviations(observed: float, expected: float) -> float:
-    """Return the signed root of the Poisson deviance, for ``expected > 0``."""
+    """Return the signed root of the Poisson deviance, for ``expected > 0``, continued below zero."""
     if observed <= 0:
         return observed / math.sqrt(expected + 1.0) - math.sqrt(2.0 * expected)
     deviance = 2.0 * (observed * math.log(observed / expected) - observed + expected)
     return math.copysign(math.sqrt(max(deviance, 0.0)), observed - expected)
 
 
+@inlined
+def _in_units(expected: float, unit: float) -> float:
+    return max(expected / unit, 0.0) + _FLOOR
+
+
 class Scorer(State):
     """Keeps the running statistics that scores need, whether or not anybody asks for scores.
 
     `size` and `square` are the recent means of ``abs(value)`` and of its square. ``(start_lap, start_phase)`` is
-    when the window last began to fill. `period` is the length of a period in phase units, or its negative where
-    phases are the bits of floats.
+    when the window last began to fill.
     """
 
     size: float
@@ -42,95 +51,119 @@ class Scorer(State):
     start_lap: int
     start_phase: int
     period: float
-    history: Matrix
+    is_numeric: int
+    history: Floats
     usual: Matrix
-    tune: Floats
 
     def __init__(self, period: float, is_numeric: bool, width: int) -> None:
-        self.period = -period if is_numeric else period
-        self.history, self.usual = np.zeros((1, MEMORY)), aligned_zeros((1, width))
-        self.tune = np.array(eval(os.environ.get("TUNE", "2,0.1,0.1,2,1,1,0,1,1,0,0")), float)
-
-    def n_earlier(self, window: Any) -> int:
-        """Return how many whole periods before the latest the stream has lasted, or -1 in its first."""
-        elapsed = window.lap - self.start_lap - (window.phase < self.start_phase)
-        return min(elapsed - 1, window.n_periods - 1, MEMORY)
-
-    n_earlier = expanded(n_earlier)
+        self.period, self.is_numeric = period, is_numeric
+        self.history, self.usual = np.zeros(_MEMORY), aligned_zeros((1, width))
 
     @expanded
-    def observe(self, window: Any, cell: int, value: float) -> None:
-        """Take note of an arrival, after it has been scored."""
+    def n_earlier(self, window: Any) -> int:
+        """Return how many periods before the latest count as history, or -1 if there is no basis for scores."""
+        elapsed = window.lap - self.start_lap - (window.phase < self.start_phase)
+        return min(elapsed - 1, window.n_periods - 1, _MEMORY) if self.square > 0 else -1
+
+    @expanded
+    def observe(self, window: Any, value: float) -> None:
+        """Take note of an arrival's value, after it has been scored."""
         size, n_rows = abs(value), window.schedule.n_rows()
-        if self.size == 0.0:
+        if n_rows == 0:
+            self.start_lap, self.start_phase = window.lap, window.phase
+        if n_rows == 0 or self.square == 0:
             self.size, self.square = size, size * size
-        # Bounded, so that one wild value does not dull the scores of a whole window.
-        size, rate = min(size, 4.0 * math.sqrt(self.square)), 1.0 / (n_rows + 1)
-        self.size += rate * (size - self.size)
-        self.square += rate * (size * size - self.square)
+        elif size:
+            # Bounded, so that one wild value does not dull the scores of a whole window.
+            size, rate = min(size, 4.0 * math.sqrt(self.square)), 1.0 / (n_rows + 1)
+            self.size += rate * (size - self.size)
+            self.square += rate * (size * size - self.square)
 
     @expanded
     def quicken(self, window: Any, cell: int, value: float) -> float:
-        """Add an arrival to its cell's pace, a sum that fades within a fraction of a period, and return that."""
+        """Add an arrival to the pace of its cell in the latest period, a sum that fades, and return that."""
         paces, position = window.cells.paces, np.uint64(cell)
-        phase = float(window.phase) if self.period > 0 else -np.int64(window.phase).view(np.float64)
-        now = phase / self.period
-        waited = now - paces[position, 1]
+        now = (np.int64(window.phase).view(np.float64) if self.is_numeric else window.phase) / self.period
         if paces[position, 0]:
-            value += paces[position, 0] * math.exp(-(waited + (waited < 0)) / self.tune[2])
+            waited = now - paces[position, 1]
+            value += paces[position, 0] * math.exp(-(waited + (waited < 0)) / _FADE)
         paces[position, 0], paces[position, 1] = value, now
         return value
 
+    @expanded
+    def typical(self, mass: float, n_rows: float) -> float:
+        """Return the size of a usual row of a cell: the stream's, unless the cell's own are larger."""
+        return max(self.size, (mass + self.size) / (n_rows + 1))
+
+    @expanded
+    def spread(self) -> float:
+        """Return the variance of a sum of rows, relative to that of rows that are all typical."""
+        return max(self.square / self.size / self.size, 1.0)
+
     @compiled
-    def baseline(self, history: np.ndarray, row: int, n: int, modelled: float, unit: float) -> tuple[float, float]:
-        """Return what to expect of a cell, and how many times a Poisson count's noise it has shown."""
-        mean, square, root = 0.0, 0.0, 0.0
-        for k in range(n):
-            mean += history[row, k]
-            root += abs(history[row, k] / unit) ** self.tune[8]
-            square += history[row, k] * history[row, k]
-        expected = (mean + self.tune[0] * modelled) / (n + self.tune[0])
-        scatter = max(square - mean * mean / max(n, 1), 0.0) / (unit * (abs(expected) + self.tune[1] * unit))
-        if n and self.tune[9]:
-            cap = self.tune[9] * unit * (1.0 + (root / n) ** (1 / self.tune[8]))
-            if abs(expected) > cap:
-                scatter *= (cap / abs(expected)) ** self.tune[10]
-                expected = math.copysign(cap, expected)
-        return expected, math.sqrt(max((scatter + self.tune[3]) / (max(n - 1, 0) + self.tune[3]), 1.0))
+    def baseline(self, n_periods: int, modelled: float, unit: float) -> tuple[float, float]:
+        """Return what to expect of a cell, given its `history`, and its variance over a Poisson count's."""
+        total, square, product = 0.0, 0.0, 1.0
+        for k in range(n_periods):
+            count = self.history[k] / unit
+            total += count
+            square += count * count
+            product *= 1.0 + abs(count)
+        expected = (total + _PRIOR * modelled / unit) / (n_periods + _PRIOR)
+        scatter = max(square - total * total / max(n_periods, 1), 0.0) / (abs(expected) + _FLOOR)
+        # A burst in a few of those periods must not pass for normal, so the geometric mean sets a ceiling.
+        if n_periods and abs(expected) > 2.0:
+            share = min(2.0 * product ** (1.0 / n_periods) / abs(expected), 1.0)
+            expected, scatter = share * expected, share * share * scatter
+        return expected * unit, max((scatter + _PRIOR) / (max(n_periods - 1, 0) + _PRIOR), 1.0)
 
     @compiled
     def appraise(self, window: Any, solver: Any, cell: int, key: np.uint64, value: float, pace: float) -> float:
-        """Score an arrival that is in its cell already, but that the solver has not seen."""
-        cells, n = window.cells, self.n_earlier(window)
-        if n < 0 or self.size == 0.0:
+        """Score an arrival that is in its cell already, but that the solver has not seen.
+
+        The score is the largest of three: for the cell's sum, for its pace, and for the value alone.
+        """
+        cells, n_earlier = window.cells, self.n_earlier(window)
+        if n_earlier < 0 or window.schedule.n_rows() == 0:
             return math.nan
         latest, period = window.n_periods - 1, np.int64(cells.entries.ids[cell, -1])
         n_others, mass, n_rows = 0, 0.0, 0
-        for other in range(latest - n, latest):
+        for other in range(latest - n_earlier, latest):
             if other != period:
                 found = cells.peek(key + np.uint64(other - period) * MULTIPLIER)
-                self.history[0, n_others] = cells.entries.values[found] if found >= 0 else 0.0
-                mass += abs(self.history[0, n_others])
-                n_rows += cells.links[found, COUNT] if found >= 0 else 0
+                position = np.uint64(max(found, 0))
+                self.history[np.uint64(n_others)] = earlier = cells.entries.values[position] * (found >= 0)
+                mass += abs(earlier)
+                n_rows += cells.links[position, COUNT] * (found >= 0)
                 n_others += 1
         for column in range(0, solver.factors.width, LANES):
             usual = splat(0.0, LANES)
-            for other in range(latest - n, latest + (n == 0)):
+            for other in range(latest - n_earlier, latest + (n_earlier == 0)):
                 usual += load(solver.activity, other, column, LANES)
-            store(self.usual, 0, column, usual * (1.0 / max(n, 1)))
-        modelled = solver.factors.value(cells.entries, cell, self.usual, 0)
-        # A cell whose rows are always large has a unit of its own.
-        typical = max(self.size, (mass + self.size) / (n_rows + 1))
-        spread = self.square / (self.size * self.size)
+            store(self.usual, 0, column, usual * (1.0 / max(n_earlier, 1)))
+        typical, spread = self.typical(mass, n_rows), self.spread()
         unit = math.copysign(typical * spread, value)
-        expected, noise = self.baseline(self.history, 0, n_others, modelled, abs(unit))
-        expected = max(expected / unit, 0.0) + self.tune[1]
-        by_sum = _deviations(cells.entries.values[cell] / unit, expected) / noise ** self.tune[4]
-        by_pace = _deviations(pace / unit, self.tune[5] * self.tune[2] * expected + self.tune[6]) / noise ** self.tune[7]
-        by_value = (abs(value) / typical - 1.0) / math.sqrt(max(spread - 1.0, 0.0) + 0.01)
+        expected, variance = self.baseline(n_others, solver.factors.value(cells.entries, cell, self.usual, 0), unit)
+        expected, share = _in_units(expected, unit), _BUNCHING * _FADE
+        by_sum = _deviations(cells.entries.values[cell] / unit, expected) / math.sqrt(variance)
+        by_pace = _deviations(pace / unit, share * expected) / math.sqrt(1.0 + share * (variance - 1.0))
+        by_value = (abs(value) / typical - 1.0) / math.sqrt(spread - 1.0 + _LEAST_SPREAD**2)
         return max(by_sum, by_pace, by_value)
 
 
 @entry
-def rate_cells(scorer: Scorer, table: np.ndarray, modelled: np.ndarray, n_rows: np.ndarray, out: np.ndarray) -> None:
-    pass
+def rate_cells(scorer: Scorer, sums: np.ndarray, n_rows: np.ndarray, expected: np.ndarray, scores: np.ndarray) -> None:
+    """Score cells from their `sums` by period, the latest last, and the number of rows in the earlier ones.
+
+    `expected` holds the model's values on the way in, and what the scores are measured against on the way out.
+    """
+    n_earlier = sums.shape[1] - 1
+    for cell in range(len(sums)):
+        mass, observed = 0.0, sums[cell, n_earlier]
+        for k in range(n_earlier):
+            scorer.history[k] = sums[cell, k]
+            mass += abs(sums[cell, k])
+        unit = scorer.typical(mass, n_rows[cell]) * scorer.spread()
+        expected[cell], variance = scorer.baseline(n_earlier, expected[cell], unit)
+        unit = math.copysign(unit, observed if abs(observed) > abs(expected[cell]) else expected[cell])
+        scores[cell] = abs(_deviations(observed / unit, _in_units(expected[cell], unit))) / math.sqrt(variance)

@@ -121,13 +121,11 @@ class Window(State):
     def score(self, solver: Any, cell: int, key: np.uint64) -> None:
         """Show the current arrival to the scorer, and write its score if there are `scores` to fill."""
         scorer, value = self.scorer, self.row.values[0]
-        if self.schedule.n_rows() == 0:
-            scorer.start_lap, scorer.start_phase = self.lap, self.phase
         is_latest = self.row.ids[0, -1] == self.n_periods - 1
         pace = scorer.quicken(self, cell, value) if is_latest else value
         if len(self.scores):
             self.scores[self.n_done - 1] = scorer.appraise(self, solver, cell, key, value, pace)
-        scorer.observe(self, cell, value)
+        scorer.observe(self, value)
 
 
 @entry
