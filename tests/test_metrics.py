@@ -15,7 +15,7 @@ ERROR = np.linalg.norm(X.todense() - tl.cp_to_tensor(CP)) / np.linalg.norm(X.dat
 
 @pytest.mark.parametrize("data", [X, X.todense(), X.asformat("gcxs")])
 def test_equals_the_dense_formula(data, backend):
-    factors = [tl.tensor(factor, dtype=tl.float64) for factor in CP.factors]
+    factors = [tl.tensor(factor) for factor in CP.factors]
     assert metrics.relative_error((None, factors), data) == pytest.approx(ERROR)
     assert metrics.fitness(CP, data) == pytest.approx(1 - ERROR)
 

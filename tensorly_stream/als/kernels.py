@@ -3,6 +3,7 @@
 Entries are stored in runs that share their indices in the *head* modes; the other modes are the *leaves*.
 A kernel takes the indices and the factors of each group as two tuples, the mode that it computes first.
 Tuple lengths and the strip width are constants to the compiler, so a row stays in registers.
+Rows of the largest leaf, `far`, are fetched `ahead` entries early, unless that is 0.
 """
 
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from numba.core.codegen import get_host_cpu_features
 
 from tensorly_stream._core.jit import entry
 from tensorly_stream._core.lanes import LANES, flush, load, splat, store, total
+from tensorly_stream.als.hints import keep_rolled, prefetch
 
 Arrays = tuple[np.ndarray, ...]
 Kernel = Callable[..., Any]
@@ -32,19 +34,19 @@ def strips(width: int, widest: int = 32) -> list[tuple[int, int]]:
     return [(int(part[0]), LANES * len(part)) for part in parts]
 
 
-def _entry_for(width: int) -> Callable[[Kernel], Kernel]:
+def _entry_for(*constants: int) -> Callable[[Kernel], Kernel]:
     def compile_(function: Kernel) -> Kernel:
-        function.__qualname__ = f"{function.__name__}{width}"
+        function.__qualname__ = "_".join(map(str, [function.__name__, *constants]))
         return entry(function)
 
     return compile_
 
 
 @cache
-def gather(width: int) -> Kernel:
+def gather(width: int, ahead: int) -> Kernel:
     """Return the kernel that adds runs ``first:last`` to the MTTKRP of the first head mode."""
 
-    @_entry_for(width)
+    @_entry_for(width, ahead)
     def gather(
         out: np.ndarray,
         column: int,
@@ -56,10 +58,17 @@ def gather(width: int) -> Kernel:
         head_factors: Arrays,
         leaves: Arrays,
         leaf_factors: Arrays,
+        far: np.ndarray,
+        far_factor: np.ndarray,
     ) -> None:
+        final = np.uint64(len(values) - 1)
         for run in range(np.uint64(first), np.uint64(last)):
             row = splat(0.0, width)
             for at in range(starts[run], starts[run + np.uint64(1)]):
+                keep_rolled()
+                if ahead:
+                    for line in range(0, width, LANES):
+                        prefetch(far_factor, far[min(at + np.uint64(ahead), final)], column + line)
                 term = splat(values[at], width)
                 for mode in range(1, len(leaves)):
                     term *= load(leaf_factors[mode], leaves[mode][at], column, width)
@@ -72,10 +81,10 @@ def gather(width: int) -> Kernel:
 
 
 @cache
-def scatter(width: int) -> Kernel:
+def scatter(width: int, ahead: int) -> Kernel:
     """Return the kernel that adds runs ``first:last`` to the MTTKRP of the first leaf mode."""
 
-    @_entry_for(width)
+    @_entry_for(width, ahead)
     def scatter(
         out: np.ndarray,
         column: int,
@@ -87,12 +96,19 @@ def scatter(width: int) -> Kernel:
         head_factors: Arrays,
         leaves: Arrays,
         leaf_factors: Arrays,
+        far: np.ndarray,
+        far_factor: np.ndarray,
     ) -> None:
+        final = np.uint64(len(values) - 1)
         for run in range(np.uint64(first), np.uint64(last)):
             shared = load(head_factors[0], heads[0][run], column, width)
             for mode in range(1, len(heads)):
                 shared *= load(head_factors[mode], heads[mode][run], column, width)
             for at in range(starts[run], starts[run + np.uint64(1)]):
+                keep_rolled()
+                if ahead:
+                    for line in range(0, width, LANES):
+                        prefetch(far_factor, far[min(at + np.uint64(ahead), final)], column + line)
                 term = shared
                 for mode in range(1, len(leaves)):
                     term *= load(leaf_factors[mode], leaves[mode][at], column, width)

@@ -1,7 +1,8 @@
 """A sparse tensor, packed once for the MTTKRP kernels."""
 
-from collections.abc import Sequence
-from itertools import pairwise
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -12,6 +13,10 @@ from tensorly_stream.als.threads import in_parallel, n_threads_for
 
 # Entries per run from which a further head mode pays for the mispredicted branch that ends each run.
 _SHORTEST_RUN = 16
+# Entries per run from which keeping the runs' sums is cheaper than a second pass.
+_SHORTEST_SHARED_RUN = 64
+# Rows of a factor that stay in a core's own cache.
+_CACHED_ROWS = 4096
 
 
 class SparseTensor:
@@ -39,6 +44,11 @@ class SparseTensor:
             for at, (mode, column) in enumerate(zip(modes, columns, strict=True))
         }
         self._starts = np.append(starts, len(self._values)).astype(np.uint64)
+        # Head modes that ALS solves one after the other find each run's sum over the leaves unchanged.
+        adjacent = any((head + 1) % len(sizes) in self._heads for head in self._heads)
+        self._shares_sums = adjacent and len(starts) * _SHORTEST_SHARED_RUN <= len(self._values)
+        self._sums = np.empty(0)
+        self._summed: list[np.ndarray] = []
         self.squared_norm = float(np.einsum("i,i", self._values, self._values))
 
     def reaches_into(self, block: Sequence[int]) -> bool:
@@ -57,22 +67,33 @@ class SparseTensor:
     def add_mttkrp(
         self, out: np.ndarray, factors: Sequence[np.ndarray], mode: int, threaded: bool = True
     ) -> None:
-        arguments: list[object] = [self._starts, self._values]
-        for group in self._heads, self._leaves:
-            modes = sorted(group, key=mode.__ne__)
-            arguments += tuple(self._indices[m] for m in modes), tuple(factors[m] for m in modes)
-        kernel = kernels.gather if mode in self._heads else kernels.scatter
-        n, n_rows = len(self._values), len(self.used[mode])
+        n, n_rows, n_runs = len(self._values), len(self.used[mode]), len(self._starts) - 1
         n_threads = n_threads_for(n * out.shape[1]) if threaded else 1
+        heads, leaves = (
+            [(self._indices[other], factors[other]) for other in sorted(group, key=mode.__ne__)]
+            for group in (self._heads, self._leaves)
+        )
+        if mode in self._heads and self._shares_sums:
+            runs = np.arange(n_runs + 1, dtype=np.uint32)
+            if not (self._summed and all(map(np.array_equal, self._summed, (rows for _, rows in leaves)))):
+                self._sums, self._summed = (
+                    aligned_zeros((n_runs, out.shape[1])),
+                    [rows.copy() for _, rows in leaves],
+                )
+                outs, by_run = [self._sums] * n_threads, [(runs, self._sums)]
+                _launch(
+                    kernels.gather, outs, self._cuts(n_threads), self._starts, self._values, by_run, leaves
+                )
+            starts, sums = runs.astype(np.uint64), [(runs, self._sums)]
+            _launch(kernels.gather, [out], [0, n_runs], starts, np.ones(n_runs), heads, sums)
+            return
         # Threads have rows of the first head mode to themselves. For any other, each sums up its own copy.
         shared = mode == self._heads[0]
         if not shared and n_threads > 1:
             n_threads = max(1, min(n_threads, n // (4 * n_rows)))
         copies = [out if shared else aligned_zeros((n_rows, out.shape[1])) for _ in range(1, n_threads)]
-        parts = list(zip([out, *copies], pairwise(self._cuts(n_threads)), strict=True))
-        for column, width in kernels.strips(out.shape[1]):
-            run = kernel(width)
-            in_parallel(lambda part: run(part[0], column, *part[1], *arguments), parts)  # noqa: B023
+        kernel = kernels.gather if mode in self._heads else kernels.scatter
+        _launch(kernel, [out, *copies], self._cuts(n_threads), self._starts, self._values, heads, leaves)
         for copy in [] if shared else copies:
             out[:n_rows] += copy
 
@@ -86,9 +107,33 @@ class SparseTensor:
         return [*np.searchsorted(root, root[runs]).tolist(), len(root)]
 
 
+def _launch(
+    kernel: Callable[[int, int], kernels.Kernel],
+    outs: Sequence[np.ndarray],
+    cuts: Sequence[int],
+    starts: np.ndarray,
+    values: np.ndarray,
+    heads: Sequence[tuple[np.ndarray, np.ndarray]],
+    leaves: Sequence[tuple[np.ndarray, np.ndarray]],
+) -> None:
+    """Give each of `outs` a thread and the runs between two `cuts`. A mode is indices and a factor."""
+    arguments = starts, values, *zip(*heads, strict=True), *zip(*leaves, strict=True)
+    largest = max(range(len(leaves)), key=lambda leaf: len(leaves[leaf][1]))
+    far, far_factor = leaves[largest]
+    is_written = kernel is kernels.scatter and largest == 0
+    ahead = 12 if len(far_factor) > _CACHED_ROWS else 0
+
+    def task(column: int, width: int, thread: int) -> None:
+        out, first, last = outs[thread], cuts[thread], cuts[thread + 1]
+        kernel(width, ahead)(out, column, first, last, *arguments, far, out if is_written else far_factor)
+
+    for strip in kernels.strips(outs[0].shape[1]):
+        in_parallel(partial(task, *strip), range(len(outs)))
+
+
 def _layout(sizes: Sequence[int], n_entries: int) -> tuple[list[int], list[int]]:
     """Return the head modes and the leaf modes. A head costs once per run, and a leaf once per entry."""
-    largest, *leaves = sorted(range(len(sizes)), key=lambda mode: -sizes[mode])
+    largest, *leaves = by_size = sorted(range(len(sizes)), key=lambda mode: -sizes[mode])
     heads, n_runs = [largest], sizes[largest]
     while len(leaves) > 1:
         smallest = min(leaves, key=sizes.__getitem__)
@@ -97,4 +142,11 @@ def _layout(sizes: Sequence[int], n_entries: int) -> tuple[list[int], list[int]]
             break
         heads.append(smallest)
         leaves.remove(smallest)
+    # Where every factor stays in the cache, any modes will do, and adjacent ones can share their sums.
+    if len(heads) > 1 and sizes[largest] <= _CACHED_ROWS:
+        windows = [[(first + step) % len(sizes) for step in range(len(heads))] for first in range(len(sizes))]
+        window = min(windows, key=lambda modes: math.prod(sizes[mode] for mode in modes))
+        if math.prod(sizes[mode] for mode in window) * _SHORTEST_SHARED_RUN <= n_entries:
+            heads = [mode for mode in by_size if mode in window]
+            leaves = [mode for mode in by_size if mode not in window]
     return heads, leaves

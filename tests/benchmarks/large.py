@@ -50,9 +50,7 @@ def paper() -> None:
             model = IncrementalParafac(10, solver=solver, n_iter_max=10, tol=0, update_tol=0, random_state=0)
             fit, update = seconds(model.fit, first), seconds(model.partial_fit, added)
             error = metrics.relative_error(model.decomposition_, X)
-            print(
-                f"{percent}%, {added.nnz:,} new, {solver}: fit {fit:.2f} s, update {update:.2f} s, {error=:.4f}"
-            )
+            print(f"{percent}%, {added.nnz:,} new, {solver}: {fit=:.2f} s, {update=:.2f} s, {error=:.4f}")
 
 
 def netflix() -> None:
