@@ -21,6 +21,8 @@ _MEMORY, _PRIOR = 16, 2.0
 _FLOOR = 0.1
 # A cell's pace fades over this share of a period. Rows bunch within a period, as trips do in the rush hour.
 _FADE, _BUNCHING = 0.1, 2.0
+# Until a busy cell's history shows otherwise, it is taken to vary by this share from period to period.
+_WOBBLE = 0.1
 # Even among equal values, one that is larger by this share is only one standard deviation out.
 _LEAST_SPREAD = 0.1
 
@@ -115,7 +117,8 @@ class Scorer(State):
         if n_periods and abs(expected) > 2.0:
             share = min(2.0 * product ** (1.0 / n_periods) / abs(expected), 1.0)
             expected, scatter = share * expected, share * share * scatter
-        return expected * unit, max((scatter + _PRIOR) / (max(n_periods - 1, 0) + _PRIOR), 1.0)
+        scatter += _PRIOR * (1.0 + _WOBBLE**2 * abs(expected))
+        return expected * unit, max(scatter / (max(n_periods - 1, 0) + _PRIOR), 1.0)
 
     @compiled
     def appraise(self, window: Any, solver: Any, cell: int, key: np.uint64, value: float, pace: float) -> float:
@@ -144,9 +147,9 @@ class Scorer(State):
         typical, spread = self.typical(mass, n_rows), self.spread()
         unit = math.copysign(typical * spread, value)
         expected, variance = self.baseline(n_others, solver.factors.value(cells.entries, cell, self.usual, 0), unit)
-        expected, share = _in_units(expected, unit), _BUNCHING * _FADE
-        by_sum = _deviations(cells.entries.values[cell] / unit, expected) / math.sqrt(variance)
-        by_pace = _deviations(pace / unit, share * expected) / math.sqrt(1.0 + share * (variance - 1.0))
+        expected, noise = _in_units(expected, unit), math.sqrt(variance)
+        by_sum = _deviations(cells.entries.values[cell] / unit, expected) / noise
+        by_pace = _deviations(pace / unit, _BUNCHING * _FADE * expected + 0.5 * _FLOOR) / math.sqrt(noise)
         by_value = (abs(value) / typical - 1.0) / math.sqrt(spread - 1.0 + _LEAST_SPREAD**2)
         return max(by_sum, by_pace, by_value)
 
@@ -166,4 +169,11 @@ def rate_cells(scorer: Scorer, sums: np.ndarray, n_rows: np.ndarray, expected: n
         unit = scorer.typical(mass, n_rows[cell]) * scorer.spread()
         expected[cell], variance = scorer.baseline(n_earlier, expected[cell], unit)
         unit = math.copysign(unit, observed if abs(observed) > abs(expected[cell]) else expected[cell])
-        scores[cell] = abs(_deviations(observed / unit, _in_units(expected[cell], unit))) / math.sqrt(variance)
+        usual, noise = _in_units(expected[cell], unit), math.sqrt(variance)
+        score = _deviations(observed / unit, usual) / noise
+        # What the cell has done before, as on a quiet weekday, is less strange. The period just before the
+        # latest is no precedent, since it may be the start of the same episode.
+        precedent = 1.0
+        for k in range(n_earlier - 1):
+            precedent = max(precedent, math.copysign(1.0, score) * _deviations(sums[cell, k] / unit, usual) / noise)
+        scores[cell] = max(abs(score) - (precedent - 1.0), 0.5 * abs(score))
