@@ -148,9 +148,13 @@ class Engine:
 
     def advance(self, time: Time) -> None:
         """Process the shifts and expiries up to a time, which is not before the clock."""
-        self.window.end_lap, self.window.end_phase = time
-        self._one.size = 0
-        self._drive()
+        try:
+            self.window.end_lap, self.window.end_phase = time
+            self._one.size = 0
+            self._drive()
+        finally:
+            # If this was cut short, the next call must not carry on to `time`.
+            self.clock = self.clock
 
     def _drive(self, report: Callable[[int], object] | None = None) -> None:
         window = self.window
@@ -167,17 +171,22 @@ class Engine:
                 elif report is not None:
                     report(window.n_done)
         except BaseException:
-            if "_run" in vars(self):
+            # An engine that is interrupted while it fills is thrown away.
+            if "_run" in vars(self) and window.learning:
                 self._stop_at_clock()
             raise
         if len(window.schedule.ring.values) > max(16 * window.schedule.ring.size, 4096):
             self.make_room()
 
     def _stop_at_clock(self) -> None:
-        """Abandon the call, but make the moves still due at the clock, so the window matches its definition."""
-        window = self.window
+        """Abandon the call, but take in, without learning, the rows and moves up to the clock.
+
+        The window then matches its definition, and the caller can go on with the rows after the clock.
+        """
+        window, batch = self.window, self.window.batch
         with _uninterrupted():
-            window.batch.size, window.learning, self.clock = 0, 0, self.clock
+            batch.size = np.count_nonzero(ages(batch.times[: batch.size], self.clock) >= 0)
+            window.learning, self.clock = 0, self.clock
             while (status := self._run(window, self.solver)) != DONE:
                 if status == FULL:
                     self.make_room()
