@@ -1,0 +1,64 @@
+"""Ctrl-C, and calls from two threads."""
+
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tensorly_stream.continuous import engine
+from tests.continuous.common import cells, new_model, part, pickled, random_table, state
+
+
+def assert_holds_rows_up_to_the_clock(model, events):
+    done = part(events, events["time"] <= model.time_)
+    fresh = new_model(1, model.period, n_iter_max=0).fit(done).advance_to(model.time_)
+    assert cells(model) == cells(fresh)
+    assert model.labels_ == [list(dict.fromkeys(done[name].tolist())) for name in "ab"]
+    assert model.window_.shape[:-1] == tuple(map(len, model.labels_))
+
+
+@pytest.mark.parametrize("solver", ["refresh", "sns_mat", "sns_rnd+"])
+def test_ctrl_c_leaves_the_rows_up_to_the_clock_and_the_stream_goes_on(solver):
+    # Many rows share each time, as when a table has dates only, and new labels keep coming.
+    events = random_table(300_000, (20, 20), 0, 3000)
+    events["a"] += events["time"]
+    model = new_model(100, 4, solver=solver, effort=100).partial_fit(part(events, slice(1)))
+    timer = threading.Timer(0.15, signal.raise_signal, [signal.SIGINT])
+    with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        timer.start()
+        model.partial_fit(part(events, slice(1, None)))
+    timer.join()
+    assert model.time_ < 2999
+    assert_holds_rows_up_to_the_clock(model, events)
+    twin, following = pickled(model), part(events, np.flatnonzero(events["time"] > model.time_)[:1])
+    assert state(model.partial_fit(following)) == state(twin.partial_fit(following))
+
+
+def test_ctrl_c_while_the_kernel_compiles_leaves_no_work_behind(monkeypatch):
+    events = random_table(50, (4, 4), 0, 10)
+    model = pickled(new_model().fit(events))
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.run, "compile", lambda signature: signal.raise_signal(signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
+            model.advance_to(1000)
+    model.update((0, 0), 10)
+    assert model.time_ == 10
+
+
+def test_a_reader_sees_whole_calls_while_storage_is_replaced():
+    events = random_table(20_000, (3000, 3000), 0, 100)
+
+    def write(model):
+        for start in range(0, 20_000, 500):
+            model.partial_fit(part(events, slice(start, start + 500)))
+        return model
+
+    model = new_model(period=100).advance_to(0)
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(write, model)
+        while not writing.done():
+            assert model.window_.data.sum() % 500 == 0
+            assert not model.fitness() < 0
+    assert state(writing.result()) == state(write(new_model(period=100).advance_to(0)))

@@ -1,0 +1,221 @@
+"""The default solver: its bookkeeping against NumPy, and what it promises on awkward streams."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from scipy.optimize import linear_sum_assignment
+
+from tensorly_stream import ContinuousCP, metrics, sparse_parafac
+from tensorly_stream.continuous.draft import CLEAR, GATHER
+from tensorly_stream.datasets import make_stream
+from tests.continuous.common import (
+    SOLVERS,
+    allow_dropping,
+    new_model,
+    part,
+    random_table,
+    rows_from,
+    table,
+)
+from tests.reference.refresh import hals_sweep, mttkrp, normal_matrix
+
+both_signs = pytest.mark.parametrize("non_negative", [False, True])
+
+
+def version(model, starts):
+    """Return all lanes of each mode's factor, in the version that begins at a column."""
+    engine = model._engine
+    rows, width, roster = engine.solver.factors.rows, engine.solver.factors.width, engine.window.roster
+    starts = np.broadcast_to(starts, len(engine.shape))
+    return [rows[roster.of_mode(mode), start : start + width] for mode, start in enumerate(starts)]
+
+
+def assert_close(actual, expected, size=0.0):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-9 * (np.abs(expected).max(initial=0) + size))
+
+
+def assert_books_balance(model):
+    engine = model._engine
+    solver, roster, time = engine.solver, engine.window.roster, len(engine.shape) - 1
+    serving = np.ix_(solver.scouts.lanes, solver.scouts.lanes)
+    published = version(model, solver.draft.front)
+    sums = version(model, 2 * solver.factors.width)[time] - mttkrp(*engine.entries(), published, time)
+    assert np.abs(sums[:, solver.scouts.lanes]).max() <= 1e-9 * (1 + np.abs(engine.entries()[1]).sum())
+    assert_close(solver.system[serving], normal_matrix(published, time)[serving])
+    for mode in range(time):
+        ids = roster.of_mode(mode)
+        assert sorted(roster.live[mode, : roster.n_live[mode]]) == list(ids[roster.listed[ids] == 1])
+        assert not engine.rows(mode)[roster.listed[ids] == 0].any()
+        assert roster.support[ids].sum() == engine.n_rows
+
+
+@allow_dropping
+@both_signs
+@given(rows=rows_from(0, 2, 5, 40))
+def test_small_streams_keep_their_books_and_a_fitness_of_at_least_zero(non_negative, rows):
+    model = new_model(non_negative=non_negative)
+    for row in rows:
+        model.update(*row)
+        assert_books_balance(model)
+        assert not model.fitness() < -1e-6
+
+
+def test_a_paused_sweep_follows_the_changing_window():
+    model = new_model(62, 10_000, n_iter_max=1, effort=0.5).fit(random_table(30_000, (900, 900), 0, 30_000))
+    events, modes = random_table(3000, (1000, 1000), 30_000, 33_000, seed=1), set()
+    for a, b, time, value in zip(*events.values(), strict=True):
+        model.update((a, b), time, value)
+        draft, window = model._engine.solver.draft, model._engine.window
+        if draft.stage == GATHER and draft.cursor and draft.mode not in modes:
+            paused = draft.mode, draft.cursor
+            model.advance_to(model.time_ + 3)
+            if paused == (draft.mode, draft.cursor):
+                modes.add(draft.mode)
+                entries = window.cells.entries
+                done = window.roster.to_indices(entries.ids[: draft.cursor]), entries.values[: draft.cursor]
+                expected = mttkrp(*done, version(model, draft.factors.starts), draft.mode)
+                assert_close(version(model, draft.back)[draft.mode], expected)
+                assert_books_balance(model)
+    assert modes == {0, 1, 2}
+
+
+@both_signs
+def test_a_paused_sweep_is_a_sweep_of_hals(non_negative):
+    history = random_table(30_000, (3000, 3000), 0, 300)
+    model = new_model(62, 100, non_negative=non_negative, n_iter_max=2, effort=0.3).fit(history)
+    solver = model._engine.solver
+
+    def wait_for(condition):
+        """Rows of value zero pay for the sweep, and leave the window as it is."""
+        n_rows = 0
+        while not condition():
+            model.update((history["a"][-1], history["b"][-1]), model.time_, 0.0)
+            n_rows += 1
+        return n_rows
+
+    wait_for(lambda: solver.draft.stage != CLEAR)
+    lanes, n_sweeps, ridge = solver.scouts.lanes.copy(), solver.n_sweeps, solver.draft.ridge
+    start = [factor[:, lanes] for factor in version(model, solver.draft.front)]
+    expected = hals_sweep(*model._engine.entries(), start, ridge, 0.0 if non_negative else -np.inf)
+    assert wait_for(lambda: solver.n_sweeps > n_sweeps) > 100
+    # A component that a scout has replaced is being cleared already.
+    stayed = lanes == solver.scouts.lanes
+    actual = [factor[:, lanes[stayed]] for factor in version(model, solver.draft.front)]
+    expected = [factor[:, stayed] for factor in expected]
+    assert stayed.sum() >= 60
+    weights = []
+    for factors in actual, expected:
+        norms = [np.linalg.norm(factor, axis=0) for factor in factors]
+        factors[:] = [factor / np.maximum(norm, 1e-300) for factor, norm in zip(factors, norms, strict=True)]
+        weights.append(np.prod(norms, axis=0))
+    assert_close(*weights)
+    for pair in zip(actual, expected, strict=True):
+        assert_close(*pair)
+
+
+def awkward_stream(kind, seed):
+    rng = np.random.default_rng(seed)
+    events = random_table(600, (30, 20), 0, 600, seed)
+    if kind == "bursts":
+        events["time"] = np.sort(rng.choice([0, 1, 35, 36, 200, 229, 231, 500], 600))
+    elif kind == "draining":
+        events["time"] = np.geomspace(1, 2000, 600)
+    elif kind == "tiny":
+        events["time"] *= 20
+    elif kind == "wild":
+        events["value"] = 10.0 ** rng.uniform(-8, 8, 600) * rng.choice([1, 1, -1], 600)
+    elif kind == "spikes":
+        events["value"][::70] = 1e6
+    elif kind == "churning":
+        events["a"] += np.arange(600) // 3
+    return events
+
+
+@both_signs
+@pytest.mark.parametrize("kind", ["bursts", "draining", "tiny", "wild", "spikes", "churning"])
+def test_fitness_is_never_negative(kind, non_negative, seed=0, rank=5):
+    model = new_model(rank, 10, non_negative=non_negative)
+    for a, b, time, value in zip(*awkward_stream(kind, seed).values(), strict=True):
+        if hasattr(model, "time_"):
+            assert not model.advance_to(time - 0.5).fitness() < -1e-6
+        model.update((a, b), time, value)
+        assert not model.fitness() < -1e-6
+        assert not non_negative or min(factor.min() for factor in model.decomposition_.factors) >= 0
+
+
+def matches(model, planted):
+    """Return the position and the match score of each planted component."""
+    scores = np.prod([np.abs(p.T @ f) for p, f in zip(planted, model.decomposition_.factors, strict=False)], axis=0)
+    components, positions = linear_sum_assignment(-scores)
+    return positions, scores[components, positions]
+
+
+def planted_model(**params):
+    return ContinuousCP(5, 1, 5, modes=["mode_0", "mode_1"], shape=(50, 40), random_state=0, **params)
+
+
+@both_signs
+@pytest.mark.parametrize("changed", [[0, 1, 2, 3, 4], [1, 3]], ids=["all", "some"])
+def test_planted_components_are_found_again_after_a_change(changed, non_negative, seed=0):
+    events, before, after = make_stream(
+        40_000, period=1, length=20, change_at=10, changed=changed, random_state=seed, return_factors=True
+    )
+    model = planted_model(non_negative=non_negative).partial_fit(events[events.time < 10])
+    positions, scores = matches(model, before)
+    assert scores.mean() > 0.95
+    later_positions, scores = matches(model.partial_fit(events[events.time >= 10]), after)
+    assert scores.mean() > 0.95
+    np.testing.assert_array_equal(np.delete(later_positions, changed), np.delete(positions, changed))
+
+
+def relative_fitness(model):
+    window = model.window_
+    return model.fitness() / metrics.fitness(sparse_parafac(window, model.rank, random_state=0), window)
+
+
+@pytest.mark.parametrize("solver", ["refresh", "sns_vec+", "sns_rnd+"])
+def test_the_model_starts_itself_again_after_silence_with_new_labels(solver):
+    model = ContinuousCP(5, 1, 5, modes=["mode_0", "mode_1"], solver=solver, random_state=0)
+    for night in range(2):
+        events = make_stream(6000, period=1, length=6, random_state=night) + np.array([100, 100, 30]) * night
+        assert relative_fitness(model.partial_fit(events)) > (0.97 if solver == "refresh" else 0.72)
+        assert np.isnan(model.advance_to(model.time_ + 20).fitness())
+        assert solver != "refresh" or not model.decomposition_.weights.any()
+
+
+@both_signs
+def test_every_arrival_moves_its_rows(non_negative):
+    events = make_stream(20_000, period=1, length=8, noise=0.05)
+    model = planted_model(non_negative=non_negative).partial_fit(events[:-100])
+    for a, b, time in events[-100:].itertuples(index=False):
+        model.advance_to(time)
+        before = [model._engine.rows(mode, [index]) for mode, index in enumerate((a, b, -1))]
+        model.update((a, b), time)
+        for mode, index in enumerate((a, b, -1)):
+            assert (model._engine.rows(mode, [index]) != before[mode]).any()
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("start", ["fit", "partial_fit"])
+def test_the_unit_of_the_values_leaves_fitness_as_it_was(solver, start):
+    events = make_stream(1500, (12, 10), 3, period=1, length=6, n_active=6).to_numpy()
+    events, fitness = table(events[:, :2].astype(int), events[:, 2]), []
+    for unit in 1.0, 1e-9, 1e9:
+        scaled, model = {**events, "value": events["value"] * unit}, new_model(3, 1, solver=solver)
+        getattr(model, start)(part(scaled, slice(1000))).partial_fit(part(scaled, slice(1000, None)))
+        fitness.append(model.fitness())
+    assert fitness[0] > 0.4
+    assert fitness == pytest.approx([fitness[0]] * 3, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("rank", "n_periods", "n_modes"),
+    [(1, 1, 1), (1, 5, 2), (6, 1, 2), (7, 2, 3), (22, 33, 1), (23, 5, 4), (4, 3, 5), (100, 10, 2), (3, 1000, 2)],
+)
+def test_any_rank_periods_and_modes(rank, n_periods, n_modes):
+    n_rows = 300 if n_periods == 1000 else 2000
+    events = random_table(n_rows, (12, 9, 4, 3, 3)[:n_modes], 0, 1500 * n_periods)
+    model = new_model(rank, 1000, n_periods, n_modes).partial_fit(events)
+    assert_books_balance(model)
+    assert model.fitness() == pytest.approx(metrics.fitness(model.decomposition_, model.window_), abs=1e-6)
+    assert relative_fitness(model) > 0.9
