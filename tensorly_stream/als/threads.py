@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from typing import TypeVar
 
@@ -24,11 +24,20 @@ def in_parallel(task: Callable[[Part], Result], parts: Sequence[Part]) -> list[R
     """Return `task` of each part. The calling thread takes the first."""
     if len(parts) == 1:
         return [task(parts[0])]
-    others = [_pool(os.getpid()).submit(task, part) for part in parts[1:]]
+    others = [_submit(task, part) for part in parts[1:]]
     try:
         return [task(parts[0]), *(other.result() for other in others)]
     finally:
         wait(others)
+
+
+def _submit(task: Callable[[Part], Result], part: Part) -> "Future[Result]":
+    try:
+        return _pool(os.getpid()).submit(task, part)
+    except RuntimeError:  # Pools close when the main thread ends, though a consumer thread may go on.
+        done: Future[Result] = Future()
+        done.set_result(task(part))
+        return done
 
 
 @cache

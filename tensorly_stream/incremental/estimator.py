@@ -250,13 +250,13 @@ class IncrementalParafac(Estimator):
     def _start(self, X: Any, append: int | None) -> bool:
         """Fit, unless `X` is a table without rows."""
         settings, schema = Settings.check(self.get_params()), new_schema(self.modes, self.value)
-        rng = check_random_state(self.random_state)
         with opened(X, schema, settings.summary_rank) as (tensor, shape, new_labels):
             if append is not None:
                 check_mode(append, "append", len(shape))
             if schema is not None and not any(shape):
                 return False
             init = check_start(self.init, shape, settings.rank, settings.non_negative)
+            rng = check_random_state(self.random_state)
             step = first_step(State.empty(settings, len(shape)), tensor, shape, init, rng, bool(self.verbose))
         self._commit(
             step._replace(state=replace(step.state, seed=int(rng.integers(2**62)))), schema, new_labels

@@ -29,7 +29,7 @@ def fit_residual(
 ) -> None:
     """Fill the columns of `factors` after the first `rank` with a decomposition of what those leave."""
     rank, n_extra = settings.rank, settings.summary_rank - settings.rank
-    rows = [pad(factor[used, :rank]) for factor, used in zip(factors, tensor.used, strict=True)]
+    rows = [pad(factor[:, :rank]) for factor in factors]
     past = Past(pad(np.full((1, rank), -1.0))[0], rows, [None] * len(rows))
     model = squared_norm(past.weights, [inner(part, part, rank) for part in rows])
     total = tensor.squared_norm + model - 2 * overlap(tensor, rows).sum()
@@ -40,8 +40,8 @@ def fit_residual(
         als.measure(range(len(rows)))
         als.converge(range(len(rows)), total, settings.n_iter_max, settings.update_tol / 30)
         als.orient(slice(n_extra), len(rows) - 1)
-        for factor, used, extra in zip(factors, tensor.used, als.factors, strict=True):
-            factor[used, rank : rank + n_extra] = extra[:, :n_extra]
+        for factor, extra in zip(factors, als.factors, strict=True):
+            factor[:, rank : rank + n_extra] = extra[:, :n_extra]
 
 
 def spare_components(weights: np.ndarray, grams: Sequence[np.ndarray], rank: int, total: float) -> np.ndarray:

@@ -32,12 +32,14 @@ def first_step(
     if tensor.squared_norm == 0 and (isinstance(init, str) or settings.n_iter_max):
         return _without_entries(state, shape)
     factors, _ = fit(tensor, shape, rank, init, settings.n_iter_max, settings.tol, non_negative, rng, verbose)
-    factors = [pad(factor, padded(kept)) for factor in factors]
-    if kept > rank and tensor.squared_norm and settings.n_iter_max:
+    # Only a start that is left as it was has anything in the rows of empty slices.
+    held = tensor.used if settings.n_iter_max else [np.arange(size) for size in shape]
+    factors = [pad(factor[rows], padded(kept)) for factor, rows in zip(factors, held, strict=True)]
+    if kept > rank and settings.n_iter_max:
         summary.fit_residual(factors, tensor, settings, rng)
     grams = [inner(factor, factor, kept) for factor in factors]
     mixes = [np.zeros_like(gram) for gram in grams]
-    step = _step(state, shape, [np.arange(size) for size in shape], factors, mixes, grams)
+    step = _step(state, shape, held, factors, mixes, grams)
     return Step(replace(step.state, view=_leading(step.state)), step.changes)
 
 
