@@ -62,7 +62,7 @@ def test_the_clock_keeps_its_zone(path):
 
 
 @both_estimators
-def test_any_change_of_an_array_shape_or_a_wild_index_is_refused(make, path):
+def test_a_wrong_array_is_refused(make, path):
     """The digest is renewed here, so this tests what stands between a file and the unchecked kernels."""
     model = make().fit(EARLY[:500]).partial_fit(EARLY[500:])
     model.save(path)
@@ -72,6 +72,8 @@ def test_any_change_of_an_array_shape_or_a_wild_index_is_refused(make, path):
         edits = [array[None], np.zeros(array.shape, np.float16)]
         if array.size and array.dtype.kind == "f":
             edits.append(np.full_like(array, np.nan))
+        if array.size and name.endswith("indices"):
+            edits += [array + 10**9, array - 10**9]
         for edit in edits:
             write_archive(path, content | {"arrays": content["arrays"] | {name: edit}})
             with pytest.raises(ValueError, match="damaged"):

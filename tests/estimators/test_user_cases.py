@@ -1,6 +1,8 @@
 """What users of similar libraries trip over, tried through the public interface of ContinuousCP."""
 
 import io
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -135,3 +137,19 @@ def test_zoned_times_are_exact_across_a_clock_change():
     assert str(model.time_) == "2018-11-04 02:30:00-05:00"
     with pytest.raises(TypeError, match="tz_localize"):
         model.update((1, 1), "2018-11-04 03:00")
+
+
+def test_import_and_fit_where_nothing_is_writable():
+    script = """
+import tempfile
+
+def refuse(*args, **kwargs):
+    raise PermissionError
+
+# This is how numba tries each folder. Permissions would not stop a test that runs as root.
+tempfile.TemporaryFile = refuse
+from tensorly_stream import ContinuousCP
+model = ContinuousCP(1, 1, modes=["a"]).fit({"a": ["x", "y"], "time": [1, 1]})
+print(model.window_.nnz, round(model.fitness(), 3))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"2", b"1.0"]
