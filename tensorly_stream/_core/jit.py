@@ -6,6 +6,7 @@ code of its own folder and of ``_core`` only, since the cache key covers just th
 
 import hashlib
 import inspect
+import re
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -47,6 +48,6 @@ def _digest(folder: Path) -> str:
     digest = hashlib.sha256(b"checked" if numba.config.BOUNDSCHECK else b"unchecked")  # type: ignore[attr-defined]
     for path in sorted({*folder.glob("*.py"), *Path(__file__).parent.glob("*.py")}):
         source = path.read_bytes()
-        if b"_core.jit import" in source or b"numba" in source:
+        if re.search(rb"numba|_core\.(jit|lanes|state) import", source):
             digest.update(source)
     return digest.hexdigest()[:12]

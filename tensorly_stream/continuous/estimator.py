@@ -210,7 +210,7 @@ class ContinuousCP(Estimator):
             value = check_value(value)
             if engine is None:
                 engine = self._start(intake, (lap, phase), kind)
-            elif lap != engine.window.lap and not self._admits(time, (lap, phase)):
+            elif (lap != engine.window.lap or self.max_gap is not None) and not self._admits(time, (lap, phase)):
                 return np.nan
             if not new_labels:
                 return engine.feed_one(lap, phase, indices, value)

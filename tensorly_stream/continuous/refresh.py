@@ -16,8 +16,10 @@ from tensorly_stream.continuous.window import ENTERED, Window
 _LEAST_SCOUTS = 2
 # Sweeps per period at effort 1. Not a round number, so that counts never earn exactly a sweep's credit.
 _SWEEPS_PER_PERIOD = 10 * math.pi
-# Credit is spent in lumps of at most this much work, and no event earns more for the size of its value.
+# A sweep of up to this much work is made in one go, and no event earns more for the size of its value.
 _LUMP = 1e5
+# A longer sweep proceeds in steps of this much work.
+_STEP = 2e4
 # The ridge, per unit of unexplained energy: it keeps components from cancelling each other.
 _RIDGE = 0.05
 # How far arrivals may move an entry of a unit column between two sweeps.
@@ -138,7 +140,7 @@ class Refresh(State):
         # A sweep is due each time that a fixed share of the window has changed, by rows or by energy.
         by_energy = min(self.price * (impact / (self.energy + impact)), _LUMP) if impact > 0 else 0.0
         self.credit += min(max(self.price / n_rows, by_energy), 1.5 * self.cost)
-        work = self.spend(window) if self.credit >= min(self.cost, _LUMP) else 0.0
+        work = self.spend(window) if self.credit >= (self.cost if self.cost < _LUMP else _STEP) else 0.0
         if window.first_change == ENTERED:
             self.nudge(window)
         return work + width
@@ -194,7 +196,6 @@ class Refresh(State):
         # Sweeps that are cheap for the number of rows come more often, and dear ones less.
         cheapness = math.sqrt(draft.cost_of_entry() * window.schedule.n_rows() / self.cost)
         self.price = self.effort * _SWEEPS_PER_PERIOD * self.cost * min(max(cheapness, 0.65), 3.0)
-        # A sweep that fits into one lump is finished in one go, and so sees one window throughout.
         slack = _LUMP if self.cost < _LUMP else 0.0
         while self.credit + slack > 0:
             budget = self.credit + slack

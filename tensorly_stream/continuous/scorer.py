@@ -105,17 +105,17 @@ class Scorer(State):
     @compiled
     def baseline(self, n_periods: int, modelled: float, unit: float) -> tuple[float, float]:
         """Return what to expect of a cell, given its `history`, and its variance over a Poisson count's."""
-        total, square, product = 0.0, 0.0, 1.0
+        total, square, product, per_unit = 0.0, 0.0, 1.0, 1.0 / unit
         for k in range(n_periods):
-            count = self.history[k] / unit
+            count = self.history[k] * per_unit
             total += count
             square += count * count
             product *= 1.0 + abs(count)
-        expected = (total + _PRIOR * modelled / unit) / (n_periods + _PRIOR)
+        expected = (total + _PRIOR * modelled * per_unit) / (n_periods + _PRIOR)
         scatter = max(square - total * total / max(n_periods, 1), 0.0) / (abs(expected) + _FLOOR)
         # A burst in a few of those periods must not pass for normal, so the geometric mean sets a ceiling.
-        if n_periods and abs(expected) > 2.0:
-            share = min(2.0 * product ** (1.0 / n_periods) / abs(expected), 1.0)
+        if (0.5 * abs(expected)) ** n_periods > product:
+            share = 2.0 * product ** (1.0 / n_periods) / abs(expected)
             expected, scatter = share * expected, share * share * scatter
         scatter += _PRIOR * (1.0 + _WOBBLE**2 * abs(expected))
         return expected * unit, max(scatter / (max(n_periods - 1, 0) + _PRIOR), 1.0)
@@ -124,7 +124,7 @@ class Scorer(State):
     def appraise(self, window: Any, solver: Any, cell: int, key: np.uint64, value: float, pace: float) -> float:
         """Score an arrival that is in its cell already, but that the solver has not seen.
 
-        The score is the largest of three: for the cell's sum, for its pace, and for the value alone.
+        The score is the largest excess of three: of the value alone, of the cell's sum and of its pace.
         """
         cells, n_earlier = window.cells, self.n_earlier(window)
         if n_earlier < 0 or window.schedule.n_rows() == 0:
@@ -148,10 +148,13 @@ class Scorer(State):
         unit = math.copysign(typical * spread, value)
         expected, variance = self.baseline(n_others, solver.factors.value(cells.entries, cell, self.usual, 0), unit)
         expected, noise = _in_units(expected, unit), math.sqrt(variance)
-        by_sum = _deviations(cells.entries.values[cell] / unit, expected) / noise
-        by_pace = _deviations(pace / unit, _BUNCHING * _FADE * expected + 0.5 * _FLOOR) / math.sqrt(noise)
-        by_value = (abs(value) / typical - 1.0) / math.sqrt(spread - 1.0 + _LEAST_SPREAD**2)
-        return max(by_sum, by_pace, by_value)
+        score = max(abs(value) / typical - 1.0, 0.0) / math.sqrt(spread - 1.0 + _LEAST_SPREAD**2)
+        if cells.entries.values[cell] / unit > expected:
+            score = max(score, _deviations(cells.entries.values[cell] / unit, expected) / noise)
+        usual_pace = _BUNCHING * _FADE * expected + 0.5 * _FLOOR
+        if pace / unit > usual_pace:
+            score = max(score, _deviations(pace / unit, usual_pace) / math.sqrt(noise))
+        return score
 
 
 @entry

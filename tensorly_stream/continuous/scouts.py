@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from tensorly_stream._core.jit import inlined
-from tensorly_stream._core.lanes import aligned_zeros
+from tensorly_stream._core.lanes import LANES, aligned_zeros, load, maximum, splat, store
 from tensorly_stream._core.state import Floats, Ints, Matrix, State, compiled, expanded
 from tensorly_stream.continuous.cells import fingerprint
 from tensorly_stream.continuous.draft import Draft
+from tensorly_stream.continuous.grams import Grams
 from tensorly_stream.continuous.products import Entries, Factors
 from tensorly_stream.continuous.randomness import Random
 from tensorly_stream.continuous.window import ENTERED, Window
@@ -15,17 +15,11 @@ from tensorly_stream.continuous.window import ENTERED, Window
 _N_LEADS, _LEAD_SHARE, _N_CANDIDATES = 4, 0.6, 8
 # A scout must beat a component by this factor, and explain this share of the window's energy.
 _MARGIN, _LEAST_SHARE = 1.05, 1e-7
-# A pattern that is even over the window counts this much extra, since it is likely to last.
-_LOYALTY = 1.0
+# A pattern that is even over the window counts this much extra. Otherwise a weak one would lose its position
+# whenever a strong one is replaced, since for a while the window holds both the old and the new.
+_LOYALTY, _UNEVEN, _EVEN = 10.0, 0.45, 0.8
 # Counts give exact ties, which rounding must not decide: the fit would then depend on the values' unit.
 _TIE = 1 + 1e-6
-
-
-@inlined
-def _overlap(system: np.ndarray, k: int, r: int) -> float:
-    """Return the squared cosine between two components' patterns."""
-    squares = system[k, k] * system[r, r]
-    return system[k, r] * system[k, r] / squares if squares > 0 else 0.0
 
 
 class Scouts(State):
@@ -39,6 +33,9 @@ class Scouts(State):
     lanes: Ints
     kept: Matrix
     worth: Floats
+    overlaps: Matrix
+    cosines: Matrix
+    scales: Matrix
     leads: Entries
     random: Random
 
@@ -46,6 +43,8 @@ class Scouts(State):
         self.lanes = np.arange(rank)
         self.kept, self.worth = aligned_zeros((1, width)), np.zeros(width)
         self.kept[0, :rank] = 1.0
+        self.overlaps, self.cosines = aligned_zeros((width, width)), aligned_zeros((width, width))
+        self.scales = aligned_zeros((2, width))
         self.leads, self.random = Entries(_N_LEADS, order), random
 
     @expanded
@@ -67,35 +66,53 @@ class Scouts(State):
             for period in range(window.n_periods):
                 mass += abs(rows[period, draft.back + k])
             evenness = mass * mass / (window.n_periods * square) if square > 0 else 0.0
-            worth[k] = square * system[k, k] * (1.0 + _LOYALTY * evenness * evenness)
+            steadiness = min(max((evenness - _UNEVEN) / (_EVEN - _UNEVEN), 0.0), 1.0)
+            worth[k] = square * system[k, k] * (1.0 + _LOYALTY * steadiness * steadiness)
+        self.compare(draft.grams)
         for _ in range(len(worth) - len(self.lanes)):
             best = -1
             for k in range(len(worth)):
                 if not serving[0, k] and (best < 0 or worth[k] > _TIE * worth[best]):
                     best = k
-            position, loss = self.weakest(system, least)
+            position, loss = self.weakest(least)
             if not worth[best] > _MARGIN * loss:
                 break
             loser = self.lanes[position]
             self.lanes[position], serving[0, best], serving[0, loser] = best, 1.0, 0.0
             # The other scouts were fitted without the winner, and may have found the same pattern.
             for k in range(len(worth)):
-                if k == loser or (not serving[0, k] and _overlap(system, k, best) > 0.1):
+                if k == loser or (not serving[0, k] and self.overlaps[best, k] > 0.1):
                     worth[k] = 0.0
         for k in range(len(worth)):
             self.kept[0, k] = serving[0, k] or (k == best and worth[k] > least)
 
     @compiled
-    def weakest(self, system: np.ndarray, least: float) -> tuple[int, float]:
+    def compare(self, grams: Grams) -> None:
+        """Set ``overlaps[r, k]``: the share of component `k` that `r` could take over by changing in one mode."""
+        overlaps, cosines, scales = self.overlaps, self.cosines, self.scales
+        for mode in range(grams.order):
+            grams.product(mode, 0, cosines)
+            for k in range(len(cosines)):
+                scales[0, k] = 1.0 / cosines[k, k] if self.worth[k] > 0 and cosines[k, k] > 1e-280 else 0.0
+                cosines[k, k] = 0.0
+            for column in range(0, len(cosines), LANES):
+                scale = load(scales, 0, column, LANES)
+                for r in range(len(cosines)):
+                    product = load(cosines, r, column, LANES)
+                    overlap = (scale * product) * (scales[0, r] * product)
+                    store(overlaps, r, column, maximum(overlap, load(overlaps, r, column, LANES)) if mode else overlap)
+
+    @compiled
+    def weakest(self, least: float) -> tuple[int, float]:
         """Return the position of the component that would be missed least, and by how much."""
+        for column in range(0, len(self.worth), LANES):
+            shared = splat(0.0, LANES)
+            for r in self.lanes:
+                shared = maximum(shared, load(self.overlaps, r, column, LANES))
+            store(self.scales, 1, column, shared)
         weakest, smallest = 0, np.inf
         for position, k in enumerate(self.lanes):
-            # What the most similar component could take over is not lost.
-            overlap = 0.0
-            for r in self.lanes:
-                if r != k and self.worth[r] > 0:
-                    overlap = max(overlap, _overlap(system, k, r))
-            loss = max(self.worth[k] * (1.0 - overlap), least)
+            loss = max(self.worth[k] * (1.0 - self.scales[1, k]), least)
             if _TIE * loss < smallest:
                 weakest, smallest = position, loss
         return weakest, smallest
