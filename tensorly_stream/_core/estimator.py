@@ -183,7 +183,7 @@ class Estimator(ABC):
         return {name: getattr(self, name) for name in self._defaults()}
 
     def set_params(self, **params: Any) -> Self:
-        """Change parameters, which take effect at the next `fit`, and return the estimator."""
+        """Change parameters and return the estimator. What it has learnt stays until the next `fit`."""
         known = self._defaults()
         for name in params:
             if name not in known:

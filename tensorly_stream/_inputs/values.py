@@ -11,6 +11,8 @@ from tensorly_stream._core.checks import is_number
 from tensorly_stream._core.limits import MAX_VALUE
 from tensorly_stream._inputs.tables import MISSING, Problem, Table, is_missing
 
+_USE_LABELS = "Correct it, or leave out shape= to use labels"
+
 
 def as_numbers(array: np.ndarray) -> np.ndarray:
     """Give Python objects that are all integers, or all floats, their NumPy type."""
@@ -46,14 +48,14 @@ def check_value(value: Any) -> float:
         raise problem.at("value", value) from None
 
 
-def read_indices(table: Table, name: Hashable, size: int) -> np.ndarray:
+def read_indices(table: Table, name: Hashable, size: int, remedy: str = _USE_LABELS) -> np.ndarray:
     """Return a column of whole numbers in ``range(size)`` as a new int64 array."""
     array = as_numbers(table.column(name).array())
     if array.dtype.kind in "iuf" and len(array) and array.min() >= 0 and array.max().item() < size:
         indices = array.astype(np.int64)
         if array.dtype.kind != "f" or (indices == array).all():
             return indices
-    return np.array(table.convert(name, array, lambda value: _index(value, size)), np.int64)
+    return np.array(table.convert(name, array, lambda value: _index(value, size, remedy)), np.int64)
 
 
 def check_index(value: Any, size: int, name: Hashable) -> int:
@@ -61,7 +63,7 @@ def check_index(value: Any, size: int, name: Hashable) -> int:
     if (type(value) is int or type(value) is np.int64) and 0 <= value < size:
         return int(value)
     try:
-        return _index(value, size)
+        return _index(value, size, _USE_LABELS)
     except Problem as problem:
         raise problem.at(f"Mode {name!r}", value) from None
 
@@ -92,8 +94,7 @@ def _value(value: Any) -> float:
     return float(number)
 
 
-def _index(value: Any, size: int) -> int:
-    remedy = "Correct it, or leave out shape= to use labels"
+def _index(value: Any, size: int, remedy: str) -> int:
     if is_missing(value):
         raise Problem(MISSING)
     if not is_number(value):

@@ -31,7 +31,8 @@ def read_cells(X: Any, schema: Schema | None, shape: Sequence[int]) -> list[np.n
             f"X must have one column of indices for each of {len(shape)} modes, not {len(table.names)}."
         )
     names = table.names or range(len(shape))
-    return [read_indices(table, name, size) for name, size in zip(names, shape, strict=True)]
+    remedy = "Correct it; to name cells by their labels, pass a table"
+    return [read_indices(table, name, size, remedy) for name, size in zip(names, shape, strict=True)]
 
 
 def predict(state: State, cells: Sequence[np.ndarray]) -> np.ndarray:
