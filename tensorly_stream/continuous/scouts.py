@@ -15,9 +15,6 @@ from tensorly_stream.continuous.window import ENTERED, Window
 _N_LEADS, _LEAD_SHARE, _N_CANDIDATES = 4, 0.6, 8
 # A scout must beat a component by this factor, and explain this share of the window's energy.
 _MARGIN, _LEAST_SHARE = 1.05, 1e-7
-# A pattern that is even over the window counts this much extra. Otherwise a weak one would lose its position
-# whenever a strong one is replaced, since for a while the window holds both the old and the new.
-_LOYALTY, _UNEVEN, _EVEN = 10.0, 0.45, 0.8
 # Counts give exact ties, which rounding must not decide: the fit would then depend on the values' unit.
 _TIE = 1 + 1e-6
 
@@ -66,8 +63,8 @@ class Scouts(State):
             for period in range(window.n_periods):
                 mass += abs(rows[period, draft.back + k])
             evenness = mass * mass / (window.n_periods * square) if square > 0 else 0.0
-            steadiness = min(max((evenness - _UNEVEN) / (_EVEN - _UNEVEN), 0.0), 1.0)
-            worth[k] = square * system[k, k] * (1.0 + _LOYALTY * steadiness * steadiness)
+            # A pattern that is even over the window is likely to last, and counts up to double.
+            worth[k] = square * system[k, k] * (1.0 + evenness * evenness)
         self.compare(draft.grams)
         for _ in range(len(worth) - len(self.lanes)):
             best = -1
