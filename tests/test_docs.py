@@ -1,0 +1,94 @@
+"""The examples of the README, the manual and the docstrings."""
+
+import doctest
+import importlib
+import os
+import pkgutil
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pytest
+
+import tensorly_stream
+from tensorly_stream import datasets
+
+ROOT = Path(__file__).parents[1]
+SPARK = [
+    pytest.mark.spark,
+    pytest.mark.skipif(not (shutil.which("java") or os.environ.get("JAVA_HOME")), reason="Spark needs Java"),
+    pytest.mark.filterwarnings("ignore:.*pandas"),
+]
+
+
+def examples(page):
+    """Return a page's Python blocks, padded so that a traceback gives the page's line numbers."""
+    text = page.read_text(encoding="utf-8")
+    blocks = re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in blocks]
+
+
+def needs_spark(page):
+    return any(re.search(r"\bspark\.", example) for example in examples(page))
+
+
+def run(page, **names):
+    for example in examples(page):
+        exec(compile(example, page, "exec"), names)
+    plt.close("all")
+    return names
+
+
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if examples(page)]
+MODULES = [module.name for module in pkgutil.walk_packages(tensorly_stream.__path__, "tensorly_stream.")]
+DOCTESTS = [
+    test
+    for module in MODULES
+    for test in doctest.DocTestFinder().find(importlib.import_module(module))
+    if test.examples
+]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def spark(monkeypatch):
+    sql = pytest.importorskip("pyspark.sql")
+    monkeypatch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
+    monkeypatch.setenv("PYSPARK_PYTHON", sys.executable)
+    options = {"spark.master": "local[1]", "spark.ui.enabled": "false", "spark.sql.shuffle.partitions": "1"}
+    with sql.SparkSession.builder.config(map=options).getOrCreate() as session:
+        yield session
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if not needs_spark(page)], ids=lambda p: p.name)
+def test_a_page_runs(page):
+    run(page)
+
+
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, marks=SPARK, id=page.name) for page in PAGES if needs_spark(page)]
+)
+def test_a_page_runs_on_spark(page, spark):
+    Path("ratings").mkdir()  # The folder that the streaming recipe watches.
+    run(page, spark=spark)
+
+
+@pytest.mark.parametrize("test", DOCTESTS, ids=lambda test: test.name)
+def test_a_docstring_is_right(test):
+    assert doctest.DocTestRunner(verbose=False).run(test, clear_globs=False).failed == 0
+
+
+def test_the_rank_recipe_finds_a_planted_rank():
+    held_out_fitness = run(ROOT / "docs" / "guide.md")["held_out_fitness"]
+    for rank, shape in (2, (30, 30)), (4, (20, 15, 10)), (9, (80, 60)):
+        events = datasets.make_stream(40_000, shape, rank, length=12, noise=0.1, random_state=rank)
+        modes = list(events.columns[:-1])
+        events[modes] = events[modes].astype(str)
+        curve = held_out_fitness(events, range(1, 12), period="1D", modes=modes)
+        assert (curve > curve.max() - 0.01).idxmax() == rank
