@@ -204,7 +204,9 @@ for _functions, _name in (
     ((operator.mul, operator.imul), "fmul"),
 ):
     for _function in _functions:
-        _lanewise(_function, lambda builder, a, b, name=_name: getattr(builder, name)(a, b, flags=["contract"]))  # type: ignore[misc]
+        _lanewise(
+            _function, lambda builder, a, b, name=_name: getattr(builder, name)(a, b, flags=["contract"])
+        )  # type: ignore[misc]
 _lanewise(maximum, lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 _lanewise(minimum, lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
 _lanewise(flush, _flush)

@@ -103,7 +103,9 @@ class State:
 
 
 def _number(view: str, slot: int) -> property:
-    return property(lambda self: vars(self)[view][slot], lambda self, x: vars(self)[view].__setitem__(slot, x))
+    return property(
+        lambda self: vars(self)[view][slot], lambda self, x: vars(self)[view].__setitem__(slot, x)
+    )
 
 
 class _Reference:

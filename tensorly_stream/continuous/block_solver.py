@@ -102,4 +102,6 @@ class BlockSolver(State):
     @compiled
     def add_gram(self, grams: Grams, mode: int, rows: np.ndarray, n_rows: int, new: int) -> None:
         """Add the rows just solved to the upper triangle of a Gram matrix."""
-        _add_gram(len(self.turned), (grams.stack, grams.start(mode), self.turned, rows, self.chosen, n_rows, new))
+        _add_gram(
+            len(self.turned), (grams.stack, grams.start(mode), self.turned, rows, self.chosen, n_rows, new)
+        )

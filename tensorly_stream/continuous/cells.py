@@ -3,7 +3,18 @@
 import numpy as np
 
 from tensorly_stream._core.jit import entry, inlined
-from tensorly_stream._core.state import Floats, IdMatrix, Ids, Keys, Matrix, State, capacity_for, compiled, expanded, resized
+from tensorly_stream._core.state import (
+    Floats,
+    IdMatrix,
+    Ids,
+    Keys,
+    Matrix,
+    State,
+    capacity_for,
+    compiled,
+    expanded,
+    resized,
+)
 from tensorly_stream.continuous.products import Entries
 
 # Its powers spread whole-number lattices evenly, which suits both hashing and random numbers.

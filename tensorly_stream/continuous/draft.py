@@ -154,7 +154,9 @@ class Draft(State):
             # The factor of this mode is `scales` times the rows that the solver writes.
             scales[0, k] = 1.0 if mode == self.grams.order - 1 else carried * (norm if norm > 0 else 1.0)
             solver.warm[k] = carried / scales[0, k]
-            solver.gains[k] = 1.0 / (system[k, k] * (1.0 + ridge) * scales[0, k]) if system[k, k] > 1e-280 else 0.0
+            solver.gains[k] = (
+                1.0 / (system[k, k] * (1.0 + ridge) * scales[0, k]) if system[k, k] > 1e-280 else 0.0
+            )
         for column in range(0, width, LANES):
             weight = load(scales, 0, column, LANES) * load(serving, 0, column, LANES)
             for k in range(width):

@@ -42,7 +42,12 @@ class Engine:
         self.solver = self._new_solver(method, Random(rng))
         one = self.window.batch
         self._one, self._one_score = one, self.window.scores
-        self._views = one.times.reshape(-1).data, one.ids.reshape(-1).data, one.values.data, self._one_score.data
+        self._views = (
+            one.times.reshape(-1).data,
+            one.ids.reshape(-1).data,
+            one.values.data,
+            self._one_score.data,
+        )
 
     def _new_solver(self, method: Method, random: Random) -> Refresh | SliceNStitch:
         window, rank = self.window, self.layout.rank

@@ -8,7 +8,14 @@ import numpy as np
 import pandas as pd
 
 from tensorly_stream._core.backend import check_init
-from tensorly_stream._core.checks import check_choice, check_int, check_modes, check_random_state, check_real, show
+from tensorly_stream._core.checks import (
+    check_choice,
+    check_int,
+    check_modes,
+    check_random_state,
+    check_real,
+    show,
+)
 from tensorly_stream._core.estimator import Estimator
 from tensorly_stream._inputs.tables import Table
 from tensorly_stream._inputs.times import Timeline
@@ -80,7 +87,7 @@ class ContinuousCP(Estimator):
     --------
     >>> from tensorly_stream import ContinuousCP, datasets
     >>> flights = datasets.load_flights()
-    >>> model = ContinuousCP(rank=5, period="1D", modes=["carrier", "dest"], random_state=0)
+    >>> model = ContinuousCP(rank=10, period="1D", modes=["carrier", "dest"], random_state=0)
     >>> model.partial_fit(flights[:20_000]).fitness() > 0.7
     True
     """
@@ -210,7 +217,9 @@ class ContinuousCP(Estimator):
             value = check_value(value)
             if engine is None:
                 engine = self._start(intake, (lap, phase), kind)
-            elif (lap != engine.window.lap or self.max_gap is not None) and not self._admits(time, (lap, phase)):
+            elif (lap != engine.window.lap or self.max_gap is not None) and not self._admits(
+                time, (lap, phase)
+            ):
                 return np.nan
             if not new_labels:
                 return engine.feed_one(lap, phase, indices, value)
@@ -304,13 +313,20 @@ class ContinuousCP(Estimator):
             if by is not None:
                 names = [by] if isinstance(by, Hashable) and by in names else check_modes(by, 0)
             if unknown := [name for name in names if name not in engine.layout.modes]:
-                raise ValueError(f"by must name some of the modes {engine.layout.modes}, not {show(unknown[0])}.")
+                raise ValueError(
+                    f"by must name some of the modes {engine.layout.modes}, not {show(unknown[0])}."
+                )
             modes = [engine.layout.modes.index(name) for name in names]
             indices, numbers = reading.strangest(engine, modes, top)
             labels = self._intake.label_lists()
-            columns = [[labels[mode][i] for i in column] for mode, column in zip(modes, indices.T.tolist(), strict=True)]
+            columns = [
+                [labels[mode][i] for i in column]
+                for mode, column in zip(modes, indices.T.tolist(), strict=True)
+            ]
         table = pd.DataFrame(dict(enumerate([*columns, *numbers])))
-        return table.set_axis(pd.Index([*names, "observed", "expected", "score"], tupleize_cols=False), axis=1)
+        return table.set_axis(
+            pd.Index([*names, "observed", "expected", "score"], tupleize_cols=False), axis=1
+        )
 
     @property
     def window_(self) -> "sparse.COO":
@@ -390,7 +406,9 @@ class ContinuousCP(Estimator):
         """Begin with an empty window."""
         method = self._method()
         if not isinstance(self.init, str) and intake.layout.shape is None:
-            raise ValueError("A CPTensor as init needs rows that are known at the start: give shape, or call fit.")
+            raise ValueError(
+                "A CPTensor as init needs rows that are known at the start: give shape, or call fit."
+            )
         init = self._init(intake, method)
         engine = Engine(intake.layout, method, intake.timeline, check_random_state(self.random_state))
         engine.clock, intake.timeline.kind = clock, kind

@@ -13,7 +13,12 @@ from tensorly_stream.continuous.products import STRIP, by_blocks
 def _multiply(args: tuple[Any, ...], column: int, lanes: int) -> float:
     left, left_start, right, right_start, rank, out = args
     for k in range(rank):
-        store(out, k, column, load(left, left_start + k, column, lanes) * load(right, right_start + k, column, lanes))
+        store(
+            out,
+            k,
+            column,
+            load(left, left_start + k, column, lanes) * load(right, right_start + k, column, lanes),
+        )
     return 0.0
 
 

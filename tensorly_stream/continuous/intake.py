@@ -40,7 +40,9 @@ def ages(times: np.ndarray, clock: Time) -> np.ndarray:
 class Intake:
     """Knows a stream's labels and its kind of time."""
 
-    def __init__(self, layout: Layout, timeline: Timeline, max_gap: Any, labels: Sequence[Labels] = ()) -> None:
+    def __init__(
+        self, layout: Layout, timeline: Timeline, max_gap: Any, labels: Sequence[Labels] = ()
+    ) -> None:
         self.layout, self.timeline = layout, timeline
         self.labels = list(labels or map(Labels, layout.modes)) if layout.shape is None else []
         self._rows = [vocabulary.rows for vocabulary in self.labels]
@@ -112,7 +114,9 @@ class Intake:
         elif isinstance(labels, str | bytes | set | frozenset) or not hasattr(labels, "__len__"):
             labels = [labels]
         if len(labels) != len(modes):
-            raise ValueError(f"labels must be a tuple with one label for each of {modes}, not {show(labels)}.")
+            raise ValueError(
+                f"labels must be a tuple with one label for each of {modes}, not {show(labels)}."
+            )
         if shape is not None:
             return list(map(check_index, labels, shape, modes)), []
         plans = list(map(Labels.plan_one, self.labels, labels))
@@ -161,7 +165,12 @@ class Intake:
         )
 
     def _check_gaps(
-        self, table: Table, times: np.ndarray, positions: np.ndarray | None, clock: Time | None, n_in_window: int
+        self,
+        table: Table,
+        times: np.ndarray,
+        positions: np.ndarray | None,
+        clock: Time | None,
+        n_in_window: int,
     ) -> None:
         """Refuse a long jump that leaves more events behind than follow it."""
         laps = times[:, 0]
@@ -170,7 +179,9 @@ class Intake:
         first = 1 if clock is None else int(np.count_nonzero(ages(times, clock) >= 0))
         suspects = np.flatnonzero(np.diff(laps) + 1 > self.max_gap) + 1
         for row in [first, *suspects[suspects > first].tolist()] if first < len(times) else []:
-            start = clock if clock is not None and row == first else (int(laps[row - 1]), int(times[row - 1, 1]))
+            start = (
+                clock if clock is not None and row == first else (int(laps[row - 1]), int(times[row - 1, 1]))
+            )
             n_before, n_after = n_in_window + row, len(times) - row
             if n_before > n_after and self.is_jump(start, (int(laps[row]), int(times[row, 1]))):
                 position = row if positions is None else int(positions[row])

@@ -92,7 +92,9 @@ def _gather(args: tuple[Any, ...], column: int, lanes: int) -> float:
 @by_blocks
 def _value(args: tuple[Any, ...], column: int, lanes: int) -> float:
     factors, ids, entry, out, row = args
-    return total(_product(factors, ids, entry, ids.shape[1] - 1, column, lanes) * load(out, row, column, lanes))
+    return total(
+        _product(factors, ids, entry, ids.shape[1] - 1, column, lanes) * load(out, row, column, lanes)
+    )
 
 
 @by_blocks
@@ -100,7 +102,9 @@ def _subtract_model(args: tuple[Any, ...], column: int, lanes: int) -> float:
     factors, entries, start, stop = args
     ids, values, last = entries.ids, entries.values, entries.ids.shape[1] - 1
     for entry in range(np.uint64(start), np.uint64(stop)):
-        period = load(factors.rows, ids[entry, np.uint64(last)], factors.starts[np.uint64(last)] + column, lanes)
+        period = load(
+            factors.rows, ids[entry, np.uint64(last)], factors.starts[np.uint64(last)] + column, lanes
+        )
         values[entry] -= total(_product(factors, ids, entry, last, column, lanes) * period)
     return 0.0
 
@@ -119,7 +123,13 @@ def _combine(args: tuple[Any, ...], column: int, lanes: int) -> float:
 
 @inlined
 def add_product(
-    out: np.ndarray, row: int, scale: float, weights: np.ndarray, source: int, matrix: np.ndarray, n_terms: int
+    out: np.ndarray,
+    row: int,
+    scale: float,
+    weights: np.ndarray,
+    source: int,
+    matrix: np.ndarray,
+    n_terms: int,
 ) -> None:
     """Add ``scale * weights[source, :n_terms] @ matrix[:n_terms]`` to ``out[row]``."""
     _combine(matrix.shape[1], (weights, np.int64(source), scale, matrix, n_terms, out, np.int64(row)))
@@ -169,7 +179,14 @@ class Factors(State):
 
     @compiled
     def gather(
-        self, entries: Entries, chosen: np.ndarray, start: int, stop: int, mode: int, out: np.ndarray, row: int
+        self,
+        entries: Entries,
+        chosen: np.ndarray,
+        start: int,
+        stop: int,
+        mode: int,
+        out: np.ndarray,
+        row: int,
     ) -> None:
         """Add the MTTKRP of the entries ``chosen[start:stop]``, all of one slice of `mode`, to ``out[row]``."""
         _gather(self.width, (self, entries, chosen, start, stop, mode, out, row))

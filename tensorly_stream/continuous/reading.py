@@ -50,7 +50,10 @@ def fitness(engine: Engine) -> float:
     for mode in range(indices.shape[1] - 1):
         rows = _live_rows(engine, mode)
         grams *= rows.T @ rows
-    energy, overlap = np.square(values / unit).sum(), (values / unit * values_at(engine, indices)).sum() / unit
+    energy, overlap = (
+        np.square(values / unit).sum(),
+        (values / unit * values_at(engine, indices)).sum() / unit,
+    )
     return float(1 - np.sqrt(max(energy - 2 * overlap + grams.sum(), 0.0) / energy))
 
 
@@ -71,7 +74,9 @@ def strangest(engine: Engine, modes: Sequence[int], top: int) -> tuple[np.ndarra
         _, examples, groups = np.unique(groups * engine.shape[mode] + indices[:, mode], True, True)
     indices = indices[examples if modes else [0]][:, modes]
 
-    sums = np.bincount(groups * (n_earlier + 1) + periods, cells.entries.values[chosen], len(indices) * (n_earlier + 1))
+    sums = np.bincount(
+        groups * (n_earlier + 1) + periods, cells.entries.values[chosen], len(indices) * (n_earlier + 1)
+    )
     sums = sums.reshape(len(indices), -1)
     n_rows = np.bincount(groups, cells.links[chosen, COUNT] * (periods < n_earlier), len(indices))
     weights = engine.rows(last)[first : first + max(n_earlier, 1)].mean(axis=0)

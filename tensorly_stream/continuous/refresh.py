@@ -4,9 +4,20 @@ import math
 
 import numpy as np
 
-from tensorly_stream._core.jit import entry
-from tensorly_stream._core.lanes import LANES, aligned_zeros, load, maximum, minimum, padded, splat, store, total
+from tensorly_stream._core.jit import entry, inlined
+from tensorly_stream._core.lanes import (
+    LANES,
+    aligned_zeros,
+    load,
+    maximum,
+    minimum,
+    padded,
+    splat,
+    store,
+    total,
+)
 from tensorly_stream._core.state import Ints, Matrix, State, compiled, expanded, resized
+from tensorly_stream.continuous.claims import Claims
 from tensorly_stream.continuous.draft import CLEAR, GATHER, Draft
 from tensorly_stream.continuous.products import Factors
 from tensorly_stream.continuous.randomness import Random
@@ -36,6 +47,7 @@ class Refresh(State):
 
     draft: Draft
     scouts: Scouts
+    claims: Claims
     factors: Factors
     system: Matrix
     activity: Matrix
@@ -57,7 +69,7 @@ class Refresh(State):
         order, width = len(window.roster.sizes), padded(rank + _LEAST_SCOUTS)
         self.rank, self.effort, self.random = rank, effort, random
         self.draft, self.scouts = Draft(order, rank, width, non_negative), Scouts(order, rank, width, random)
-        self.factors = Factors(order, width, 3)
+        self.factors, self.claims = Factors(order, width, 3), Claims(order, rank)
         self.system, self.activity = aligned_zeros((width, width)), aligned_zeros((window.n_periods, width))
         self.steps, self.moved = aligned_zeros((order, width)), aligned_zeros((order + 1, width))
         self.stamps, self.n_sweeps = np.zeros(0, np.int64), 1
@@ -137,12 +149,12 @@ class Refresh(State):
             self.fall_silent(window)
         if n_rows == 0 or not window.learning:
             return 0.0
+        if window.first_change == ENTERED:
+            self.nudge(window)
         # A sweep is due each time that a fixed share of the window has changed, by rows or by energy.
         by_energy = min(self.price * (impact / (self.energy + impact)), _LUMP) if impact > 0 else 0.0
         self.credit += min(max(self.price / n_rows, by_energy), 1.5 * self.cost)
         work = self.spend(window) if self.credit >= (self.cost if self.cost < _LUMP else _STEP) else 0.0
-        if window.first_change == ENTERED:
-            self.nudge(window)
         return work + width
 
     @compiled
@@ -214,10 +226,12 @@ class Refresh(State):
                 draft.solve_periods(window.n_periods, draft.back, draft.front, draft.back, 2, time)
                 self.scouts.review(window, draft)
                 self.publish(window)
+                self.claims.settle(window, draft, self.scouts.lanes, self.n_sweeps % len(self.scouts.lanes))
                 self.credit -= (window.n_periods + 32) * draft.cost_of_row()
                 if slack:
                     break
-        return granted - self.credit
+        work, self.credit = granted - self.credit, min(self.credit, self.cost, _LUMP)
+        return work
 
     @compiled
     def begin(self, window: Window) -> None:
@@ -256,7 +270,12 @@ class Refresh(State):
         """Bound the curvature of `system` by a diagonal (Gershgorin), so that no step can overshoot."""
         system, scales, width = self.system, self.draft.scales, len(self.system)
         for k in range(width):
-            scales[0, k] = self.draft.serving[0, k] / math.sqrt(system[k, k]) if system[k, k] > 1e-280 else 0.0
+            scales[0, k] = (
+                self.draft.serving[0, k] / math.sqrt(system[k, k]) if system[k, k] > 1e-280 else 0.0
+            )
+            # `_REACH` would not restrain a column that has just collapsed.
+            if mode < self.draft.grams.order - 1 and self.draft.grams.square(mode, k) < 0.25:
+                scales[0, k] = 0.0
         for column in range(0, width, LANES):
             sums = splat(0.0, LANES)
             for k in range(width):
@@ -275,11 +294,10 @@ class Refresh(State):
                 store(self.activity, period, column, load(self.draft.serving, 0, column, LANES) * row)
 
 
-from tensorly_stream._core.jit import inlined
-
-
 @inlined
-def _copy(source: np.ndarray, start: int, target: np.ndarray, target_start: int, n_rows: int, width: int) -> None:
+def _copy(
+    source: np.ndarray, start: int, target: np.ndarray, target_start: int, n_rows: int, width: int
+) -> None:
     for row in range(n_rows):
         for column in range(0, width, LANES):
             store(target, row, target_start + column, load(source, row, start + column, LANES))
@@ -288,8 +306,13 @@ def _copy(source: np.ndarray, start: int, target: np.ndarray, target_start: int,
 @entry
 def _adopt(solver: Refresh, window: Window) -> None:
     draft, cells = solver.draft, window.cells
-    draft.energy = draft.factors.scatter(cells.entries, 0, cells.size, draft.grams.order - 1, 2 * len(draft.system))
+    draft.energy = draft.factors.scatter(
+        cells.entries, 0, cells.size, draft.grams.order - 1, 2 * len(draft.system)
+    )
     solver.publish(window)
+    for position in range(len(solver.scouts.lanes)):
+        solver.claims.stake(window, draft, position, position)
+        solver.claims.since[position] -= window.n_periods
 
 
 @entry

@@ -135,7 +135,12 @@ class RowSolver(State):
             store(rows, NEW, column, splat(0.0, LANES))
         add_product(rows, SPARE, 1.0, rows, RHS, self.upper, self.rank)
         for column in range(0, rows.shape[1], LANES):
-            store(rows, SPARE, column, load(rows, SPARE, column, LANES) * load(self.inverse_pivots, 0, column, LANES))
+            store(
+                rows,
+                SPARE,
+                column,
+                load(rows, SPARE, column, LANES) * load(self.inverse_pivots, 0, column, LANES),
+            )
         add_product(rows, NEW, 1.0, rows, SPARE, self.lower, self.rank)
 
     @compiled
@@ -152,4 +157,6 @@ class RowSolver(State):
             following = np.uint64(min(k + 1, width - 1))
             gradient = rows[RHS, following] - step * system[k, following]
             for column in range(k & -LANES, width, LANES):
-                store(rows, RHS, column, load(rows, RHS, column, LANES) - step * load(system, k, column, LANES))
+                store(
+                    rows, RHS, column, load(rows, RHS, column, LANES) - step * load(system, k, column, LANES)
+                )

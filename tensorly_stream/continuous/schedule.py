@@ -8,7 +8,16 @@ cost. A late row does not fit at the back of the ring; it waits in a heap until 
 import numpy as np
 
 from tensorly_stream._core.jit import inlined
-from tensorly_stream._core.state import Floats, IdMatrix, IntMatrix, State, capacity_for, compiled, expanded, resized
+from tensorly_stream._core.state import (
+    Floats,
+    IdMatrix,
+    IntMatrix,
+    State,
+    capacity_for,
+    compiled,
+    expanded,
+    resized,
+)
 
 
 @inlined

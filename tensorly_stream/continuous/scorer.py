@@ -37,6 +37,20 @@ def _deviations(observed: float, expected: float) -> float:
 
 
 @inlined
+def _either_way(observed: float, expected: float, variance: float) -> float:
+    """Return signed deviations for a count with `variance` times a Poisson count's."""
+    deviations = _deviations(observed, expected) / math.sqrt(variance)
+    if not (0 <= observed < expected and variance > 1.01):
+        return deviations
+    # A count that varies a lot still seldom stops, which the negative binomial deviance knows.
+    shape = expected / (variance - 1.0)
+    deviance = (observed + shape) * math.log((expected + shape) / (observed + shape))
+    if observed:
+        deviance += observed * math.log(observed / expected)
+    return -math.sqrt(2.0 * max(deviance, 0.0))
+
+
+@inlined
 def _in_units(expected: float, unit: float) -> float:
     return max(expected / unit, 0.0) + _FLOOR
 
@@ -121,7 +135,9 @@ class Scorer(State):
         return expected * unit, max(scatter / (max(n_periods - 1, 0) + _PRIOR), 1.0)
 
     @compiled
-    def appraise(self, window: Any, solver: Any, cell: int, key: np.uint64, value: float, pace: float) -> float:
+    def appraise(
+        self, window: Any, solver: Any, cell: int, key: np.uint64, value: float, pace: float
+    ) -> float:
         """Score an arrival that is in its cell already, but that the solver has not seen.
 
         The score is the largest excess of three: of the value alone, of the cell's sum and of its pace.
@@ -146,7 +162,9 @@ class Scorer(State):
             store(self.usual, 0, column, usual * (1.0 / max(n_earlier, 1)))
         typical, spread = self.typical(mass, n_rows), self.spread()
         unit = math.copysign(typical * spread, value)
-        expected, variance = self.baseline(n_others, solver.factors.value(cells.entries, cell, self.usual, 0), unit)
+        expected, variance = self.baseline(
+            n_others, solver.factors.value(cells.entries, cell, self.usual, 0), unit
+        )
         expected, noise = _in_units(expected, unit), math.sqrt(variance)
         score = max(abs(value) / typical - 1.0, 0.0) / math.sqrt(spread - 1.0 + _LEAST_SPREAD**2)
         if cells.entries.values[cell] / unit > expected:
@@ -158,7 +176,9 @@ class Scorer(State):
 
 
 @entry
-def rate_cells(scorer: Scorer, sums: np.ndarray, n_rows: np.ndarray, expected: np.ndarray, scores: np.ndarray) -> None:
+def rate_cells(
+    scorer: Scorer, sums: np.ndarray, n_rows: np.ndarray, expected: np.ndarray, scores: np.ndarray
+) -> None:
     """Score cells from their `sums` by period, the latest last, and the number of rows in the earlier ones.
 
     `expected` holds the model's values on the way in, and what the scores are measured against on the way out.
@@ -172,11 +192,13 @@ def rate_cells(scorer: Scorer, sums: np.ndarray, n_rows: np.ndarray, expected: n
         unit = scorer.typical(mass, n_rows[cell]) * scorer.spread()
         expected[cell], variance = scorer.baseline(n_earlier, expected[cell], unit)
         unit = math.copysign(unit, observed if abs(observed) > abs(expected[cell]) else expected[cell])
-        usual, noise = _in_units(expected[cell], unit), math.sqrt(variance)
-        score = _deviations(observed / unit, usual) / noise
+        usual = _in_units(expected[cell], unit)
+        score = _either_way(observed / unit, usual, variance)
         # What the cell has done before, as on a quiet weekday, is less strange. The period just before the
         # latest is no precedent, since it may be the start of the same episode.
         precedent = 1.0
         for k in range(n_earlier - 1):
-            precedent = max(precedent, math.copysign(1.0, score) * _deviations(sums[cell, k] / unit, usual) / noise)
+            precedent = max(
+                precedent, math.copysign(1.0, score) * _either_way(sums[cell, k] / unit, usual, variance)
+            )
         scores[cell] = max(abs(score) - (precedent - 1.0), 0.5 * abs(score))

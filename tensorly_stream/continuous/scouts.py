@@ -97,7 +97,12 @@ class Scouts(State):
                 for r in range(len(cosines)):
                     product = load(cosines, r, column, LANES)
                     overlap = (scale * product) * (scales[0, r] * product)
-                    store(overlaps, r, column, maximum(overlap, load(overlaps, r, column, LANES)) if mode else overlap)
+                    store(
+                        overlaps,
+                        r,
+                        column,
+                        maximum(overlap, load(overlaps, r, column, LANES)) if mode else overlap,
+                    )
 
     @compiled
     def weakest(self, least: float) -> tuple[int, float]:
@@ -129,8 +134,12 @@ class Scouts(State):
                 self.leads.values[slot] = 0.0
             for _ in range(1 if lead >= 0 else min(_N_CANDIDATES, cells.size)):
                 cell = lead if lead >= 0 else self.random.below(cells.size)
-                error = cells.entries.values[cell] - published.value(cells.entries, cell, activity, ids[cell, time])
-                if abs(max(error, draft.solver.lower)) > _TIE * abs(worst) + 1e-9 * abs(cells.entries.values[cell]):
+                error = cells.entries.values[cell] - published.value(
+                    cells.entries, cell, activity, ids[cell, time]
+                )
+                if abs(max(error, draft.solver.lower)) > _TIE * abs(worst) + 1e-9 * abs(
+                    cells.entries.values[cell]
+                ):
                     seed, worst = cell, error
             for mode in range(grams.order):
                 size = 0.0 if seed < 0 else worst if mode == time else 1.0

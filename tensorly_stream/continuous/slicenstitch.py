@@ -72,7 +72,14 @@ class SliceNStitch(State):
     sweeps_due: int
 
     def __init__(
-        self, window: Window, name: str, rank: int, n_samples: int, clip: float, non_negative: bool, random: Random
+        self,
+        window: Window,
+        name: str,
+        rank: int,
+        n_samples: int,
+        clip: float,
+        non_negative: bool,
+        random: Random,
     ) -> None:
         order, width = len(window.roster.sizes), padded(rank)
         self.rank, self.random = rank, random
@@ -229,7 +236,9 @@ class SliceNStitch(State):
     def gather_slice(self, window: Window, mode: int, row: int) -> float:
         slices = self.slices
         start, size = slices.segments[row, START], slices.segments[row, SIZE]
-        self.factors.gather(window.cells.entries, slices.pool, start, start + size, mode, self.solver.rows, RHS)
+        self.factors.gather(
+            window.cells.entries, slices.pool, start, start + size, mode, self.solver.rows, RHS
+        )
         return 0.2 * size * self.factors.width
 
     @compiled
@@ -302,7 +311,9 @@ class SliceNStitch(State):
                     store(rows, row, column, scale * load(rows, row, column, LANES))
                 for k in range(grams.rank):
                     row = grams.start(mode) + k
-                    store(grams.stack, row, column, scales[1, k] * scale * load(grams.stack, row, column, LANES))
+                    store(
+                        grams.stack, row, column, scales[1, k] * scale * load(grams.stack, row, column, LANES)
+                    )
 
     @compiled
     def shake(self, window: Window) -> float:
@@ -320,7 +331,9 @@ class SliceNStitch(State):
                 row = np.int64(roster.live[mode, position])
                 solver.begin(rows, row)
                 for k in range(grams.rank):
-                    solver.rows[NEW, k] = solver.rows[OLD, k] * self.scales[0, k] + noise * self.random.uniform()
+                    solver.rows[NEW, k] = (
+                        solver.rows[OLD, k] * self.scales[0, k] + noise * self.random.uniform()
+                    )
                 solver.finish(rows, row)
                 grams.exchange(mode, mode, solver.rows, NEW, NEW, ZERO)
                 work += 0.3 * solver.system.size

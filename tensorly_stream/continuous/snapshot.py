@@ -50,8 +50,9 @@ def take(intake: Intake, engine: Engine, n_dropped: int) -> tuple[dict[str, Any]
         arrays.update({f"{name}.{mode}": array[live] for name, array in _by_id(engine).items()})
     if isinstance(solver, Refresh):
         arrays["lanes"] = solver.scouts.lanes
-        leads, undone, n_undone = solver.scouts.leads, solver.draft.undone, solver.draft.n_undone
-        arrays["leads.indices"] = roster.to_indices(leads.ids[leads.values > 0])
+        for name, noted in ("leads", solver.scouts.leads), ("claims", solver.claims.cells):
+            arrays[f"{name}.indices"] = roster.to_indices(noted.ids[noted.values > 0])
+        undone, n_undone = solver.draft.undone, solver.draft.n_undone
         arrays["undone.indices"] = roster.to_indices(undone.ids[:n_undone])
         arrays["undone.values"] = undone.values[:n_undone]
     else:
@@ -90,31 +91,45 @@ def _numbers(engine: Engine) -> list[tuple[str, Any, str, tuple[Any, Any]]]:
         "window": (window, {"lap": (-MAX_LAP, MAX_LAP), "phase": (0, 2**63 - 1), "n_events": _COUNT}),
         "scorer": (
             window.scorer,
-            {"size": (0, math.inf), "square": (0, math.inf), "start_lap": (-2 * MAX_LAP, MAX_LAP), "start_phase": _ANY_INT},
+            {
+                "size": (0, math.inf),
+                "square": (0, math.inf),
+                "start_lap": (-2 * MAX_LAP, MAX_LAP),
+                "start_phase": _ANY_INT,
+            },
         ),
         "random": (solver.random, {"position": _ANY_INT}),
     }
     if isinstance(solver, Refresh):
-        owners["refresh"] = solver, {
-            "n_sweeps": (1, 2**62),
-            "is_untouched": (0, 1),
-            "credit": (-1e13, 1e6),
-            **dict.fromkeys(["energy", "cost", "price"], (0, math.inf)),
-        }
-        owners["draft"] = solver.draft, {
-            "front": (0, solver.factors.width),
-            "stage": (CLEAR, SOLVE),
-            "mode": (0, len(engine.shape) - 1),
-            "cursor": (0, 2**32),
-            "energy": (0, math.inf),
-            "ridge": (0, 1),
-        }
+        owners["refresh"] = (
+            solver,
+            {
+                "n_sweeps": (1, 2**62),
+                "is_untouched": (0, 1),
+                "credit": (-1e13, 1e6),
+                **dict.fromkeys(["energy", "cost", "price"], (0, math.inf)),
+            },
+        )
+        owners["draft"] = (
+            solver.draft,
+            {
+                "front": (0, solver.factors.width),
+                "stage": (CLEAR, SOLVE),
+                "mode": (0, len(engine.shape) - 1),
+                "cursor": (0, 2**32),
+                "energy": (0, math.inf),
+                "ridge": (0, 1),
+            },
+        )
     else:
-        owners["paper"] = solver, {
-            **dict.fromkeys(["energy", "energy_residue", "peak_energy"], _ANY_FLOAT),
-            **dict.fromkeys(["warm_until", "next_lap", "next_size", "start_phase"], _ANY_INT),
-            "sweeps_due": (0, 100),
-        }
+        owners["paper"] = (
+            solver,
+            {
+                **dict.fromkeys(["energy", "energy_residue", "peak_energy"], _ANY_FLOAT),
+                **dict.fromkeys(["warm_until", "next_lap", "next_size", "start_phase"], _ANY_INT),
+                "sweeps_due": (0, 100),
+            },
+        )
     return [
         (f"{name}.{field}", owner, field, bounds)
         for name, (owner, fields) in owners.items()
@@ -125,7 +140,11 @@ def _numbers(engine: Engine) -> list[tuple[str, Any, str, tuple[Any, Any]]]:
 def _in_place(engine: Engine) -> Arrays:
     """Return views of the arrays that are saved as they are. None of them is ever used as an index."""
     solver, cells = engine.solver, engine.window.cells
-    arrays = {"cells.values": cells.entries.values[: cells.size], "cells.residues": cells.residues[: cells.size], "cells.paces": cells.paces[: cells.size]}
+    arrays = {
+        "cells.values": cells.entries.values[: cells.size],
+        "cells.residues": cells.residues[: cells.size],
+        "cells.paces": cells.paces[: cells.size],
+    }
     if not isinstance(solver, Refresh):
         return {**arrays, "grams": solver.grams.stack[: solver.grams.order * solver.factors.width]}
     draft, scouts = solver.draft, solver.scouts
@@ -140,6 +159,9 @@ def _in_place(engine: Engine) -> Arrays:
         "draft.gains": draft.solver.gains,
         "draft.warm": draft.solver.warm,
         "scouts.kept": scouts.kept,
+        "claims.strengths": solver.claims.cells.values,
+        "claims.since": solver.claims.since,
+        "claims.seen": solver.claims.seen,
         "leads.errors": scouts.leads.values,
     }
 
@@ -203,7 +225,8 @@ def _restore_refresh(engine: Engine, solver: Refresh, arrays: Arrays) -> None:
     scouts.lanes[:] = take_array(arrays, "lanes", np.int64, (solver.rank,), 0, width)
     _require(len(set(scouts.lanes.tolist())) == solver.rank, "two components share a lane")
     draft.serving[0] = np.isin(np.arange(width), scouts.lanes)
-    scouts.leads.ids[scouts.leads.values > 0] = _take_ids(engine, arrays, "leads.indices")
+    for name, noted in ("leads", scouts.leads), ("claims", solver.claims.cells):
+        noted.ids[noted.values > 0] = _take_ids(engine, arrays, f"{name}.indices")
     draft.undone.ids = _take_ids(engine, arrays, "undone.indices")
     draft.n_undone = len(draft.undone.ids)
     draft.undone.values = take_array(arrays, "undone.values", np.float64, (draft.n_undone,))

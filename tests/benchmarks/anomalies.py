@@ -1,6 +1,6 @@
 """How well the scores find injected changes and labelled attacks.
 
-    python -m tests.benchmarks.anomalies DATA_FOLDER
+python -m tests.benchmarks.anomalies DATA_FOLDER
 """
 
 import argparse
@@ -21,7 +21,9 @@ def inject(stream, rows, size, as_burst, rng):
     """Add changes of `size` at random times in random cells: each as one row, or as unit rows over period / 10."""
     first, last = rows["time"].iloc[0], rows["time"].iloc[-1] - stream.period / 10
     extra = pd.DataFrame({mode: rng.choice(rows[mode].unique(), N_INJECTED) for mode in stream.modes})
-    extra = extra.assign(time=first + (last - first) * rng.random(N_INJECTED), value=float(size), injected=True)
+    extra = extra.assign(
+        time=first + (last - first) * rng.random(N_INJECTED), value=float(size), injected=True
+    )
     if as_burst:
         extra = extra.loc[extra.index.repeat(size)].assign(value=1.0)
         extra["time"] += stream.period / 10 * rng.random(len(extra))
@@ -64,7 +66,9 @@ def injected(stream, n_seeds, baseline=True):
                 if baseline:
                     theirs.append(precision(stream, mixed, rolling_z(stream, history, mixed), as_burst))
             form = "burst" if as_burst else "row"
-            print(f"{stream.name:6} {form:6} of {size:3}: {np.mean(ours):.3f}, rolling z-score {np.mean(theirs):.3f}")
+            print(
+                f"{stream.name:6} {form:6} of {size:3}: {np.mean(ours):.3f}, rolling z-score {np.mean(theirs):.3f}"
+            )
 
 
 def darpa(folder, periods):
@@ -74,7 +78,9 @@ def darpa(folder, periods):
         scores = ContinuousCP(20, period, modes=["src", "dst"], random_state=0).partial_fit_score(events)
         seconds, unscored = time.perf_counter() - start, np.isnan(scores)
         auc = roc_auc_score(events["is_attack"], np.where(unscored, 0.0, scores))
-        print(f"darpa, period {period}: ROC-AUC {auc:.3f} in {seconds:.1f} s; {unscored.mean():.1%} NaN, counted as 0")
+        print(
+            f"darpa, period {period}: ROC-AUC {auc:.3f} in {seconds:.1f} s; {unscored.mean():.1%} NaN, counted as 0"
+        )
 
 
 def main():

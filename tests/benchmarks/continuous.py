@@ -1,8 +1,8 @@
 """Fitness and time per event of ContinuousCP's solvers, beside the program of SliceNStitch's authors.
 
-    python -m tests.benchmarks.continuous follow DATA_FOLDER --peer BINARY      # whole runs: fitness and time
-    python -m tests.benchmarks.continuous race DATA_FOLDER --peer BINARY        # the same rows for both programs
-    python -m tests.benchmarks.continuous plot DATA_FOLDER --peer BINARY --out docs/images/solvers.svg
+python -m tests.benchmarks.continuous follow DATA_FOLDER --peer BINARY      # whole runs: fitness and time
+python -m tests.benchmarks.continuous race DATA_FOLDER --peer BINARY        # the same rows for both programs
+python -m tests.benchmarks.continuous plot DATA_FOLDER --peer BINARY --out docs/images/solvers.svg
 """
 
 import argparse
@@ -67,7 +67,11 @@ def report_follow(stream, args):
     periods = periods_for(stream, args.rows) if args.rows else 50
     times = checkpoints(stream, periods)
     reference = als_fitness(stream, times, args.non_negative)
-    peer = run_peer(args.peer, stream, "sns_rnd+", periods_for(stream, 3000)).us_per_event if args.peer else np.nan
+    peer = (
+        run_peer(args.peer, stream, "sns_rnd+", periods_for(stream, 3000)).us_per_event
+        if args.peer
+        else np.nan
+    )
     for solver in args.solvers or ["refresh"]:
         try:
             run = follow(stream, times, solver=solver, non_negative=args.non_negative, effort=args.effort)
@@ -89,15 +93,22 @@ def report_race(stream, args):
         peer = run_peer(args.peer, stream, solver, periods).us_per_event
         end = [stream.start + (N_PERIODS + periods) * stream.period]
         ours = min(follow(stream, end, solver=solver).us_per_event for _ in range(3))
-        print(f"{stream.name:10} {solver:9} {ours:8.2f} µs, authors' {peer:8.1f} µs, {peer / ours:.1f}x", flush=True)
+        print(
+            f"{stream.name:10} {solver:9} {ours:8.2f} µs, authors' {peer:8.1f} µs, {peer / ours:.1f}x",
+            flush=True,
+        )
 
 
 def plot(streams, args, periods=8, n_checkpoints=8):
     import matplotlib.pyplot as plt
 
-    figure, axes = plt.subplots(1, len(streams), figsize=(10, 4), sharey=True, layout="constrained", squeeze=False)
+    figure, axes = plt.subplots(
+        1, len(streams), figsize=(10, 4), sharey=True, layout="constrained", squeeze=False
+    )
     for ax, stream in zip(axes[0], streams, strict=True):
-        times = [stream.start + (N_PERIODS + periods * (i + 1) / n_checkpoints) * stream.period for i in range(8)]
+        times = [
+            stream.start + (N_PERIODS + periods * (i + 1) / n_checkpoints) * stream.period for i in range(8)
+        ]
         reference = als_fitness(stream, times)
 
         def point(run, reference=reference):
@@ -105,19 +116,29 @@ def plot(streams, args, periods=8, n_checkpoints=8):
 
         def mark(name, where, offset=(5, 4), ax=ax, **style):
             ax.plot(*where, **style)
-            ax.annotate(name, where, xytext=offset, textcoords="offset points", fontsize=8, color=style["color"])
+            ax.annotate(
+                name, where, xytext=offset, textcoords="offset points", fontsize=8, color=style["color"]
+            )
 
         efforts = [point(follow(stream, times, effort=effort)) for effort in (0.1, 0.3, 1, 3)]
         ax.plot(*zip(*efforts, strict=True), ".-", color="C0", label="refresh, effort 0.1 to 3")
         mark("refresh", efforts[2], (-20, 8), marker="o", color="C0")
         for number, solver in enumerate(SOLVERS):
             try:
-                mark(solver, point(follow(stream, times, solver=solver)), (5, 4 - 12 * (number % 2)), marker="o", color="C1")
+                mark(
+                    solver,
+                    point(follow(stream, times, solver=solver)),
+                    (5, 4 - 12 * (number % 2)),
+                    marker="o",
+                    color="C1",
+                )
             except ValueError:
                 print(f"{solver} diverged on {stream.name}")
         for solver in "sns_vec+", "sns_rnd+":
             run = run_peer(args.peer, stream, solver, periods, checkpoints=n_checkpoints)
-            mark(solver, point(Run(run.us_per_event, np.array(run.fitness))), (5, -10), marker="s", color="0.4")
+            mark(
+                solver, point(Run(run.us_per_event, np.array(run.fitness))), (5, -10), marker="s", color="0.4"
+            )
         ax.plot([], "o", color="C1", label="the paper's solvers, ours")
         ax.plot([], "s", color="0.4", label="the authors' C++")
         ax.set(xscale="log", xlabel="µs per event", title=stream.name, xlim=(0.1, 1000))
@@ -140,7 +161,9 @@ def main():
     parser.add_argument("--non-negative", action="store_true")
     parser.add_argument("--out", default="solvers.png")
     args = parser.parse_args()
-    names = args.streams or {"follow": STEADY + CHURNING, "race": STEADY, "plot": ["flights", "bikes"]}[args.task]
+    names = (
+        args.streams or {"follow": STEADY + CHURNING, "race": STEADY, "plot": ["flights", "bikes"]}[args.task]
+    )
     streams = [load_stream(name, args.folder, args.flights_zip) for name in names]
     for solver in "refresh", "sns_rnd+":  # Loads the kernels.
         follow(streams[0], checkpoints(streams[0], periods_for(streams[0], 10), 1), solver=solver)

@@ -1,6 +1,6 @@
 """ContinuousCP on generated streams: scaling, single events, changes of regime and a very long run.
 
-    python -m tests.benchmarks.endurance length labels latency scoring regime long
+python -m tests.benchmarks.endurance length labels latency scoring regime long
 """
 
 import argparse
@@ -30,14 +30,18 @@ def us_per_event(model, rows, call="partial_fit"):
 
 def relative_fitness(model):
     window = model.window_
-    return model.fitness() / metrics.fitness(sparse_parafac(window, 20, n_iter_max=50, tol=0, random_state=1), window)
+    return model.fitness() / metrics.fitness(
+        sparse_parafac(window, 20, n_iter_max=50, tol=0, random_state=1), window
+    )
 
 
 def windows(scale=1.0):
     """Yield windows of 50,000 rows for ever, from 30 patterns that are all replaced every tenth window."""
     for number in range(10**9):
         if number % 10 == 0:
-            rows = datasets.make_stream(500_000, (300, 200), 30, period=1, length=100, noise=0.1, random_state=number)
+            rows = datasets.make_stream(
+                500_000, (300, 200), 30, period=1, length=100, noise=0.1, random_state=number
+            )
             rows = rows.assign(time=rows["time"] + 10 * number, value=scale)
         yield rows[number % 10 * 50_000 :][:50_000]
 
@@ -50,7 +54,9 @@ def length():
             model.partial_fit(rows)
             seconds += (time.perf_counter() - began) * (number > 0)
             if number in (1, 10):
-                print(f"{solver:9} {number * 50_000:7,} rows after the first window: {seconds:.2f} s, {resident_mb():.0f} MB")
+                print(
+                    f"{solver:9} {number * 50_000:7,} rows after the first window: {seconds:.2f} s, {resident_mb():.0f} MB"
+                )
 
 
 def labels():
@@ -58,18 +64,28 @@ def labels():
         rows = datasets.make_stream(40_000, (size, size), 10, period=1, length=20, noise=0.3)
         for solver in "sns_rnd+", "refresh":
             model = ContinuousCP(20, 1, modes=MODES, shape=(size, size), solver=solver, random_state=0)
-            print(f"{solver:9} {size:9,} labels a mode: {us_per_event(model.fit(rows[:20_000]), rows[20_000:]):.2f} µs an event")
+            print(
+                f"{solver:9} {size:9,} labels a mode: {us_per_event(model.fit(rows[:20_000]), rows[20_000:]):.2f} µs an event"
+            )
 
 
 def latency():
     for n_rows, shape in (10_000, (300, 200)), (1_000_000, (300, 200)), (1_000_000, (200_000, 20_000)):
         rows = datasets.make_stream(n_rows + 300_000, shape, 30, length=10 + 3_000_000 // n_rows, noise=0.3)
         rows = rows.assign(**{mode: "label " + rows[mode].astype(str) for mode in MODES})
-        batch, loop = (ContinuousCP(20, "1D", modes=MODES, n_iter_max=5, random_state=0).fit(rows[:n_rows]) for _ in "ab")
+        batch, loop = (
+            ContinuousCP(20, "1D", modes=MODES, n_iter_max=5, random_state=0).fit(rows[:n_rows]) for _ in "ab"
+        )
         rest, began = rows[n_rows:], time.perf_counter()
         batch.partial_fit(rest)
         per_row = 1e6 * (time.perf_counter() - began) / len(rest)
-        events = list(zip(zip(*(rest[mode].tolist() for mode in MODES), strict=True), rest["time"].dt.to_pydatetime(), strict=True))
+        events = list(
+            zip(
+                zip(*(rest[mode].tolist() for mode in MODES), strict=True),
+                rest["time"].dt.to_pydatetime(),
+                strict=True,
+            )
+        )
         stamps, clock = np.empty(len(events) + 1), time.perf_counter
         stamps[0] = clock()
         for number, (cell, moment) in enumerate(events, 1):
@@ -85,7 +101,11 @@ def latency():
 def scoring():
     dense = datasets.make_stream(600_000, (60, 30), 10, length=30, noise=0.1)
     sparse = datasets.make_stream(150_000, (600, 600), 30, length=30, noise=0.3)
-    for name, rows, modes in ("flights", datasets.load_flights(), ["origin", "carrier", "dest"]), ("dense", dense, MODES), ("sparse", sparse, MODES):
+    for name, rows, modes in (
+        ("flights", datasets.load_flights(), ["origin", "carrier", "dest"]),
+        ("dense", dense, MODES),
+        ("sparse", sparse, MODES),
+    ):
         best = {}
         for call in ["partial_fit", "partial_fit_score"] * 3:
             model = ContinuousCP(20, "1D", modes=modes, random_state=0).fit(rows[: len(rows) // 3])
@@ -96,7 +116,10 @@ def scoring():
 
 def match(model, planted):
     """Return the mean product of cosines between planted and fitted components, and their fitted positions."""
-    cosines = np.prod([np.abs(true.T @ found) for true, found in zip(planted, model.decomposition_.factors, strict=False)], 0)
+    cosines = np.prod(
+        [np.abs(true.T @ found) for true, found in zip(planted, model.decomposition_.factors, strict=False)],
+        0,
+    )
     rows, positions = linear_sum_assignment(-cosines)
     return cosines[rows, positions].mean(), positions
 
@@ -106,8 +129,16 @@ def regime():
         results = []
         for seed in range(10):
             rows, before, after = datasets.make_stream(
-                150_000, (200, 150), n_planted, period=1, length=50, noise=0.05, change_at=30,
-                changed=range(changed), random_state=seed, return_factors=True,
+                150_000,
+                (200, 150),
+                n_planted,
+                period=1,
+                length=50,
+                noise=0.05,
+                change_at=30,
+                changed=range(changed),
+                random_state=seed,
+                return_factors=True,
             )
             model = ContinuousCP(rank, 1, modes=MODES, shape=(200, 150), random_state=seed)
             first, positions = match(model.partial_fit(rows[rows["time"] < 30]), before)
@@ -147,7 +178,9 @@ def main():
     parser.add_argument("tasks", nargs="+", choices=tasks)
     args = parser.parse_args()
     for solver in "refresh", "sns_rnd+":  # Loads the kernels.
-        ContinuousCP(2, 1, modes=MODES, solver=solver).fit(next(windows())[:99]).partial_fit(next(windows())[99:999])
+        ContinuousCP(2, 1, modes=MODES, solver=solver).fit(next(windows())[:99]).partial_fit(
+            next(windows())[99:999]
+        )
     for name in args.tasks:
         tasks[name]()
 
