@@ -24,7 +24,7 @@ Kernel = Callable[..., Any]
 #: Forgotten rows shrink for ever, and arithmetic on subnormal numbers is slow.
 NEGLIGIBLE = 1e-140
 #: The widest strip of a kernel that holds four rows at once: they must fit the vector registers.
-TILE = 32 if "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features()) else LANES  # type: ignore[attr-defined]
+TILE = 32 if "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features()) else LANES
 
 
 @cache

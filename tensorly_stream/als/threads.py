@@ -17,7 +17,7 @@ _WORK_PER_THREAD = 1_000_000
 
 def n_threads_for(work: float) -> int:
     """Return how many threads `work` multiply-adds keep busy, at most ``NUMBA_NUM_THREADS``."""
-    return max(1, min(numba.config.NUMBA_NUM_THREADS, int(work // _WORK_PER_THREAD)))  # type: ignore[attr-defined]
+    return max(1, min(numba.config.NUMBA_NUM_THREADS, int(work // _WORK_PER_THREAD)))
 
 
 def in_parallel(task: Callable[[Part], Result], parts: Sequence[Part]) -> list[Result]:
@@ -43,4 +43,4 @@ def _submit(task: Callable[[Part], Result], part: Part) -> "Future[Result]":
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """Return the pool of `process`: a forked child has none of its parent's threads."""
-    return ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS, "tensorly-stream")  # type: ignore[attr-defined]
+    return ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS, "tensorly-stream")
