@@ -13,10 +13,14 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+#: Converts an integer inside a kernel, where ``int`` would leave an unsigned one unsigned.
+signed = cast(Callable[[Any], int], np.int64)
 
 
 def kernel(function: Function) -> Function:
@@ -45,7 +49,7 @@ def entry(function: Function) -> Function:
 @cache
 def _digest(folder: Path) -> str:
     """Fingerprint what the compiled code of `folder` depends on."""
-    digest = hashlib.sha256(b"checked" if numba.config.BOUNDSCHECK else b"unchecked")  # type: ignore[attr-defined]
+    digest = hashlib.sha256(b"checked" if numba.config.BOUNDSCHECK else b"unchecked")
     for path in sorted({*folder.glob("*.py"), *Path(__file__).parent.glob("*.py")}):
         source = path.read_bytes()
         if re.search(rb"numba|_core\.(jit|lanes|state) import", source):

@@ -197,16 +197,14 @@ def _flush(builder: Any, vector: Any, floor: Any) -> Any:
     return builder.select(builder.or_(above, below), vector, vector.type(None))
 
 
-# "contract" lets a product and a sum fuse; nothing is reordered, so results repeat bit for bit.
-for _functions, _name in (
-    ((operator.add, operator.iadd), "fadd"),
-    ((operator.sub, operator.isub), "fsub"),
-    ((operator.mul, operator.imul), "fmul"),
-):
-    for _function in _functions:
-        _lanewise(
-            _function, lambda builder, a, b, name=_name: getattr(builder, name)(a, b, flags=["contract"])
-        )  # type: ignore[misc]
+def _fusable(instruction: str, builder: Any, left: Any, right: Any) -> Any:
+    # A product and a sum may fuse, but nothing is reordered, so results repeat bit for bit.
+    return getattr(builder, instruction)(left, right, flags=["contract"])
+
+
+for _name in "add", "sub", "mul":
+    _lanewise(getattr(operator, _name), partial(_fusable, f"f{_name}"))
+    _lanewise(getattr(operator, f"i{_name}"), partial(_fusable, f"f{_name}"))
 _lanewise(maximum, lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 _lanewise(minimum, lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
 _lanewise(flush, _flush)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensorly_stream._core.jit import entry, inlined
+from tensorly_stream._core.jit import entry, inlined, signed
 from tensorly_stream._core.state import (
     Floats,
     IdMatrix,
@@ -106,7 +106,7 @@ class Cells(State):
                 while own[cell, np.uint64(mode)] == ids[np.uint64(row), np.uint64(mode)]:
                     mode += 1
                     if mode == own.shape[1]:
-                        return np.int64(cell)
+                        return signed(cell)
             link = self.links[cell, _NEXT]
         return -1
 
@@ -158,8 +158,8 @@ class Cells(State):
             self.entries.ids[cell, mode] = ids[np.uint64(row), mode]
         self.entries.values[cell] = self.residues[cell] = self.paces[cell, 0] = self.paces[cell, 1] = 0.0
         self.links[cell, COUNT] = 0
-        self.link(cell, key)
-        return np.int64(cell)
+        self.link(signed(cell), key)
+        return signed(cell)
 
     @expanded
     def add(self, position: int, value: float, n_rows: int) -> int:

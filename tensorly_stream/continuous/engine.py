@@ -42,7 +42,7 @@ class Engine:
         self.solver = self._new_solver(method, Random(rng))
         one = self.window.batch
         self._one, self._one_score = one, self.window.scores
-        self._views = (
+        self._views: Any = (
             one.times.reshape(-1).data,
             one.ids.reshape(-1).data,
             one.values.data,
@@ -190,7 +190,7 @@ class Engine:
         """
         window, batch = self.window, self.window.batch
         with _uninterrupted():
-            batch.size = np.count_nonzero(ages(batch.times[: batch.size], self.clock) >= 0)
+            batch.size = int(np.count_nonzero(ages(batch.times[: batch.size], self.clock) >= 0))
             window.learning, self.clock = 0, self.clock
             while (status := self._run(window, self.solver)) != DONE:
                 if status == FULL:

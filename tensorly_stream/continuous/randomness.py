@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensorly_stream._core.jit import inlined
+from tensorly_stream._core.jit import inlined, signed
 from tensorly_stream._core.state import State, expanded
 from tensorly_stream.continuous.cells import MULTIPLIER
 
@@ -11,7 +11,7 @@ from tensorly_stream.continuous.cells import MULTIPLIER
 def draw(position: int, bound: int) -> tuple[int, np.uint64]:
     """Return a generator's next position, and an integer in ``[0, bound)``."""
     bits = np.uint64(position) * MULTIPLIER + np.uint64(1)
-    return np.int64(bits), (bits >> np.uint64(32)) * np.uint64(bound) >> np.uint64(32)
+    return signed(bits), (bits >> np.uint64(32)) * np.uint64(bound) >> np.uint64(32)
 
 
 class Random(State):
@@ -26,7 +26,7 @@ class Random(State):
     def below(self, bound: int) -> int:
         """Return an integer in ``[0, bound)``."""
         self.position, number = draw(self.position, bound)
-        return np.int64(number)
+        return signed(number)
 
     @expanded
     def uniform(self) -> float:

@@ -63,7 +63,7 @@ class Sampler(State):
                 if n != mode:
                     position, index = draw(position, size)
                     pick = roster.ids[n, index]
-                ids[np.uint64(first + i), n], keys[i] = pick, stir(keys[i], pick)
+                ids[np.uint64(first + i), n], keys[i] = pick, stir(keys[i], int(pick))
         self.random.position = position
 
     @expanded

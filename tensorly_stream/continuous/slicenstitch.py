@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tensorly_stream._core.jit import inlined
+from tensorly_stream._core.jit import inlined, signed
 from tensorly_stream._core.lanes import LANES, aligned_zeros, load, padded, store, total
 from tensorly_stream._core.state import Ids, Ints, Matrix, State, compiled, expanded, resized
 from tensorly_stream.continuous.cells import two_sum
@@ -32,8 +32,8 @@ def _touched(window: Window, step: int) -> tuple[int, int]:
     """Return the mode and id of the rows that an event touches, in the order of Algorithm 3."""
     ids, n_sides = window.change.ids, window.last_change - window.first_change
     if step < n_sides:
-        return ids.shape[1] - 1, np.int64(ids[window.first_change + step, -1])
-    return step - n_sides, np.int64(ids[window.first_change, step - n_sides])
+        return ids.shape[1] - 1, signed(ids[window.first_change + step, -1])
+    return step - n_sides, signed(ids[window.first_change, step - n_sides])
 
 
 class SliceNStitch(State):
@@ -275,7 +275,7 @@ class SliceNStitch(State):
                 solver.factorize()
             grams.clear(mode)
             for position in range(roster.n_live[mode] - 1, -1, -1):
-                row = np.int64(roster.live[mode, position])
+                row = roster.live[mode, position]
                 solver.begin(rows, row)
                 work += self.gather_slice(window, mode, row) + 0.3 * solver.system.size
                 if self.non_negative and self.slices.segments[row, SIZE]:
@@ -328,7 +328,7 @@ class SliceNStitch(State):
             grams.clear(mode)
             noise = scale / math.sqrt(roster.n_live[mode])
             for position in range(roster.n_live[mode]):
-                row = np.int64(roster.live[mode, position])
+                row = roster.live[mode, position]
                 solver.begin(rows, row)
                 for k in range(grams.rank):
                     solver.rows[NEW, k] = (

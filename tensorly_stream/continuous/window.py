@@ -68,9 +68,7 @@ class Window(State):
         age = self.lap - lap - (phase > self.phase)
         last = batch.ids.shape[1]
         for mode in range(last):
-            row.ids[0, mode] = change.ids[ENTERED, mode] = self.roster.enter(
-                mode, np.int64(batch.ids[n, mode])
-            )
+            row.ids[0, mode] = change.ids[ENTERED, mode] = self.roster.enter(mode, batch.ids[n, mode])
         row.ids[0, last] = change.ids[ENTERED, last] = self.n_periods - 1 - age
         row.values[0] = change.values[ENTERED] = batch.values[n]
         row.times[0, 0], row.times[0, 1] = lap + age + 1, phase

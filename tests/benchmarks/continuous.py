@@ -80,7 +80,8 @@ def report_follow(stream, args):
             continue
         relative = run.fitness / reference
         print(
-            f"{stream.name:10} {solver:9} relative fitness {np.nanmean(relative):.3f} (least {np.nanmin(relative):.2f}), "
+            f"{stream.name:10} {solver:9} relative fitness {np.nanmean(relative):.3f} "
+            f"(least {np.nanmin(relative):.2f}), "
             f"least fitness {np.nanmin(run.fitness):.3f}, {run.us_per_event:.3f} µs an event, "
             f"authors' SNS+rnd {peer:.1f} µs, {peer / run.us_per_event:.0f}x",
             flush=True,

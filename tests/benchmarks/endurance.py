@@ -55,7 +55,7 @@ def length():
             seconds += (time.perf_counter() - began) * (number > 0)
             if number in (1, 10):
                 print(
-                    f"{solver:9} {number * 50_000:7,} rows after the first window: {seconds:.2f} s, {resident_mb():.0f} MB"
+                    f"{solver:9} {number * 50_000:7,} rows after a window: {seconds:.2f} s, {resident_mb():.0f} MB"
                 )
 
 
@@ -64,9 +64,8 @@ def labels():
         rows = datasets.make_stream(40_000, (size, size), 10, period=1, length=20, noise=0.3)
         for solver in "sns_rnd+", "refresh":
             model = ContinuousCP(20, 1, modes=MODES, shape=(size, size), solver=solver, random_state=0)
-            print(
-                f"{solver:9} {size:9,} labels a mode: {us_per_event(model.fit(rows[:20_000]), rows[20_000:]):.2f} µs an event"
-            )
+            cost = us_per_event(model.fit(rows[:20_000]), rows[20_000:])
+            print(f"{solver:9} {size:9,} labels a mode: {cost:.2f} µs an event")
 
 
 def latency():
@@ -94,7 +93,8 @@ def latency():
         calls = 1e6 * np.diff(stamps)
         print(
             f"{n_rows:9,} rows in the window, {shape} labels: batch {per_row:.2f} µs a row, update {calls.mean():.2f} "
-            f"({calls.mean() / per_row:.2f}x), 99.9% {np.quantile(calls, 0.999):.0f} µs, worst {calls.max() / 1e3:.1f} ms"
+            f"({calls.mean() / per_row:.2f}x), 99.9% {np.quantile(calls, 0.999):.0f} µs, "
+            f"worst {calls.max() / 1e3:.1f} ms"
         )
 
 
