@@ -113,7 +113,8 @@ class Draft(State):
         while position < roster.n_live[mode] and work < budget:
             row, size = roster.live[mode, np.uint64(position)], splat(0.0, LANES)
             for column in range(0, self.factors.width, LANES):
-                published = load(kept, 0, column, LANES) * load(rows, row, self.front + column, LANES)
+                # Adding 0.0 turns -0.0 into it, so a retired row has the same bits as after loading.
+                published = load(kept, 0, column, LANES) * load(rows, row, self.front + column, LANES) + 0.0
                 store(rows, row, self.front + column, published)
                 store(rows, row, self.back + column, splat(0.0, LANES))
                 size += published * published
