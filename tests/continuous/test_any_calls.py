@@ -34,7 +34,9 @@ LABELS = st.tuples(st.integers(0, 6), st.integers(0, 6))
 
 
 class AnyCalls(RuleBasedStateMachine):
-    @initialize(solver=st.sampled_from(["refresh", *STABLE]), rank=st.sampled_from([1, 3, 9]), n=st.integers(1, 4))
+    @initialize(
+        solver=st.sampled_from(["refresh", *STABLE]), rank=st.sampled_from([1, 3, 9]), n=st.integers(1, 4)
+    )
     def start(self, solver, rank, n):
         self.model, self.plain = (
             new_model(rank, 4, n, solver=solver, n_samples=2, n_iter_max=3).advance_to(0) for _ in range(2)
@@ -75,20 +77,28 @@ class AnyCalls(RuleBasedStateMachine):
     @rule(duplicate=st.sampled_from([pickled, copy.deepcopy, reloaded]))
     def replace_by_a_copy(self, duplicate):
         with tempfile.TemporaryDirectory() as folder:
-            self.model = reloaded(self.model, Path(folder)) if duplicate is reloaded else duplicate(self.model)
+            self.model = (
+                reloaded(self.model, Path(folder)) if duplicate is reloaded else duplicate(self.model)
+            )
 
     @rule(labels=LABELS)
     def read(self, labels):
         weights, (a, b, periods) = self.model.to_frames()
         is_known = labels[0] in a.index and labels[1] in b.index
-        expected = (weights * a.loc[labels[0]] * b.loc[labels[1]] * periods.iloc[-1]).sum() if is_known else 0.0
+        expected = (
+            (weights * a.loc[labels[0]] * b.loc[labels[1]] * periods.iloc[-1]).sum() if is_known else 0.0
+        )
         predicted = self.model.predict({"a": labels[:1], "b": labels[1:]})
         assert predicted == pytest.approx([expected], abs=1e-9 * weights.sum())
         assert len(self.model.describe()) == self.model.rank
+        for a, b, observed, *_ in self.model.anomalies().itertuples(index=False):
+            assert observed == pytest.approx(self.stream.cells().get((a, b, self.model.n_periods - 1), 0.0))
 
     @rule(
         call=st.sampled_from(["fit", "partial_fit", "partial_fit_score", "update"]),
-        fault=st.sampled_from([("a", None), ("time", np.nan), ("time", "noon"), ("value", np.inf), ("value", "x")]),
+        fault=st.sampled_from(
+            [("a", None), ("time", np.nan), ("time", "noon"), ("value", np.inf), ("value", "x")]
+        ),
     )
     def bad_row(self, call, fault):
         good = {"a": 77, "b": 78, "time": self.stream.time + 5, "value": 1.0}

@@ -18,7 +18,7 @@ def stream_through_every_path():
             try:
                 model.partial_fit_score(part(events, slice(0, None, 2)))
                 model = pickled(model).partial_fit(part(events, slice(-99, None, 2)))
-                model.advance_to(model.time_ + 1).fitness()
+                model.advance_to(model.time_ + 1).anomalies()
                 model.advance_to(1000).update((0,) * len(shape), 1000)
             except ValueError as error:
                 assert "diverged" in str(error)  # noqa: PT017
@@ -33,7 +33,9 @@ def spoil_an_inner_kernel(solver):
     """Take away the rows of a matrix that only vector loads, several calls deep, touch."""
     model = new_model(solver=solver)
     engine = model.advance_to(0)._engine
-    owner, name = (engine.solver.draft.solver, "turned_rhs") if solver == "refresh" else (engine.solver.solver, "panel")
+    owner, name = (
+        (engine.solver.draft.solver, "turned_rhs") if solver == "refresh" else (engine.solver.solver, "panel")
+    )
     setattr(owner, name, getattr(owner, name)[:1])
     with pytest.raises(IndexError):
         model.partial_fit(random_table(50, (4, 4), 0, 10))

@@ -34,16 +34,30 @@ def at(*times):
 def test_a_period_includes_its_end_and_not_its_start():
     times = pd.to_datetime(["2024-03-01 12:00", "2024-03-02 12:00", "2024-03-04 12:00"]).as_unit("ns")
     events = table([[i, 0] for i in range(5)], times.append(times[:2] + pd.Timedelta(1, "ns")))
-    assert cells(new_model(period="1D").fit(events)) == {(3, 0, 0): 1, (1, 0, 0): 1, (4, 0, 1): 1, (2, 0, 2): 1}
+    assert cells(new_model(period="1D").fit(events)) == {
+        (3, 0, 0): 1,
+        (1, 0, 0): 1,
+        (4, 0, 1): 1,
+        (2, 0, 2): 1,
+    }
 
 
 @pytest.mark.parametrize(
     ("period", "max_gap", "limit"),
-    [(4, None, 120_000), (4, 50, 50), (4, 5, 5), ("1h", None, "366D"), ("7D", None, "2100D"), ("1h", "2D", "2D")],
+    [
+        (4, None, 120_000),
+        (4, 50, 50),
+        (4, 5, 5),
+        ("1h", None, "366D"),
+        ("7D", None, "2100D"),
+        ("1h", "2D", "2D"),
+    ],
 )
 @pytest.mark.parametrize("call", ["fit", "partial_fit", "update"])
 def test_a_jump_is_refused_only_past_max_gap(period, max_gap, limit, call):
-    start, limit, step = (0, limit, 1) if period == 4 else (pd.Timestamp("2024"), *map(pd.Timedelta, (limit, "1s")))
+    start, limit, step = (
+        (0, limit, 1) if period == 4 else (pd.Timestamp("2024"), *map(pd.Timedelta, (limit, "1s")))
+    )
     model = new_model(period=period, max_gap=max_gap).partial_fit(at(start, start))
     before = state(model)
 
@@ -103,7 +117,9 @@ def test_a_warning_made_an_error_changes_nothing():
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_fit_is_als_on_the_last_window(solver):
     model = new_model(solver=solver, shape=(6, 5)).fit(part(EVENTS, slice(None, None, -1)))
-    window = dense_window(np.column_stack([EVENTS["a"], EVENTS["b"]]), EVENTS["time"], EVENTS["value"], (6, 5, 3), 4, 19)
+    window = dense_window(
+        np.column_stack([EVENTS["a"], EVENTS["b"]]), EVENTS["time"], EVENTS["value"], (6, 5, 3), 4, 19
+    )
     np.testing.assert_array_equal(model.window_.todense(), window)
     assert (model.time_, model.n_dropped_) == (19, 0)
     best = metrics.fitness(sparse_parafac(window, 3, random_state=0), window)
@@ -145,7 +161,11 @@ def test_predict_reads_the_decomposition(solver):
     model = new_model(solver=solver).partial_fit(EVENTS)
     dense, (a, b) = model.decomposition_.to_tensor(), model.labels_
     everything = np.argwhere(np.ones(dense.shape))
-    rows = {"a": np.take(a, everything[:, 0]), "b": np.take(b, everything[:, 1]), "time": 11 + 4 * everything[:, 2]}
+    rows = {
+        "a": np.take(a, everything[:, 0]),
+        "b": np.take(b, everything[:, 1]),
+        "time": 11 + 4 * everything[:, 2],
+    }
     np.testing.assert_allclose(model.predict(rows), dense.ravel(), atol=1e-12)
     np.testing.assert_allclose(model.predict({"a": [a[1], 99], "b": [b[2], b[2]]}), [dense[1, 2, -1], 0])
     times = [7, 7.5, 15, 15.5, 500]
@@ -177,10 +197,16 @@ def test_verbose_shows_a_bar_and_changes_nothing(capsys):
 
 @pytest.mark.parametrize("shape", [None, (6, 5)])
 def test_read_only_and_strided_columns_are_left_alone(shape):
-    frozen = {name: np.repeat(column, 2)[::2] if name == "a" else column.copy() for name, column in EVENTS.items()}
+    frozen = {
+        name: np.repeat(column, 2)[::2] if name == "a" else column.copy() for name, column in EVENTS.items()
+    }
     for column in frozen.values():
         column.flags.writeable = False
-    assert state(new_model(shape=shape).partial_fit(frozen)) == state(new_model(shape=shape).partial_fit(EVENTS))
+    assert state(new_model(shape=shape).partial_fit(frozen)) == state(
+        new_model(shape=shape).partial_fit(EVENTS)
+    )
     strided = {name: np.repeat(column, 2)[::2] for name, column in EVENTS.items()}
-    assert state(new_model(shape=shape).partial_fit(strided)) == state(new_model(shape=shape).partial_fit(EVENTS))
+    assert state(new_model(shape=shape).partial_fit(strided)) == state(
+        new_model(shape=shape).partial_fit(EVENTS)
+    )
     np.testing.assert_equal(frozen, EVENTS)

@@ -17,7 +17,9 @@ PERIOD = 100_000
 def samples_of(model, rows):
     """Return the cells that the solver used for each of the rows that the last event touched."""
     solver, roster = model._engine.solver, model._engine.window.roster
-    spans = (solver.corrections.ids[solver.bounds[step] : solver.bounds[step + 1]] for step in range(len(rows)))
+    spans = (
+        solver.corrections.ids[solver.bounds[step] : solver.bounds[step + 1]] for step in range(len(rows))
+    )
     return {row: list(map(tuple, roster.to_indices(ids))) for row, ids in zip(rows, spans, strict=True)}
 
 
@@ -35,7 +37,9 @@ def follow(solver, shape, rank, *, eta=1000.0, non_negative=False, n_events=20, 
     model.fit(part(events, is_history))
     window = model.window_.todense()
     # Some slices are above the threshold, and some are not.
-    theta = int(np.median([np.count_nonzero(plane) for mode in (0, -1) for plane in window.swapaxes(0, mode)]))
+    theta = int(
+        np.median([np.count_nonzero(plane) for mode in (0, -1) for plane in window.swapaxes(0, mode)])
+    )
     theta = max(min(theta, np.count_nonzero(window[0]) - 1), 1)
     model.set_params(solver=solver, n_samples=theta, clip=eta, non_negative=non_negative).refit()
     twin = SliceNStitch(solver, window, *model.decomposition_, theta, eta, non_negative)
@@ -96,12 +100,16 @@ def test_a_singular_system_gives_the_fit_of_the_pseudo_inverse(solver):
     factors = [rng.uniform(0.5, 1.5, (size, 2))[:, [0, 1, 0]] for size in (4, 4, 1)]
     indices = np.argwhere(np.ones((4, 4)))
     events = table(indices, np.zeros(16), reconstruct(factors).ravel())
-    model = new_model(3, 4, 1, shape=(4, 4), solver=solver, init=(np.ones(3), factors), n_iter_max=0).fit(events)
+    model = new_model(3, 4, 1, shape=(4, 4), solver=solver, init=(np.ones(3), factors), n_iter_max=0).fit(
+        events
+    )
     twin = SliceNStitch(solver, model.window_.todense(), *model.decomposition_, 0, np.inf)
     model.update((1, 2), 1, 0.5)
     twin.step(model.window_.todense(), {})
     assert np.isfinite(model.decomposition_.to_tensor()).all()
-    errors = [np.linalg.norm(twin.window - x) for x in (model.decomposition_.to_tensor(), reconstruct(twin.factors))]
+    errors = [
+        np.linalg.norm(twin.window - x) for x in (model.decomposition_.to_tensor(), reconstruct(twin.factors))
+    ]
     assert errors[0] <= 1.05 * errors[1]
 
 

@@ -132,9 +132,18 @@ def awkward_stream(kind, seed):
 
 
 @both_signs
-@pytest.mark.parametrize("kind", ["bursts", "draining", "tiny", "wild", "spikes", "churning"])
-def test_fitness_is_never_negative(kind, non_negative, seed=0, rank=5):
-    model = new_model(rank, 10, non_negative=non_negative)
+@pytest.mark.parametrize(
+    ("kind", "seed", "rank", "n_periods"),
+    [
+        *((kind, 0, 5, 10) for kind in ["draining", "tiny", "wild", "churning"]),
+        # More components than patterns, so that some collapse or cancel.
+        ("bursts", 3, 20, 10),
+        ("bursts", 4, 6, 1),
+        ("spikes", 4, 6, 1),
+    ],
+)
+def test_fitness_is_never_negative(kind, seed, rank, n_periods, non_negative):
+    model = new_model(rank, 10, n_periods, non_negative=non_negative)
     for a, b, time, value in zip(*awkward_stream(kind, seed).values(), strict=True):
         if hasattr(model, "time_"):
             assert not model.advance_to(time - 0.5).fitness() < -1e-6
@@ -145,7 +154,9 @@ def test_fitness_is_never_negative(kind, non_negative, seed=0, rank=5):
 
 def matches(model, planted):
     """Return the position and the match score of each planted component."""
-    scores = np.prod([np.abs(p.T @ f) for p, f in zip(planted, model.decomposition_.factors, strict=False)], axis=0)
+    scores = np.prod(
+        [np.abs(p.T @ f) for p, f in zip(planted, model.decomposition_.factors, strict=False)], axis=0
+    )
     components, positions = linear_sum_assignment(-scores)
     return positions, scores[components, positions]
 
@@ -155,8 +166,8 @@ def planted_model(**params):
 
 
 @both_signs
-@pytest.mark.parametrize("changed", [[0, 1, 2, 3, 4], [1, 3]], ids=["all", "some"])
-def test_planted_components_are_found_again_after_a_change(changed, non_negative, seed=0):
+@pytest.mark.parametrize(("changed", "seed"), [([0, 1, 2, 3, 4], 0), ([1, 3], 4)], ids=str)
+def test_planted_components_are_found_again_after_a_change(changed, non_negative, seed):
     events, before, after = make_stream(
         40_000, period=1, length=20, change_at=10, changed=changed, random_state=seed, return_factors=True
     )
@@ -210,7 +221,17 @@ def test_the_unit_of_the_values_leaves_fitness_as_it_was(solver, start):
 
 @pytest.mark.parametrize(
     ("rank", "n_periods", "n_modes"),
-    [(1, 1, 1), (1, 5, 2), (6, 1, 2), (7, 2, 3), (22, 33, 1), (23, 5, 4), (4, 3, 5), (100, 10, 2), (3, 1000, 2)],
+    [
+        (1, 1, 1),
+        (1, 5, 2),
+        (6, 1, 2),
+        (7, 2, 3),
+        (22, 33, 1),
+        (23, 5, 4),
+        (4, 3, 5),
+        (100, 10, 2),
+        (3, 1000, 2),
+    ],
 )
 def test_any_rank_periods_and_modes(rank, n_periods, n_modes):
     n_rows = 300 if n_periods == 1000 else 2000

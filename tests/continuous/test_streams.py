@@ -41,9 +41,14 @@ def calls(draw, n_modes):
 
 
 @pytest.mark.parametrize("solver", ["refresh", "sns_rnd+"])
-@given(data=st.data(), n_modes=st.integers(1, 3), n_periods=st.integers(1, 4), period=st.sampled_from([4, 0.75]))
+@given(
+    data=st.data(), n_modes=st.integers(1, 3), n_periods=st.integers(1, 4), period=st.sampled_from([4, 0.75])
+)
 def test_the_window_equals_its_definition(solver, data, n_modes, n_periods, period):
-    model, stream = new_model(2, period, n_periods, n_modes, solver=solver), Stream(n_modes, period, n_periods)
+    model, stream = (
+        new_model(2, period, n_periods, n_modes, solver=solver),
+        Stream(n_modes, period, n_periods),
+    )
     for rows in data.draw(calls(n_modes)):
         assert_matches(model.partial_fit(table_of(rows, n_modes)), stream.add(rows))
     for _ in range(n_periods):
@@ -72,7 +77,7 @@ def updating(row):
 
 
 def reading(model):
-    state(model), model.predict({"a": [0, 1], "b": [1, 7]}), model.describe(), repr(model)
+    state(model), model.predict({"a": [0, 1], "b": [1, 7]}), model.describe(), model.anomalies()
     return model, []
 
 
@@ -120,7 +125,9 @@ def test_storage_grows_and_shrinks_without_a_trace(solver):
             cut = pickled(cut.partial_fit(part(events, rows)))
         assert state(whole) == state(cut)
         window = whole._engine.window
-        capacities.append([len(x) for x in (window.schedule.ring.ids, window.schedule.late.ids, window.cells.keys)])
+        capacities.append(
+            [len(x) for x in (window.schedule.ring.ids, window.schedule.late.ids, window.cells.keys)]
+        )
     assert min(capacities[1]) > 4096 >= max(capacities[2])
 
 
@@ -159,3 +166,17 @@ def test_a_paused_sweep_survives_a_cut_and_a_save(tmp_path, non_negative):
     assert CLEAR in {stage for stage, _, _ in seen}
     assert state(model) == state(whole)
     np.testing.assert_array_equal(scores, expected)
+
+
+def test_a_long_trickle_can_be_saved():
+    """Each event here earns more than the one sweep that it pays for."""
+    model = new_model(20, 10, 40).partial_fit(random_table(100, (30, 30), 0, 20_000))
+    assert state(pickled(model)) == state(model)
+
+
+def test_rows_that_have_left_the_window_keep_their_bits():
+    events = random_table(3000, (3000, 3000), 0, 300)
+    events["value"] = np.random.default_rng(0).normal(size=3000)
+    model = new_model(20, 10, effort=0.1).advance_to(0)
+    for rows in np.split(np.arange(3000), 10):
+        assert state(pickled(model.partial_fit(part(events, rows)))) == state(model)

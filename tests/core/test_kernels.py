@@ -13,7 +13,17 @@ import pytest
 
 import tensorly_stream
 from tensorly_stream._core import jit, lanes
-from tensorly_stream._core.lanes import aligned_zeros, flush, load, maximum, minimum, splat, store, total, transposed
+from tensorly_stream._core.lanes import (
+    aligned_zeros,
+    flush,
+    load,
+    maximum,
+    minimum,
+    splat,
+    store,
+    total,
+    transposed,
+)
 from tensorly_stream._core.state import Ids, Matrix, State, capacity_for, compiled, expanded, resized
 
 ROOT = Path(tensorly_stream.__file__).parent.parent
@@ -39,7 +49,9 @@ def test_vectors_do_what_numpy_does():
     @numba.njit(**jit.OPTIONS)
     def compute(rows, out):
         a, b = load(rows, 0, 3, 24), load(rows, 1, 3, 24)
-        for i, result in enumerate((a * b + 2, 1.5 - a, maximum(a, b), minimum(a, 0.0), flush(a, 0.5), splat(7, 24))):
+        for i, result in enumerate(
+            (a * b + 2, 1.5 - a, maximum(a, b), minimum(a, 0.0), flush(a, 0.5), splat(7, 24))
+        ):
             store(out, i, 1, result)
         return total(a)
 
@@ -165,5 +177,7 @@ def test_the_cache_key_covers_every_file_that_holds_compiled_code():
             before = jit._digest.__wrapped__(path.parent)
             with pytest.MonkeyPatch.context() as patch:
                 read = Path.read_bytes
-                patch.setattr(Path, "read_bytes", lambda p, path=path, read=read: read(p) + b"#" * (p == path))
+                patch.setattr(
+                    Path, "read_bytes", lambda p, path=path, read=read: read(p) + b"#" * (p == path)
+                )
                 assert jit._digest.__wrapped__(path.parent) != before, path
