@@ -64,7 +64,8 @@ def outcome(model, steps):
             model, new = step(model)
             scores.extend(new)
     except DivergenceError:
-        return state(model)
+        # The window also holds the rows of that call which tie with the clock, so it depends on the cut.
+        return model.time_, model.decomposition_.weights.tobytes()
     return state(model), np.array(scores).tobytes()
 
 
