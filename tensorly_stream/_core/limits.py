@@ -9,6 +9,8 @@ MAX_LABELS = 200_000_000
 MAX_FACTOR_BYTES = 16 * 2**30
 #: Sums of squares of values up to this magnitude stay finite.
 MAX_VALUE = 1e100
+#: Sums of squares stay above zero if the largest value has at least this magnitude.
+MIN_SCALE = 1e-100
 #: The `effort` and `n_samples` of ContinuousCP.
 MIN_EFFORT, MAX_EFFORT = 0.1, 100
 MAX_SAMPLES = 100_000

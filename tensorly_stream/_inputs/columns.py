@@ -4,6 +4,7 @@ Each library is asked directly: a layer in between costs more than a small batch
 polars and pyarrow are imported only once a user has handed over one of their objects.
 """
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,14 @@ class Column:
         """Return the values, perhaps without a copy. Zoned datetimes come in UTC."""
         return self.data
 
+    def arrow_text(self) -> Any:
+        """Return text as a pyarrow array, if that takes no Python string for each row; else None."""
+        return None
+
     def keys(self) -> np.ndarray | None:
-        """Return numbers that are equal just where the values are, if that is quicker than `items`."""
+        """Return numbers that are equal only where the values are, if that is quicker than `items`."""
+        if self.data.dtype == object:
+            return _addresses(self.data)
         if self.data.dtype.kind in "SU":
             return _text_keys(self.data)
         return self.data if self.data.dtype.kind in "biu" or self.data.dtype.char in "fd" else None
@@ -86,22 +93,28 @@ class PandasColumn(Column):
 
 
 class CategoricalColumn(Column):
-    """A pandas Categorical. Only the categories in use are ever touched."""
+    """A pandas Categorical. Its cost follows the rows, however many categories it has."""
+
+    def __init__(self, data: Any) -> None:
+        super().__init__(data)
+        self._codes, self._categories = data.codes, data.categories.array
 
     def first_null(self) -> int | None:
-        return _first(self.data.codes < 0)
+        return _first(self._codes < 0)
 
     def array(self) -> np.ndarray:
-        categories = self.data.categories
         # Zoned datetimes come as objects, which carry their zone themselves.
-        return np.asarray(categories.array.take(self.data.codes))
+        return np.asarray(self._categories.take(self._codes))
 
     def keys(self) -> np.ndarray:
-        return self.data.codes
+        return self._codes
 
     def items(self, positions: np.ndarray | None = None) -> list[Any]:
-        codes = self.data.codes if positions is None else self.data.codes[positions]
-        return as_column(self.data.categories.array).items(codes)
+        codes = self._codes if positions is None else self._codes[positions]
+        categories = as_column(self._categories)
+        if len(self._categories) > len(codes):
+            return categories.items(codes)
+        return list(map(categories.items().__getitem__, codes.tolist()))
 
 
 class ArrowColumn(Column):
@@ -110,15 +123,19 @@ class ArrowColumn(Column):
     def __init__(self, data: Any) -> None:
         if hasattr(data, "chunks"):
             data = data.chunk(0) if data.num_chunks == 1 else data.combine_chunks()
-        super().__init__(data, getattr(data.type, "tz", None))
+        self._type = type(data).__name__
+        super().__init__(data, data.type.tz if self._type == "TimestampArray" else None)
 
     def first_null(self) -> int | None:
         return _first(np.asarray(self.data.is_null())) if self.data.null_count else None
 
     def array(self) -> np.ndarray:
-        if hasattr(self.data, "indices"):
+        if self._type == "DictionaryArray":
             return np.fromiter(self.items(), object)
         return self.data.to_numpy(zero_copy_only=False)
+
+    def arrow_text(self) -> Any:
+        return self.data if self._type in ("StringArray", "LargeStringArray", "StringViewArray") else None
 
     def keys(self) -> np.ndarray | None:
         import pyarrow as pa
@@ -126,17 +143,17 @@ class ArrowColumn(Column):
         kind = self.data.type
         if pa.types.is_dictionary(kind):
             return self.data.indices.to_numpy()
-        if pa.types.is_string(kind) or pa.types.is_large_string(kind) or kind == pa.string_view():
+        if self.arrow_text() is not None:
             return self.data.dictionary_encode().indices.to_numpy()
         return as_column(self.array()).keys() if pa.types.is_primitive(kind) else None
 
     def items(self, positions: np.ndarray | None = None) -> list[Any]:
         data = self.data
-        if str(data.type) == "string_view":  # Arrow cannot select from these.
-            data = data.cast("large_string")
         if positions is not None:
+            if self._type == "StringViewArray":  # Arrow cannot select from these.
+                data = data.cast("large_string")
             data = data.take(positions)
-        if hasattr(data, "indices"):
+        if self._type == "DictionaryArray":
             return ArrowColumn(data.dictionary).items(data.indices.to_numpy())
         return data.to_pylist()
 
@@ -155,9 +172,17 @@ class PolarsColumn(Column):
             return np.fromiter(self.data.to_list(), object)
         return self.data.to_numpy()
 
+    def arrow_text(self) -> Any:
+        import polars as pl
+
+        # pandas has imported pyarrow if it is installed.
+        return self.data.to_arrow() if self.data.dtype == pl.String and sys.modules.get("pyarrow") else None
+
     def keys(self) -> np.ndarray | None:
         import polars as pl
 
+        if (text := self.arrow_text()) is not None:
+            return ArrowColumn(text).keys()
         data = self.data
         if data.dtype == pl.String:
             if len(data) < 4000:  # Setting up the query would take longer than it saves.
@@ -201,7 +226,8 @@ def as_column(data: Any) -> Column:
 
 def _from_pandas(data: Any) -> Column:
     if isinstance(data, pd.arrays.DatetimeArray):
-        return DatetimeColumn(np.asarray(data, f"M8[{data.unit}]"), data.tz)
+        zone = data.tz
+        return DatetimeColumn(np.asarray(data, None if zone is None else f"M8[{data.unit}]"), zone)
     if isinstance(data, pd.arrays.ArrowExtensionArray):
         return ArrowColumn(data.__arrow_array__())
     if isinstance(data, pd.Categorical):
@@ -219,6 +245,14 @@ def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return codes, positions
 
 
+def _addresses(objects: np.ndarray) -> np.ndarray | None:
+    """Return the objects' identities if rows share them, as they do after ``read_csv`` or a join."""
+    sample = objects[:: len(objects) // 4096 + 1]
+    if len(pd.unique(np.frombuffer(sample.tobytes(), np.intp))) > 0.8 * len(sample):
+        return None
+    return np.frombuffer(objects.tobytes(), np.intp)
+
+
 def _text_keys(texts: np.ndarray) -> np.ndarray | None:
     """Hash fixed-width text, which spares a Python string for each row. None if two hashes collide."""
     texts = np.ascontiguousarray(texts)
@@ -229,4 +263,4 @@ def _text_keys(texts: np.ndarray) -> np.ndarray | None:
 
 
 def _first(flags: np.ndarray) -> int | None:
-    return int(flags.argmax()) if flags.any() else None
+    return int(flags.argmax()) if np.count_nonzero(flags) else None

@@ -2,6 +2,7 @@
 
 import datetime as dt
 import re
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ _FRACTION = re.compile(r"(:\d\d:\d\d|[T ]\d{6})?[.,](\d+)")
 _LAYOUT = re.compile(rb"(0000-00-00[T ]00:00(?::00(?:\.0{1,6})?)?|0000-00-00$)(Z|[+-]00:?00|[+-]00|)")
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _WIDTH = 33  # One more than the longest layout, so that no text that was cut short can match.
+_FIRST_DAY = np.datetime64("0001-01-01")
 
 
 def parse_time(text: str) -> dt.datetime:
@@ -58,7 +60,19 @@ def parse_times(texts: np.ndarray) -> tuple[np.ndarray, dt.tzinfo | None] | None
             pending &= ~rows
     except (ValueError, Problem):
         return None
-    return (times, zone) if times.min() >= np.datetime64("0001-01-01") else None
+    return (times, zone) if times.min() >= _FIRST_DAY else None
+
+
+def parse_arrow_times(texts: Any) -> tuple[np.ndarray, dt.tzinfo | None] | None:
+    """Do as `parse_times` for a pyarrow array. Arrow reads the same layouts, and refuses a mix of zoned and not."""
+    import pyarrow as pa
+
+    try:
+        zone = parse_time(texts[0].as_py()).tzinfo
+        times = texts.cast(pa.timestamp("us", None if zone is None else "UTC")).to_numpy()
+    except (pa.ArrowException, Problem):
+        return None
+    return (times, zone) if times.min() >= _FIRST_DAY else None
 
 
 def _read_layout(raw: np.ndarray, local_width: int, offset_width: int) -> np.ndarray:

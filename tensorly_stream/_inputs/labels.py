@@ -3,6 +3,7 @@
 import datetime as dt
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import compress, repeat
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import pandas as pd
 
 from tensorly_stream._core.checks import is_number, show
 from tensorly_stream._inputs.columns import distinct
+from tensorly_stream._inputs.handout import Handout
 from tensorly_stream._inputs.tables import MISSING, Problem, Table, is_missing
 
 # Up to this many rows, looking each one up is quicker than finding the distinct labels first.
@@ -35,9 +37,16 @@ class Labels:
         self.rows: dict[Any, int] = {}
         # The labels that have spaces around them, by their bare text.
         self._padded: dict[str, str] = {}
+        self._handout: Handout | None = None
 
     def __len__(self) -> int:
         return len(self.values)
+
+    def handout(self) -> list[Any]:
+        """Return a copy of `values` for the user. It is made anew only once it differs from them."""
+        if self._handout is None or self._handout.is_edited or len(self._handout) != len(self.values):
+            self._handout = Handout(self.values)
+        return self._handout
 
     def plan(
         self, table: Table, name: Hashable, order: np.ndarray | None = None, *, sort: bool = False
@@ -47,20 +56,14 @@ class Labels:
         `order` selects and orders the table's rows by position; those it leaves out are checked but add
         no label. New labels are numbered as they first appear in the selection, or sorted if `sort`.
         """
-        rows, new = self._read(table, name)
-        if order is not None:
-            rows = rows[order]
-        if not new or (order is None and not sort):
+        rows, new = self._read(table, name, sort)
+        if order is None:
             return rows, new
-        known = len(self.values)
-        is_new = rows >= known
-        codes, used = pd.factorize(rows[is_new] - known)
-        new = [new[position] for position in used.tolist()]
-        if sort:
-            ranking = _ranking(new)
-            new = [new[position] for position in ranking]
-            codes = np.argsort(ranking)[codes]
-        rows[is_new] = codes + known
+        rows, known = rows[order], len(self.values)
+        if new:
+            is_new = rows >= known
+            codes, used = pd.factorize(rows[is_new] - known, sort=sort)
+            rows[is_new], new = codes + known, [new[position] for position in used.tolist()]
         return rows, new
 
     def plan_one(self, label: Any) -> tuple[int, list[Any]]:
@@ -85,6 +88,8 @@ class Labels:
 
     def extend(self, new_labels: Sequence[Any]) -> None:
         """Give the next rows to labels that a plan returned."""
+        if not new_labels:
+            return
         start = len(self.values)
         self.values.extend(new_labels)
         self.rows.update(zip(new_labels, range(start, len(self.values)), strict=True))
@@ -92,6 +97,8 @@ class Labels:
 
     def truncate(self, n: int) -> None:
         """Forget all but the first `n` labels."""
+        if n < len(self.values):
+            self._handout = None
         for label in self.values[n:]:
             self.rows.pop(label, None)
         for bare in _padded(self.values[n:]):
@@ -112,8 +119,8 @@ class Labels:
             raise ValueError(f"mode {labels.name!r} has a label twice")
         return labels
 
-    def _read(self, table: Table, name: Hashable) -> tuple[np.ndarray, list[Any]]:
-        """Return each table row's factor row, numbering new labels in the table's order."""
+    def _read(self, table: Table, name: Hashable, sort: bool = False) -> tuple[np.ndarray, list[Any]]:
+        """Return each table row's factor row, numbering new labels in the table's order or sorted."""
         column = table.column(name)
         keys = column.keys() if table.n_rows > _FEW_ROWS else None
         if keys is None:
@@ -122,12 +129,26 @@ class Labels:
             codes, examples = distinct(keys)
             labels = column.items(examples)
         try:
-            rows = np.fromiter(map(self.rows.get, labels, repeat(-1)), np.int64, len(labels))
-            new = self._number(labels, rows) if rows.min(initial=0) < 0 else []
+            rows, new = self._rows_of(labels)
         except (Problem, TypeError):
             self._name_the_row(table, name, column.items())
             raise
-        return rows if codes is None else rows[codes], new
+        if sort and new:
+            ranking, known = _ranking(new), len(self.values)
+            is_new = rows >= known
+            rows[is_new] = np.argsort(ranking)[rows[is_new] - known] + known
+            new = [new[position] for position in ranking]
+        return rows if codes is None else rows.take(codes), new
+
+    def _rows_of(self, labels: list[Any]) -> tuple[np.ndarray, list[Any]]:
+        """Return the rows of `labels`, and the new ones among them."""
+        if len(labels) > 1:
+            try:  # One call for all is twice as quick as one for each.
+                return np.fromiter(itemgetter(*labels)(self.rows), np.int64, len(labels)), []
+            except KeyError:
+                pass
+        rows = np.fromiter(map(self.rows.get, labels, repeat(-1)), np.int64, len(labels))
+        return rows, self._number(labels, rows) if rows.min(initial=0) < 0 else []
 
     def _number(self, labels: list[Any], rows: np.ndarray) -> list[Any]:
         """Fill in the `rows` that are -1, and return the new labels."""

@@ -13,6 +13,7 @@ import struct
 from collections.abc import Hashable
 from fractions import Fraction
 from numbers import Integral
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,9 @@ import pandas as pd
 
 from tensorly_stream._core.checks import is_number, show
 from tensorly_stream._core.codec import named_zone, zone_name
-from tensorly_stream._inputs.columns import as_column
+from tensorly_stream._inputs.columns import Column, as_column
 from tensorly_stream._inputs.durations import DAY, SECOND, UNITS, nanoseconds
-from tensorly_stream._inputs.iso import parse_time, parse_times
+from tensorly_stream._inputs.iso import parse_arrow_times, parse_time, parse_times
 from tensorly_stream._inputs.tables import MISSING, Problem, Table, is_missing
 from tensorly_stream._inputs.values import as_numbers
 
@@ -69,15 +70,18 @@ class Timeline:
         column = table.column(name)
         if not table.n_rows:
             return np.empty((0, 2), np.int64), self.kind
-        array, zone = as_numbers(column.array()), column.zone
-        if array.dtype.kind in "OU" and not self.numeric and table.n_rows > _FEW_ROWS:
-            array, zone = _as_datetimes(array) or (array, zone)
+        if self.numeric or table.n_rows <= _FEW_ROWS:
+            array, zone = as_numbers(column.array()), column.zone
+        else:
+            array, zone = _as_datetimes(column)
         if array.dtype.kind == "M" and not self.numeric:
             kind = NAIVE if zone is None else self._zoned(zone)
             array = _in_known_unit(array)
             ticks = array.view(np.int64)
-            if ticks.min() != _NAT and self.kind in (None, kind):
-                return self._split_ticks(ticks, _SCALES[np.datetime_data(array.dtype)]), kind
+            # For a small batch, `argmin` takes a quarter of the time of `min`.
+            low, high = ticks.item(ticks.argmin()), ticks.item(ticks.argmax())
+            if low != _NAT and self.kind in (None, kind):
+                return self._split_ticks(ticks, _SCALES[np.datetime_data(array.dtype)], max(-low, high)), kind
         elif array.dtype.kind in "iuf" and self.numeric and np.isfinite(array).all():
             pairs = self._split_numbers(array)
             if self.kind is None and abs(pairs[0, 0]) == MAX_LAP and (pairs[:, 0] == pairs[0, 0]).all():
@@ -162,12 +166,12 @@ class Timeline:
                     count = value.value
                 except OverflowError:
                     count = _unpack_int(value.asm8)[0] * UNITS[value.unit]
-            elif cls is np.datetime64 and (unit := np.datetime_data(value.dtype)) in _SCALES:
+            elif cls is np.datetime64 and (scale := _SCALES.get(np.datetime_data(value.dtype))):
                 zone = None
                 (ticks,) = _unpack_int(value)
                 if ticks == _NAT:
                     raise Problem(MISSING)
-                count = ticks * _SCALES[unit]
+                count = ticks * scale
             else:
                 return self._stamp(self._as_datetime(value))
             lap, phase = divmod(count, self.period)
@@ -229,10 +233,9 @@ class Timeline:
 
         return np.array(table.convert(name, values, read), np.int64), reader.kind
 
-    def _split_ticks(self, ticks: np.ndarray, scale: int) -> np.ndarray:
-        """Split counts of a unit that is `scale` nanoseconds long."""
+    def _split_ticks(self, ticks: np.ndarray, scale: int, reach: int) -> np.ndarray:
+        """Split counts of a unit that is `scale` nanoseconds long, none of them further than `reach` from 0."""
         common = math.gcd(scale, self.period)
-        reach = max(-int(ticks.min()), int(ticks.max()))
         if (
             reach * (scale // common) > MAX_LAP * (self.period // common)
             or reach * (scale // common) >= 2**63
@@ -274,12 +277,20 @@ def _in_known_unit(times: Any) -> Any:
     return times.astype(f"M8[{unit if unit in UNITS else 'D' if unit in 'YM' else 'ns'}]")
 
 
-def _as_datetimes(objects: np.ndarray) -> tuple[np.ndarray, Any] | None:
-    """Convert a column of text, or of datetimes in one zone, at once; None if it is anything else."""
+def _as_datetimes(column: Column) -> tuple[np.ndarray, Any]:
+    """Return a column's array and zone, converting text or datetime objects at once where that can be done."""
+    if (text := column.arrow_text()) is not None and (parsed := parse_arrow_times(text)):
+        return parsed
+    array = column.array()
+    return (array.dtype.kind in "OU" and _from_objects(array)) or (array, column.zone)
+
+
+def _from_objects(objects: np.ndarray) -> tuple[np.ndarray, Any] | None:
+    """Convert text, or datetimes in one zone; None if it is anything else."""
     types = set(map(type, objects)) if objects.dtype == object else {str}
     if types == {str}:
         return parse_times(objects)
-    if types <= {dt.datetime, pd.Timestamp} and len({id(value.tzinfo) for value in objects}) == 1:
+    if types <= {dt.datetime, pd.Timestamp} and len(set(map(id, map(attrgetter("tzinfo"), objects)))) == 1:
         with contextlib.suppress(ValueError, OverflowError):  # No one unit reaches them all.
             column = as_column(pd.DatetimeIndex(objects))
             return column.array(), column.zone

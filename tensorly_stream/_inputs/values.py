@@ -8,7 +8,7 @@ import numpy as np
 from pandas.api.types import infer_dtype
 
 from tensorly_stream._core.checks import is_number
-from tensorly_stream._core.limits import MAX_VALUE
+from tensorly_stream._core.limits import MAX_VALUE, MIN_SCALE
 from tensorly_stream._inputs.tables import MISSING, Problem, Table, is_missing
 
 _USE_LABELS = "Correct it, or leave out shape= to use labels"
@@ -31,11 +31,23 @@ def read_values(table: Table, name: Hashable | None) -> np.ndarray:
     array = as_numbers(table.column(name).array())
     if array.dtype.kind in "biuf":
         values = array.astype(np.float64)
-        if np.abs(values).max(initial=0.0) <= MAX_VALUE:
+        if np.count_nonzero(np.abs(values) <= MAX_VALUE) == len(values):
             return values
     elif array.dtype.kind in "OUT":
         table.convert(name, array, _refuse_words)
     return np.array(table.convert(name, array, _value), np.float64)
+
+
+def check_scale(values: np.ndarray) -> None:
+    """Refuse data that is all so small that its squares vanish. Beside larger values, such ones do no harm."""
+    if values.size and abs(values.flat[0]) >= MIN_SCALE:
+        return
+    largest = max(values.max(initial=0.0), -values.min(initial=0.0))
+    if 0 < largest < MIN_SCALE:
+        raise ValueError(
+            f"The values are too small to compute with: the largest has magnitude {largest:g}, below "
+            f"{MIN_SCALE:g}. Multiply them all by one large number."
+        )
 
 
 def check_value(value: Any) -> float:

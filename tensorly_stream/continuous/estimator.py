@@ -19,9 +19,10 @@ from tensorly_stream._core.checks import (
 from tensorly_stream._core.estimator import Estimator
 from tensorly_stream._inputs.tables import Table
 from tensorly_stream._inputs.times import Timeline
-from tensorly_stream._inputs.values import check_value
+from tensorly_stream._inputs.values import check_scale, check_value
 from tensorly_stream.als import INITS, decompose
 from tensorly_stream.als.algebra import normalize
+from tensorly_stream.als.packing import sorted_cells
 from tensorly_stream.continuous import reading, snapshot
 from tensorly_stream.continuous.engine import Engine
 from tensorly_stream.continuous.intake import Batch, Intake, Time
@@ -153,6 +154,7 @@ class ContinuousCP(Estimator):
             batch = intake.read(Table(X), None, 0, keep_all=False)
             engine: Any = None
             if len(batch.times):
+                check_scale(batch.values)
                 intake.accept(batch.new_labels, batch.kind)
                 init = self._init(intake, method)
                 rng = check_random_state(self.random_state)
@@ -216,6 +218,7 @@ class ContinuousCP(Estimator):
             indices, new_labels = intake.read_one(labels)
             value = check_value(value)
             if engine is None:
+                check_scale(np.array(value))
                 engine = self._start(intake, (lap, phase), kind)
             elif (lap != engine.window.lap or self.max_gap is not None) and not self._admits(
                 time, (lap, phase)
@@ -337,15 +340,15 @@ class ContinuousCP(Estimator):
             engine = self._fitted()
             (indices, values), shape = engine.entries(), engine.shape
         # Sorted here because COO's own way overflows when the shape's product passes int64.
-        order = np.lexsort(indices.T[::-1])
-        return sparse.COO(indices[order].T, values[order], shape, has_duplicates=False, sorted=True)
+        columns, values = sorted_cells(list(indices.T.astype(np.uint32)), values, shape)
+        return sparse.COO(np.array(columns, np.int64), values, shape, has_duplicates=False, sorted=True)
 
     @property
     def labels_(self) -> list[Sequence[Any]]:
         """``labels_[m][i]`` is the label of row ``i`` in mode ``m``, for each of `modes`."""
         with self._lock:
             self._fitted()
-            return [labels[:] for labels in self._intake.label_lists()]
+            return [labels.handout() for labels in self._intake.labels] or self._intake.label_lists()
 
     @property
     def time_(self) -> Any:
@@ -444,6 +447,7 @@ class ContinuousCP(Estimator):
                 self._method()
                 batch = intake.read(table, None, 0, keep_all=True)
                 if len(batch.times):
+                    check_scale(batch.values)
                     engine = self._start(intake, batch.first_time, batch.kind)
             else:
                 self._intake.follow(self.max_gap)

@@ -1,17 +1,13 @@
 """What a model says about its window. Nothing here changes it."""
 
 from collections.abc import Sequence
-from functools import reduce
-from operator import imul
 
 import numpy as np
 
+from tensorly_stream.als.cells import cell_values
 from tensorly_stream.continuous.cells import COUNT
 from tensorly_stream.continuous.engine import Engine
 from tensorly_stream.continuous.scorer import rate_cells
-
-# Rows at a time, few enough for their products to stay in cache.
-_CHUNK = 2048
 
 
 def values_at(engine: Engine, indices: np.ndarray) -> np.ndarray:
@@ -26,12 +22,7 @@ def _combine(engine: Engine, modes: Sequence[int], indices: np.ndarray, weights:
         is_few = len(column) < engine.shape[mode]
         factors.append(engine.rows(mode, column if is_few else slice(None)))
         columns.append(np.arange(len(column)) if is_few else column)
-    values = np.empty(len(indices))
-    for start in range(0, len(indices), _CHUNK):
-        chunk = slice(start, start + _CHUNK)
-        parts = [rows.take(column[chunk], 0) for rows, column in zip(factors, columns, strict=True)]
-        values[chunk] = np.einsum("ir,r->i", reduce(imul, parts), weights) if parts else weights.sum()
-    return values
+    return cell_values(weights, factors, columns) if modes else np.full(len(indices), weights.sum())
 
 
 def _live_rows(engine: Engine, mode: int) -> np.ndarray:
