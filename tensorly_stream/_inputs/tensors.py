@@ -98,8 +98,11 @@ def _read_sparse(X: Any) -> Entries:
                 f"X has the fill value {show(X.fill_value)}, but a cell with no entry must be zero. "
                 "Build it with fill_value=0."
             )
-        X = X.asformat("coo")
-        coords, data = X.coords, X.data
+        if isinstance(X, sparse.GCXS) and X.ndim > 1:
+            coords, data = _expanded(X), X.data
+        else:
+            X = X.asformat("coo")
+            coords, data = X.coords, X.data
     elif _is_sparse_torch(X):
         X = X.to_sparse_coo().coalesce()
         coords, data = to_numpy(X.indices()), to_numpy(X.values())
@@ -118,6 +121,20 @@ def _read_sparse(X: Any) -> Entries:
     if (bad := _first_unfit(values)) is not None:
         raise _unfit(f"row {bad} of its entries, cell", [index[bad] for index in indices], values[bad])
     return Entries([index.astype(np.intp, copy=False) for index in indices], values, shape)
+
+
+def _expanded(X: Any) -> list[np.ndarray]:
+    """Return the indices of a GCXS array. Its own conversion also sorts them, which takes several times as long."""
+    compressed = list(X.compressed_axes)
+    others = [axis for axis in range(X.ndim) if axis not in compressed]
+    rows = np.repeat(np.arange(len(X.indptr) - 1), np.diff(X.indptr).astype(np.intp))
+    indices = {}
+    for axes, flat in (compressed, rows), (others, X.indices.astype(np.intp, copy=False)):
+        for axis in axes[:0:-1]:
+            quotient = flat // X.shape[axis]
+            indices[axis], flat = flat - quotient * X.shape[axis], quotient
+        indices[axes[0]] = flat
+    return [indices[axis] for axis in range(X.ndim)]
 
 
 def _read_dense(X: Any) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 from tensorly_stream._core.checks import check_size
 from tensorly_stream._inputs.tables import Table
 from tensorly_stream._inputs.tensors import Entries, Schema, is_spark, is_tensor, read_table, read_tensor
+from tensorly_stream._inputs.values import check_scale
 from tensorly_stream.als.dense import DenseTensor
 from tensorly_stream.als.loop import Tensor
 from tensorly_stream.als.sparse import SparseTensor
@@ -26,12 +27,20 @@ class Source(NamedTuple):
 
 @contextmanager
 def opened(
-    X: Any, schema: Schema | None, rank: int, lone_slice: tuple[int, int] | None = None
+    X: Any,
+    schema: Schema | None,
+    rank: int,
+    lone_slice: tuple[int, int] | None = None,
+    *,
+    any_scale: bool = False,
 ) -> Iterator[Source]:
-    """Check and pack `X`, a table if there is a `schema`. What it takes on a cluster is released after."""
+    """Check and pack `X`, a table if there is a `schema`. What it takes on a cluster is released after.
+
+    `any_scale` admits values that are all vanishingly small, for when they only add to larger ones.
+    """
     with ExitStack() as cleanup:
         if schema is None:
-            source = _packed(read_tensor(X, lone_slice), [], rank)
+            source = _packed(read_tensor(X, lone_slice), [], rank, any_scale)
         elif is_spark(X):
             from tensorly_stream.als.spark import SparkTensor
 
@@ -44,12 +53,14 @@ def opened(
                 "table. Pass a table, or fit with modes=None."
             )
         else:
-            source = _packed(*read_table(Table(X), schema), rank)
+            source = _packed(*read_table(Table(X), schema), rank, any_scale)
         yield source
 
 
-def _packed(data: Entries | np.ndarray, new_labels: list[list[Any]], rank: int) -> Source:
+def _packed(data: Entries | np.ndarray, new_labels: list[list[Any]], rank: int, any_scale: bool) -> Source:
     check_size(data.shape, rank)
+    if not any_scale:
+        check_scale(data if isinstance(data, np.ndarray) else data.values)
     return Source(
         DenseTensor(data) if isinstance(data, np.ndarray) else SparseTensor(*data), data.shape, new_labels
     )

@@ -162,7 +162,8 @@ class IncrementalParafac(Estimator):
             if append is not None:
                 append = check_mode(append, "append", len(old))
                 lone_slice = len(old), append
-            with opened(X, schema, kept, lone_slice) as (tensor, given, new_labels):
+            has_scale = bool(state.weights.any())
+            with opened(X, schema, kept, lone_slice, any_scale=has_scale) as (tensor, given, new_labels):
                 shape = grown_shape(old, given, append)
                 check_size(shape, kept)
                 if append is not None:
@@ -203,7 +204,11 @@ class IncrementalParafac(Estimator):
                 schema = Schema(vocabularies, schema.value)
             else:
                 schema = None
-            with opened(X, schema, state.settings.rank, (len(old), number)) as (tensor, shape, _):
+            with opened(X, schema, state.settings.rank, (len(old), number), any_scale=True) as (
+                tensor,
+                shape,
+                _,
+            ):
                 if schema is None and shape != (
                     *old[:number],
                     *shape[number : number + 1],
@@ -245,7 +250,8 @@ class IncrementalParafac(Estimator):
     def labels_(self) -> list[Sequence[Any]]:
         """For each mode, the label of each row; for a model of tensors, a ``range``."""
         with self._lock:
-            return [labels[:] for _, labels in self._axes()]
+            shape, schema = self._fitted().shape, self._schema
+            return [labels.handout() for labels in schema.labels] if schema else [*map(range, shape)]
 
     def _start(self, X: Any, append: int | None) -> bool:
         """Fit, unless `X` is a table without rows."""

@@ -11,12 +11,10 @@ from tensorly_stream._inputs.tables import Table, is_table
 from tensorly_stream._inputs.tensors import Schema, is_tensor
 from tensorly_stream._inputs.values import read_indices
 from tensorly_stream.als.algebra import Descent, hadamard, pad, solve
+from tensorly_stream.als.cells import cell_values
 from tensorly_stream.als.loop import Tensor
 from tensorly_stream.als.packing import renumber
 from tensorly_stream.incremental.state import State
-
-# Numbers in a block of rows that stays in the processor's cache.
-_BLOCK = 2**15
 
 
 def read_cells(X: Any, schema: Schema | None, shape: Sequence[int]) -> list[np.ndarray]:
@@ -38,7 +36,8 @@ def read_cells(X: Any, schema: Schema | None, shape: Sequence[int]) -> list[np.n
 def predict(state: State, cells: Sequence[np.ndarray]) -> np.ndarray:
     """Return the public model's values, from just the rows that `cells` name."""
     used, positions = zip(*map(renumber, cells, (size + 1 for size in state.shape)), strict=True)
-    return _values(state.view.weights, [state.rows(mode, rows) for mode, rows in enumerate(used)], positions)
+    factors = [state.rows(mode, rows) for mode, rows in enumerate(used)]
+    return cell_values(state.view.weights, factors, positions)
 
 
 def predict_on_spark(state: State, schema: Schema, frame: Any) -> Any:
@@ -52,7 +51,7 @@ def predict_on_spark(state: State, schema: Schema, frame: Any) -> Any:
     if not frame.isStreaming:
         check_frame(frame, schema._replace(value=None))
     factors = [state.rows(mode, np.arange(size + 1)) for mode, size in enumerate(state.shape)]
-    values = partial(_values, state.view.weights, factors)
+    values = partial(cell_values, state.view.weights, factors)
     task = partial(_with_predictions, values, Schema(schema.labels, None), frame.columns)
     plain = by_position(frame)
     result = plain.mapInArrow(task, StructType(list(plain.schema)).add("prediction", "double"))
@@ -76,15 +75,6 @@ def project(state: State, tensor: Tensor, mode: int, n_slices: int) -> np.ndarra
         np.maximum(rows, 0.0, out=rows)
         solve(rows, target, gram, True, Descent(2000, 1e-24))
     out[tensor.used[mode]] = rows[:, : out.shape[1]]
-    return out
-
-
-def _values(weights: np.ndarray, factors: Sequence[np.ndarray], cells: Sequence[np.ndarray]) -> np.ndarray:
-    out, step = np.empty(len(cells[0])), _BLOCK // len(weights)
-    for first in range(0, len(out), step):
-        block = slice(first, first + step)
-        rows = [factor.take(index[block], axis=0) for factor, index in zip(factors, cells, strict=True)]
-        out[block] = np.einsum("ir,r->i", hadamard(rows), weights)
     return out
 
 

@@ -91,13 +91,13 @@ def window(size, rate, rank, seed, n_steps=5):
 
 
 def static(size, density, rank, seed):
-    """Milliseconds for ten sweeps from one start. TensorLy always gets a dense array."""
+    """Milliseconds for ten sweeps from one start. TensorLy gets a dense array, as does pyttb above 2% fill."""
     rng, shape = np.random.default_rng(seed), (size,) * 3
     dense = _planted(shape, rank, rng) * (rng.random(shape) < density)
     given = dense if density == 1 else sparse.COO(dense)
     start = np.ones(rank), [rng.random((size, rank)) for _ in shape]
     for name, solve in ({"ours": _ours} | _solvers()).items():
-        tensor = dense if solve is _tensorly else given
+        tensor = dense if solve is _tensorly or (solve is _pyttb and density > 0.02) else given
         solve(tensor, start, 1)
         cp, milliseconds = _timed(solve, tensor, start, 10)
         yield name, milliseconds, metrics.fitness(cp, dense)
