@@ -15,23 +15,22 @@ from tensorly_stream.continuous.window import Window
 
 # A component has a pattern if it loads on that pattern's cell with at least this share of its first strength.
 _LIKENESS = 0.5
-# A component is going on if its latest period has this share of its typical activity.
-_ACTIVE = 0.1
+# A pattern is steady if its activity is this even over the window.
+_STEADY = 0.7
 
 
 class Claims(State):
-    """For each position, the strongest cell of the pattern that holds it, and the laps `since` and last `seen`.
+    """For each position, the strongest cell of the last steady pattern there, and the lap when that was `seen`.
 
-    A pattern that has gone on for half a window keeps its claim for a window after it was last seen.
+    A claim lapses after a window.
     """
 
     cells: Entries
-    since: Ints
     seen: Ints
 
     def __init__(self, order: int, rank: int) -> None:
         self.cells = Entries(rank, order)
-        self.since, self.seen = np.zeros(rank, np.int64), np.zeros(rank, np.int64)
+        self.seen = np.zeros(rank, np.int64)
 
     @compiled
     def strength(self, draft: Draft, position: int, lane: int) -> float:
@@ -46,13 +45,6 @@ class Claims(State):
     def holds(self, draft: Draft, position: int, lane: int) -> bool:
         return self.strength(draft, position, lane) > _LIKENESS * self.cells.values[position] > 0
 
-    @expanded
-    def is_active(self, window: Window, draft: Draft, lane: int) -> bool:
-        latest = draft.factors.rows[window.n_periods - 1, draft.front + lane]
-        return window.n_periods * latest * latest > _ACTIVE**2 * draft.grams.square(
-            draft.grams.order - 1, lane
-        )
-
     @compiled
     def stake(self, window: Window, draft: Draft, position: int, lane: int) -> None:
         """Give a position to the pattern in a lane."""
@@ -64,25 +56,26 @@ class Claims(State):
                 if abs(rows[row, draft.front + lane]) > 1.000001 * largest:
                     largest, self.cells.ids[position, mode] = abs(rows[row, draft.front + lane]), row
         self.cells.values[position] = self.strength(draft, position, lane)
-        self.since[position] = self.seen[position] = window.lap
+        self.seen[position] = window.lap
 
     @compiled
-    def settle(self, window: Window, draft: Draft, lanes: np.ndarray, turn: int) -> None:
-        """After a sweep, reorder `lanes` to honour claims. The position whose `turn` it is may take a new one."""
+    def settle(
+        self, window: Window, draft: Draft, lanes: np.ndarray, evenness: np.ndarray, turn: int
+    ) -> None:
+        """After a sweep, reorder `lanes` to honour claims. The position whose `turn` it is may renew its own."""
         for position in range(len(lanes)):
-            if self.holds(draft, position, lanes[position]):
-                if self.is_active(window, draft, lanes[position]):
-                    self.seen[position] = window.lap
+            if window.lap - self.seen[position] > window.n_periods + 1:
+                self.cells.values[position] = 0.0
+            if not self.cells.values[position] or self.holds(draft, position, lanes[position]):
                 continue
-            tenure, absence = self.seen[position] - self.since[position], window.lap - self.seen[position]
-            if 2 * tenure < window.n_periods or absence > window.n_periods or not self.cells.values[position]:
-                if position == turn:
-                    self.stake(window, draft, position, lanes[position])
-                continue
-            for other in range(len(lanes)):
-                lane = lanes[other]
-                if not (self.is_active(window, draft, lane) and self.holds(draft, position, lane)):
-                    continue
-                if self.since[other] > self.since[position] or not self.holds(draft, other, lane):
+            for other, lane in enumerate(lanes):
+                is_back = evenness[lane] > _STEADY and self.holds(draft, position, lane)
+                if is_back and not self.holds(draft, other, lane):
                     lanes[position], lanes[other] = lane, lanes[position]
                     break
+        lane = lanes[turn]
+        is_due = not self.cells.values[turn] or (
+            self.seen[turn] != window.lap and self.holds(draft, turn, lane)
+        )
+        if is_due and evenness[lane] > _STEADY:
+            self.stake(window, draft, turn, lane)

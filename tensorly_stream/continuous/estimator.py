@@ -13,7 +13,6 @@ from tensorly_stream._core.checks import (
     check_int,
     check_modes,
     check_random_state,
-    check_real,
     show,
 )
 from tensorly_stream._core.estimator import Estimator
@@ -23,6 +22,7 @@ from tensorly_stream._inputs.values import check_scale, check_value
 from tensorly_stream.als import INITS, decompose
 from tensorly_stream.als.algebra import normalize
 from tensorly_stream.als.packing import sorted_cells
+from tensorly_stream.als.parafac import check_tol
 from tensorly_stream.continuous import reading, snapshot
 from tensorly_stream.continuous.engine import Engine
 from tensorly_stream.continuous.intake import Batch, Intake, Time
@@ -73,7 +73,7 @@ class ContinuousCP(Estimator):
         Where the ALS of `fit` starts. With `shape`, a CPTensor also starts `partial_fit` on a new model.
     n_iter_max : int, default 50
         Most ALS sweeps in `fit` and `refit`.
-    tol : float, default 1e-6
+    tol : float or None, default 1e-6
         ALS stops once a sweep changes the relative error by less.
     random_state : int, Generator or RandomState, optional
     verbose : bool, default False
@@ -116,7 +116,7 @@ class ContinuousCP(Estimator):
         max_gap: Any = None,
         init: Any = "random",
         n_iter_max: int = 50,
-        tol: float = 1e-6,
+        tol: float | None = 1e-6,
         random_state: Any = None,
         verbose: bool = False,
     ) -> None:
@@ -380,7 +380,7 @@ class ContinuousCP(Estimator):
 
     def _method(self) -> Method:
         check_int(self.n_iter_max, "n_iter_max", 0)
-        check_real(self.tol, "tol")
+        check_tol(self.tol)
         if isinstance(self.init, str):
             check_choice(self.init, "init", INITS)
         return Method(self.solver, self.effort, self.n_samples, self.clip, self.non_negative)
@@ -398,7 +398,7 @@ class ContinuousCP(Estimator):
             engine.layout.rank,
             init=init,
             n_iter_max=self.n_iter_max,
-            tol=self.tol,
+            tol=check_tol(self.tol),
             non_negative=method.non_negative,
             rng=rng,
             verbose=self.verbose,

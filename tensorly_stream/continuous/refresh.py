@@ -226,7 +226,8 @@ class Refresh(State):
                 draft.solve_periods(window.n_periods, draft.back, draft.front, draft.back, 2, time)
                 self.scouts.review(window, draft)
                 self.publish(window)
-                self.claims.settle(window, draft, self.scouts.lanes, self.n_sweeps % len(self.scouts.lanes))
+                lanes = self.scouts.lanes
+                self.claims.settle(window, draft, lanes, self.scouts.evenness, self.n_sweeps % len(lanes))
                 self.credit -= (window.n_periods + 32) * draft.cost_of_row()
                 if slack:
                     break
@@ -310,9 +311,6 @@ def _adopt(solver: Refresh, window: Window) -> None:
         cells.entries, 0, cells.size, draft.grams.order - 1, 2 * len(draft.system)
     )
     solver.publish(window)
-    for position in range(len(solver.scouts.lanes)):
-        solver.claims.stake(window, draft, position, position)
-        solver.claims.since[position] -= window.n_periods
 
 
 @entry

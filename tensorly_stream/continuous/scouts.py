@@ -30,6 +30,7 @@ class Scouts(State):
     lanes: Ints
     kept: Matrix
     worth: Floats
+    evenness: Floats
     overlaps: Matrix
     cosines: Matrix
     scales: Matrix
@@ -39,7 +40,7 @@ class Scouts(State):
     def __init__(self, order: int, rank: int, width: int, random: Random) -> None:
         self.lanes = np.arange(rank)
         self.kept, self.worth = aligned_zeros((1, width)), np.zeros(width)
-        self.kept[0, :rank] = 1.0
+        self.kept[0, :rank], self.evenness = 1.0, np.zeros(width)
         self.overlaps, self.cosines = aligned_zeros((width, width)), aligned_zeros((width, width))
         self.scales = aligned_zeros((2, width))
         self.leads, self.random = Entries(_N_LEADS, order), random
@@ -62,7 +63,7 @@ class Scouts(State):
             square, mass = draft.grams.square(time, k), 0.0
             for period in range(window.n_periods):
                 mass += abs(rows[period, draft.back + k])
-            evenness = mass * mass / (window.n_periods * square) if square > 0 else 0.0
+            evenness = self.evenness[k] = mass * mass / (window.n_periods * square) if square > 0 else 0.0
             # A pattern that is even over the window is likely to last, and counts up to double.
             worth[k] = square * system[k, k] * (1.0 + evenness * evenness)
         self.compare(draft.grams)

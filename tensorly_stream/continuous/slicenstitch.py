@@ -23,6 +23,7 @@ _DEFAULT_CLIP = 4.0
 # A solver has diverged once an entry is this many times the largest scale so far, or the model's energy
 # (squared norm) is this many times the window's largest.
 _WILD_ENTRY, _WILD_ENERGY = 1e6, 100.0
+_EVENTS_PER_CHECK = 16
 _SWEEPS_PER_RESTART = 10
 _NEVER = 2**62
 
@@ -205,7 +206,9 @@ class SliceNStitch(State):
                 grams.exchange(target, target if 0 < step < n_sides else mode, solver.rows, OLD, NEW, OLD)
             grams.exchange(mode, mode, solver.rows, NEW, NEW, OLD)
             solver.finish(rows, row)
-        return work if clips or self.model_energy() <= _WILD_ENERGY * self.peak_energy else -1.0
+        if clips or window.n_events % _EVENTS_PER_CHECK:
+            return work
+        return work if self.model_energy() <= _WILD_ENERGY * self.peak_energy else -1.0
 
     @compiled
     def collect_corrections(self, window: Window) -> float:

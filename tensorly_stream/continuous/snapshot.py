@@ -160,7 +160,6 @@ def _in_place(engine: Engine) -> Arrays:
         "draft.warm": draft.solver.warm,
         "scouts.kept": scouts.kept,
         "claims.strengths": solver.claims.cells.values,
-        "claims.since": solver.claims.since,
         "claims.seen": solver.claims.seen,
         "leads.errors": scouts.leads.values,
     }

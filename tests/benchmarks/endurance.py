@@ -125,11 +125,18 @@ def match(model, planted):
 
 
 def regime():
-    for rank, n_planted, changed in (20, 20, 20), (20, 10, 10), (20, 20, 10), (20, 10, 5), (5, 5, 2):
+    for rank, n_planted, changed in (
+        (5, 5, 5),
+        (10, 10, 10),
+        (20, 20, 20),
+        (5, 5, 2),
+        (10, 10, 5),
+        (20, 10, 5),
+    ):
         results = []
-        for seed in range(10):
+        for seed in range(5):
             rows, before, after = datasets.make_stream(
-                150_000,
+                600_000,
                 (200, 150),
                 n_planted,
                 period=1,
@@ -147,7 +154,7 @@ def regime():
         table = pd.DataFrame(results)
         print(
             f"rank {rank}, {changed} of {n_planted} planted change: least match {table[0].min():.3f} before and "
-            f"{table[1].min():.3f} two windows after; {table[2].sum()} of {10 * (n_planted - changed)} others moved"
+            f"{table[1].min():.3f} two windows after; {table[2].sum()} of {5 * (n_planted - changed)} others moved"
         )
 
 
