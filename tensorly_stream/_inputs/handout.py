@@ -1,11 +1,10 @@
 """A copy of a list that can be handed out again and again, for as long as it is still a true copy."""
 
-from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 
-def _noting_edits(method: Callable[..., Any]) -> Any:
+def _noting_edits(method: Any) -> Any:
     @wraps(method)
     def edit(self: "Handout", *args: Any, **kwargs: Any) -> Any:
         self.is_edited = True

@@ -92,6 +92,7 @@ def _is_sparse_torch(X: Any) -> bool:
 
 
 def _read_sparse(X: Any) -> Entries:
+    coords: Any
     if isinstance(X, sparse.SparseArray):
         if X.fill_value != 0:
             raise ValueError(
