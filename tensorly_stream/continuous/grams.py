@@ -11,14 +11,10 @@ from tensorly_stream.continuous.products import STRIP, by_blocks
 
 @by_blocks
 def _multiply(args: tuple[Any, ...], column: int, lanes: int) -> float:
-    left, left_start, right, right_start, rank, out = args
+    so_far, start, stack, second, third, rank, out = args
     for k in range(rank):
-        store(
-            out,
-            k,
-            column,
-            load(left, left_start + k, column, lanes) * load(right, right_start + k, column, lanes),
-        )
+        row = load(so_far, start + k, column, lanes) * load(stack, second + k, column, lanes)
+        store(out, k, column, row * load(stack, third + k, column, lanes) if third >= 0 else row)
     return 0.0
 
 
@@ -82,18 +78,21 @@ class Grams(State):
 
         Counting the time mode first, the first `n_crossed` modes use matrix ``order + n`` in place of ``n``.
         """
-        # With a single term, the other is the matrix of ones at the end of the stack.
-        so_far, start, n_terms = self.stack, len(self.stack) - self.stack.shape[1], 0
-        for n in range(self.order):
-            if n == mode:
-                continue
-            term = self.start(n + self.order if (0 if n == self.order - 1 else n + 1) < n_crossed else n)
-            n_terms += 1
-            if n_terms == 1 and (self.order > 2 or mode < 0):
-                start = term
-            else:
-                _multiply(out.shape[1], (so_far, start, self.stack, term, self.rank, out))
-                so_far, start = out, 0
+        n_terms = self.order - (mode >= 0)
+        so_far, start, n_done = self.stack, self.term(0, mode, n_crossed), 1
+        if n_terms == 1:  # Multiply by the matrix of ones at the end of the stack.
+            start, n_done = len(self.stack) - self.stack.shape[1], 0
+        for number in range(n_done, n_terms, 2):
+            second = self.term(number, mode, n_crossed)
+            third = self.term(number + 1, mode, n_crossed) if number + 1 < n_terms else -1
+            _multiply(out.shape[1], (so_far, start, self.stack, second, third, self.rank, out))
+            so_far, start = out, 0
+
+    @expanded
+    def term(self, number: int, mode: int, n_crossed: int) -> int:
+        """Return where a term of `product` starts in the stack."""
+        n = number + (0 <= mode <= number)
+        return self.start(n + self.order if (0 if n == self.order - 1 else n + 1) < n_crossed else n)
 
     @compiled
     def exchange(self, target: int, source: int, rows: np.ndarray, left: int, new: int, old: int) -> None:

@@ -57,13 +57,15 @@ class Sampler(State):
         for i in range(n_cells):
             keys[i] = 0
         for n in range(ids.shape[1]):
-            size = roster.sizes[n]
+            if n == mode:
+                for i in range(n_cells):
+                    ids[np.uint64(first + i), n], keys[i] = row, stir(keys[i], row)
+                continue
+            size, choices = roster.sizes[n], roster.ids[n]
             for i in range(n_cells):
-                pick = np.uint32(row)
-                if n != mode:
-                    position, index = draw(position, size)
-                    pick = roster.ids[n, index]
-                ids[np.uint64(first + i), n], keys[i] = pick, stir(keys[i], int(pick))
+                position, index = draw(position, size)
+                pick = choices[index]
+                ids[np.uint64(first + i), n], keys[i] = pick, stir(keys[i], pick)
         self.random.position = position
 
     @expanded

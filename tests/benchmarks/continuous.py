@@ -2,7 +2,7 @@
 
 python -m tests.benchmarks.continuous follow DATA_FOLDER --peer BINARY      # whole runs: fitness and time
 python -m tests.benchmarks.continuous race DATA_FOLDER --peer BINARY        # the same rows for both programs
-python -m tests.benchmarks.continuous plot DATA_FOLDER --peer BINARY --out docs/images/solvers.svg
+python -m tests.benchmarks.continuous plot DATA_FOLDER --peer BINARY --out docs/images/solvers.png
 """
 
 import argparse
@@ -108,44 +108,27 @@ def plot(streams, args, periods=8, n_checkpoints=8):
     )
     for ax, stream in zip(axes[0], streams, strict=True):
         times = [
-            stream.start + (N_PERIODS + periods * (i + 1) / n_checkpoints) * stream.period for i in range(8)
+            stream.start + (N_PERIODS + periods * (i + 1) / n_checkpoints) * stream.period
+            for i in range(n_checkpoints)
         ]
         reference = als_fitness(stream, times)
 
         def point(run, reference=reference):
             return run.us_per_event, np.nanmean(run.fitness[-len(reference) :] / reference)
 
-        def mark(name, where, offset=(5, 4), ax=ax, **style):
-            ax.plot(*where, **style)
-            ax.annotate(
-                name, where, xytext=offset, textcoords="offset points", fontsize=8, color=style["color"]
-            )
-
         efforts = [point(follow(stream, times, effort=effort)) for effort in (0.1, 0.3, 1, 3)]
-        ax.plot(*zip(*efforts, strict=True), ".-", color="C0", label="refresh, effort 0.1 to 3")
-        mark("refresh", efforts[2], (-20, 8), marker="o", color="C0")
-        for number, solver in enumerate(SOLVERS):
-            try:
-                mark(
-                    solver,
-                    point(follow(stream, times, solver=solver)),
-                    (5, 4 - 12 * (number % 2)),
-                    marker="o",
-                    color="C1",
-                )
-            except ValueError:
-                print(f"{solver} diverged on {stream.name}")
+        ax.plot(*zip(*efforts, strict=True), "o-", color="C0", label="refresh, effort 0.1, 0.3, 1, 3")
+        for number, solver in enumerate(SOLVERS, 1):
+            ax.plot(*point(follow(stream, times, solver=solver)), "o", color=f"C{number}", label=solver)
         for solver in "sns_vec+", "sns_rnd+":
             run = run_peer(args.peer, stream, solver, periods, checkpoints=n_checkpoints)
-            mark(
-                solver, point(Run(run.us_per_event, np.array(run.fitness))), (5, -10), marker="s", color="0.4"
-            )
-        ax.plot([], "o", color="C1", label="the paper's solvers, ours")
-        ax.plot([], "s", color="0.4", label="the authors' C++")
+            where = point(Run(run.us_per_event, np.array(run.fitness)))
+            color = f"C{SOLVERS.index(solver) + 1}"
+            ax.plot(*where, "s", color=color, fillstyle="none", label=f"authors' C++, {solver}")
         ax.set(xscale="log", xlabel="µs per event", title=stream.name, xlim=(0.1, 1000))
         ax.spines[["top", "right"]].set_visible(False)
     axes[0, 0].set_ylabel("fitness relative to a fresh ALS")
-    axes[0, 0].legend(loc="lower left", frameon=False)
+    axes[0, 0].legend(loc="lower left", frameon=False, fontsize=9)
     figure.savefig(args.out, dpi=110)
 
 

@@ -6,6 +6,7 @@ python -m tests.benchmarks.endurance length labels latency scoring regime long
 import argparse
 import resource
 import time
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -47,9 +48,10 @@ def windows(scale=1.0):
 
 
 def length():
+    parts = list(islice(windows(), 11))
     for solver in "refresh", "sns_rnd+":
         model, seconds = ContinuousCP(20, 1, modes=MODES, solver=solver, random_state=0), 0.0
-        for number, rows in zip(range(11), windows(), strict=False):
+        for number, rows in enumerate(parts):
             began = time.perf_counter()
             model.partial_fit(rows)
             seconds += (time.perf_counter() - began) * (number > 0)
@@ -161,7 +163,7 @@ def regime():
 def long():
     for scale in 1e-9, 1.0, 1e9:
         model = ContinuousCP(20, 1, modes=MODES, value="value", random_state=0)
-        for _, rows in zip(range(13), windows(scale), strict=False):
+        for rows in islice(windows(scale), 13):
             model.partial_fit(rows)
         print(f"values of {scale:g}: fitness {model.fitness():.12f}")
     model = ContinuousCP(20, 1, modes=MODES, random_state=0)
