@@ -15,6 +15,8 @@ from tensorly_stream.continuous.window import LEFT, Window
 CLEAR, GATHER, SOLVE = range(3)
 # Entries this far below their column's norm are dropped.
 _FLOOR = 1e-20
+# The lightest components get this many times the ridge of one of mean weight.
+_MOST_RIDGE = 2.0
 
 
 class Draft(State):
@@ -148,16 +150,21 @@ class Draft(State):
     def prepare(self, ridge: float, mode: int) -> None:
         """Turn `system` into the steps of the solver, rescaling the columns of `mode` unless -1."""
         solver, system, scales, serving = self.solver, self.system, self.scales, self.serving
-        width = len(system)
+        width, total_weight, n_serving = len(system), 0.0, 0.0
         for k in range(width):
             norm = math.sqrt(self.grams.square(mode, k)) if 0 <= mode < self.grams.order - 1 else 0.0
             carried = self.carried[k] if mode >= 0 else 1.0
             # The factor of this mode is `scales` times the rows that the solver writes.
             scales[0, k] = 1.0 if mode == self.grams.order - 1 else carried * (norm if norm > 0 else 1.0)
             solver.warm[k] = carried / scales[0, k]
-            solver.gains[k] = (
-                1.0 / (system[k, k] * (1.0 + ridge) * scales[0, k]) if system[k, k] > 1e-280 else 0.0
-            )
+            total_weight += serving[0, k] * scales[0, k] * math.sqrt(system[k, k])
+            n_serving += serving[0, k]
+        for k in range(width):
+            solver.gains[k] = 0.0
+            if system[k, k] > 1e-280:
+                # Inversely to the weight, or two patterns that share labels would be mixed to even them out.
+                share = min(total_weight / (n_serving * scales[0, k] * math.sqrt(system[k, k])), _MOST_RIDGE)
+                solver.gains[k] = 1.0 / (system[k, k] * (1.0 + ridge * share) * scales[0, k])
         for column in range(0, width, LANES):
             weight = load(scales, 0, column, LANES) * load(serving, 0, column, LANES)
             for k in range(width):

@@ -32,7 +32,7 @@ _LUMP = 1e5
 # A longer sweep proceeds in steps of this much work.
 _STEP = 2e4
 # The ridge, per unit of unexplained energy: it keeps components from cancelling each other.
-_RIDGE = 0.05
+_RIDGE = 0.02
 # How far arrivals may move an entry of a unit column between two sweeps.
 _REACH = 0.1
 

@@ -20,7 +20,7 @@ _MEMORY, _PRIOR = 16, 2.0
 # Rows a period that even a cell never seen before is expected to have.
 _FLOOR = 0.1
 # A cell's pace fades over this share of a period. Rows bunch within a period, as trips do in the rush hour.
-_FADE, _BUNCHING = 0.1, 2.0
+_FADE, _BUNCHING = 0.1, 1.25
 # Until a busy cell's history shows otherwise, it is taken to vary by this share from period to period.
 _WOBBLE = 0.1
 # Even among equal values, one that is larger by this share is only one standard deviation out.

@@ -11,6 +11,14 @@ from tensorly_stream.continuous import engine
 from tests.continuous.common import cells, new_model, part, pickled, random_table, state
 
 
+@pytest.fixture(autouse=True)
+def _ctrl_c_interrupts():
+    """A shell starts background jobs with Ctrl-C ignored."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
 def assert_holds_rows_up_to_the_clock(model, events):
     done = part(events, events["time"] <= model.time_)
     fresh = new_model(1, model.period, n_iter_max=0).fit(done).advance_to(model.time_)

@@ -19,11 +19,13 @@ def hals_sweep(indices, values, factors, ridge, lower):
     factors = [factor.copy() for factor in factors]
     for mode, factor in enumerate(factors):
         sums, system = mttkrp(indices, values, factors, mode), normal_matrix(factors, mode)
-        for damping in [0.0, 0.0] if mode == len(factors) - 1 else [ridge]:
+        weights = np.sqrt(system.diagonal()) * np.linalg.norm(factor, axis=0)
+        ridges = ridge * np.minimum(weights.mean() / np.maximum(weights, 1e-300), 2.0)
+        for damping in [0 * ridges, 0 * ridges] if mode == len(factors) - 1 else [ridges]:
             for k in range(len(system)):
                 factor[:, k] = 0.0
                 if system[k, k] > 0:
-                    best = (sums[:, k] - factor @ system[k]) / (system[k, k] * (1 + damping))
+                    best = (sums[:, k] - factor @ system[k]) / (system[k, k] * (1 + damping[k]))
                     factor[:, k] = np.maximum(best, lower)
         if mode < len(factors) - 1:
             factor[np.setdiff1d(np.arange(len(factor)), indices[:, mode])] = 0.0
