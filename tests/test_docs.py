@@ -1,7 +1,7 @@
 """The examples of the README, the manual and the docstrings."""
 
 import doctest
-import importlib
+import importlib.util
 import os
 import pkgutil
 import re
@@ -42,7 +42,12 @@ def run(page, **names):
 
 
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if examples(page)]
-MODULES = [module.name for module in pkgutil.walk_packages(tensorly_stream.__path__, "tensorly_stream.")]
+# Only those with examples, as others may need an extra that is not installed.
+MODULES = [
+    module.name
+    for module in pkgutil.walk_packages(tensorly_stream.__path__, "tensorly_stream.")
+    if ">>>" in importlib.util.find_spec(module.name).loader.get_source(module.name)
+]
 DOCTESTS = [
     test
     for module in MODULES
