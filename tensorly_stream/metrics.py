@@ -11,7 +11,7 @@ from tensorly_stream._core.backend import from_cp
 from tensorly_stream._inputs.labels import Labels
 from tensorly_stream._inputs.tables import is_table
 from tensorly_stream._inputs.tensors import Schema, is_spark
-from tensorly_stream.als.algebra import normalize, pad, squared_norm
+from tensorly_stream.als import algebra
 from tensorly_stream.als.loop import overlap
 from tensorly_stream.als.sources import opened
 
@@ -38,20 +38,20 @@ def relative_error(cp: Any, X: Any, *, value: Hashable | None = None) -> float:
     """
     schema = _schema_of(cp, value) if is_table(X) or is_spark(X) else None
     weights, factors = from_cp(cp if schema is None else (cp[0], [frame.to_numpy() for frame in cp[1]]))
-    scales, factors = normalize(factors)
+    scales, factors = algebra.normalize(factors)
     weights *= scales
     with opened(X, schema, 1) as (tensor, shape, _):
         if schema is None and shape != (sizes := tuple(map(len, factors))):
             raise ValueError(f"cp has shape {sizes}, but X has shape {shape}; they must be equal.")
         if tensor.squared_norm == 0:
             return math.nan
-        rows = [pad(np.zeros((len(used), len(weights)))) for used in tensor.used]
+        rows = [algebra.pad(np.zeros((len(used), len(weights)))) for used in tensor.used]
         for part, factor, used in zip(rows, factors, tensor.used, strict=True):
             known = factor[used[used < len(factor)]]  # Labels that the model lacks come last.
             part[: len(known), : len(weights)] = known
         shared = overlap(tensor, rows)[: len(weights)] @ weights
-    model = squared_norm(weights, [factor.T @ factor for factor in factors])
-    return math.sqrt(max(1 + (model - 2 * shared) / tensor.squared_norm, 0.0))
+    model = algebra.squared_norm(weights, [factor.T @ factor for factor in factors])
+    return algebra.relative_error(tensor.squared_norm, shared, model)
 
 
 def fitness(cp: Any, X: Any, *, value: Hashable | None = None) -> float:

@@ -69,6 +69,11 @@ def check_rank(rank: Any) -> int:
     return check_int(rank, "rank", 1, limits.MAX_RANK)
 
 
+def check_tol(tol: Any, name: str = "tol") -> float:
+    """Return a tolerance. As in TensorLy, None stands for 0."""
+    return 0.0 if tol is None else check_real(tol, name)
+
+
 def check_modes(modes: Any, least: int = 1, most: int = limits.MAX_MODES) -> list[Hashable]:
     """Return the names of the mode columns as a list. A single name stands for a list of one."""
     if isinstance(modes, str | Integral):

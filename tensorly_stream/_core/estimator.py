@@ -50,7 +50,7 @@ class Estimator(ABC):
         """Return the weights and the factors, with unit-norm columns. Views will do."""
 
     @abstractmethod
-    def _axes(self) -> list[tuple[Hashable, Sequence[Any] | pd.Index]]:
+    def _axes(self) -> list[tuple[Hashable, Sequence[Any]]]:
         """Return each mode's name and the labels of its rows; a ``range`` where it has none."""
 
     @abstractmethod

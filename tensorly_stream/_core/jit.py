@@ -1,7 +1,7 @@
 """How kernels are compiled and cached.
 
 Compiled code neither allocates nor counts references: Python owns all storage. It may call compiled
-code of its own folder and of ``_core`` only, since the cache key covers just those.
+code of its own top-level folder and of ``_core`` only, since the cache key covers just those.
 """
 
 import hashlib
@@ -39,7 +39,8 @@ def entry(function: Function) -> Function:
     It should return scalars only: Ctrl-C during a call that returns arrays becomes a ``SystemError``.
     """
     # numba checks only the entry point's own file, so the name of the cache file vouches for the rest.
-    function.__qualname__ += "_" + _digest(Path(inspect.getfile(function)).parent)
+    depth = max(function.__module__.count(".") - 2, 0)
+    function.__qualname__ += "_" + _digest(Path(inspect.getfile(function)).parents[depth])
     try:
         return cast(Function, numba.njit(cache=True, nogil=True, **OPTIONS)(function))
     except RuntimeError:  # No folder is writable.
@@ -50,7 +51,7 @@ def entry(function: Function) -> Function:
 def _digest(folder: Path) -> str:
     """Fingerprint what the compiled code of `folder` depends on."""
     digest = hashlib.sha256(b"checked" if numba.config.BOUNDSCHECK else b"unchecked")
-    for path in sorted({*folder.glob("*.py"), *Path(__file__).parent.glob("*.py")}):
+    for path in sorted({*folder.rglob("*.py"), *Path(__file__).parent.glob("*.py")}):
         source = path.read_bytes()
         if re.search(rb"numba|_core\.(jit|lanes|state) import", source):
             digest.update(source)

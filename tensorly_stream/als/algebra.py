@@ -4,6 +4,7 @@ Tall matrices go through our own kernels. BLAS would start its threads for them,
 on the cores that the next MTTKRP needs.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
@@ -58,6 +59,11 @@ def norms_of(gram: np.ndarray) -> np.ndarray:
 def squared_norm(weights: np.ndarray, grams: Sequence[np.ndarray]) -> float:
     """Return the squared norm of a CP model whose factors have these Gram matrices."""
     return float(weights @ hadamard(grams) @ weights)
+
+
+def relative_error(data: float, overlap: float, model: float) -> float:
+    """Return ``‖X - X̂‖ / ‖X‖`` from the squared norms of `data` and `model`, and their inner product."""
+    return math.sqrt(max(1 + (model - 2 * overlap) / data, 0.0))
 
 
 def normalize(factors: Sequence[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:

@@ -14,7 +14,7 @@ import numba
 import numpy as np
 from numba.core.codegen import get_host_cpu_features
 
-from tensorly_stream._core.jit import entry
+from tensorly_stream._core.jit import entry, inlined
 from tensorly_stream._core.lanes import LANES, flush, load, splat, store, total
 from tensorly_stream.als.hints import keep_rolled, prefetch
 
@@ -42,6 +42,12 @@ def _entry_for(*constants: int) -> Callable[[Kernel], Kernel]:
     return compile_
 
 
+@inlined
+def _fetch_row(factor: np.ndarray, row: int, column: int, width: int) -> None:
+    for line in range(0, width, LANES):
+        prefetch(factor, row, column + line)
+
+
 @cache
 def gather(width: int, ahead: int) -> Kernel:
     """Return the kernel that adds runs ``first:last`` to the MTTKRP of the first head mode."""
@@ -67,8 +73,7 @@ def gather(width: int, ahead: int) -> Kernel:
             for at in range(starts[run], starts[run + np.uint64(1)]):
                 keep_rolled()
                 if ahead:
-                    for line in range(0, width, LANES):
-                        prefetch(far_factor, far[min(at + np.uint64(ahead), final)], column + line)
+                    _fetch_row(far_factor, far[min(at + np.uint64(ahead), final)], column, width)
                 term = splat(values[at], width)
                 for mode in range(1, len(leaves)):
                     term *= load(leaf_factors[mode], leaves[mode][at], column, width)
@@ -107,8 +112,7 @@ def scatter(width: int, ahead: int) -> Kernel:
             for at in range(starts[run], starts[run + np.uint64(1)]):
                 keep_rolled()
                 if ahead:
-                    for line in range(0, width, LANES):
-                        prefetch(far_factor, far[min(at + np.uint64(ahead), final)], column + line)
+                    _fetch_row(far_factor, far[min(at + np.uint64(ahead), final)], column, width)
                 term = shared
                 for mode in range(1, len(leaves)):
                     term *= load(leaf_factors[mode], leaves[mode][at], column, width)

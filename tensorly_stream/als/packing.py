@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import sparse
 
 
 def index_type(size: int) -> type[np.unsignedinteger]:
@@ -50,6 +51,15 @@ def sorted_cells(
     return columns, np.require(values, np.float64, ["C", "A", "W"])
 
 
+def to_coo(columns: list[np.ndarray], values: np.ndarray, shape: tuple[int, ...]) -> sparse.COO:
+    """Return entries with int64 indices as a sparse array.
+
+    Its own sorting overflows where the number of cells passes int64.
+    """
+    columns, values = sorted_cells([column.view(np.uint64) for column in columns], values, shape)
+    return sparse.COO(np.array(columns, np.int64), values, shape, has_duplicates=False, sorted=True)
+
+
 def _is_sorted(columns: Sequence[np.ndarray]) -> bool:
     tied: np.ndarray | bool = True
     for column in columns:
@@ -66,6 +76,8 @@ def _sorting_order(columns: Sequence[np.ndarray], sizes: Sequence[int]) -> np.nd
     the entry's position.
     """
     n = len(columns[0])
+    if n.bit_length() + max(sizes).bit_length() > 64:
+        return np.lexsort(columns[::-1])
     left = list(zip(columns, sizes, strict=True))
     order = None
     while left:

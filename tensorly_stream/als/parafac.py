@@ -3,19 +3,18 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from tensorly_stream._core.backend import check_init, to_cp
+from tensorly_stream._core.backend import to_cp
 from tensorly_stream._core.checks import (
-    check_choice,
     check_flag,
     check_int,
     check_random_state,
     check_rank,
-    check_real,
+    check_tol,
 )
 from tensorly_stream._inputs.tensors import new_schema
 from tensorly_stream.als.algebra import normalize
 from tensorly_stream.als.sources import opened
-from tensorly_stream.als.static import INITS, Init, fit
+from tensorly_stream.als.static import check_start, fit
 
 
 def sparse_parafac(
@@ -83,15 +82,3 @@ def sparse_parafac(
     del tensor
     weights, factors = normalize(factors)
     return (to_cp(weights, factors), errors) if return_errors else to_cp(weights, factors)
-
-
-def check_tol(tol: Any, name: str = "tol") -> float:
-    """Return a tolerance. As in TensorLy, None stands for 0."""
-    return 0.0 if tol is None else check_real(tol, name)
-
-
-def check_start(init: Any, shape: Sequence[int], rank: int, non_negative: bool) -> Init:
-    """Return the parameter `init` as `fit` takes it."""
-    if isinstance(init, str):
-        return check_choice(init, "init", INITS)
-    return check_init(init, shape, rank, non_negative=non_negative)

@@ -1,39 +1,26 @@
 """CP-ALS of a fixed tensor."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from tqdm import trange
 
+from tensorly_stream._core.backend import check_init
+from tensorly_stream._core.checks import check_choice
 from tensorly_stream._core.lanes import aligned_zeros, padded
 from tensorly_stream.als.algebra import hadamard, inner, multiply, normalize, pad
 from tensorly_stream.als.loop import ALS, Tensor, overlap
-from tensorly_stream.als.sparse import SparseTensor
 
 INITS = ("svd", "random")
 Init = str | Sequence[np.ndarray]
 
 
-def decompose(
-    indices: np.ndarray,
-    values: np.ndarray,
-    shape: Sequence[int],
-    rank: int,
-    *,
-    init: Init,
-    n_iter_max: int,
-    tol: float,
-    non_negative: bool,
-    rng: np.random.Generator,
-    verbose: bool = False,
-) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Return the weights and unit-norm factors of checked entries, given with ``(n, order)`` indices.
-
-    `init` is one of `INITS` or a list of factors; with ``n_iter_max=0`` the latter comes back normalised.
-    """
-    tensor = SparseTensor(list(indices.T), values, shape)
-    factors, _ = fit(tensor, shape, rank, init, n_iter_max, tol, non_negative, rng, verbose)
-    return normalize(factors)
+def check_start(init: Any, shape: Sequence[int], rank: int, non_negative: bool) -> Init:
+    """Return the parameter `init` as `fit` takes it."""
+    if isinstance(init, str):
+        return check_choice(init, "init", INITS)
+    return check_init(init, shape, rank, non_negative=non_negative)
 
 
 def fit(
@@ -47,7 +34,10 @@ def fit(
     rng: np.random.Generator,
     verbose: bool,
 ) -> tuple[list[np.ndarray], list[float]]:
-    """Return whole factors, not normalised, and the relative error after each sweep."""
+    """Return whole factors, not normalised, and the relative error after each sweep.
+
+    `init` is one of `INITS` or a list of factors; with ``n_iter_max=0`` the latter comes back as it is.
+    """
     if n_iter_max == 0 and not isinstance(init, str):
         return list(init), []
     if tensor.squared_norm == 0:

@@ -1,26 +1,27 @@
-"""Runs the kernels: grows their storage, and keeps window and solver consistent when a call is cut short."""
+"""Runs the kernels: grows their storage, and keeps window and solver consistent when a call is cut short.
 
-import contextlib
-import signal
-import threading
-from collections.abc import Callable, Iterator, Sequence
+Kernels check no bounds, so arrays that belong together are replaced with Ctrl-C held back.
+"""
+
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numba import typeof
 
+from tensorly_stream._core.interrupts import uninterrupted
 from tensorly_stream._core.lanes import LANES, padded
 from tensorly_stream._inputs.times import Timeline
 from tensorly_stream.als.algebra import normalize
+from tensorly_stream.continuous.arithmetic.randomness import Random
 from tensorly_stream.continuous.intake import Batch, Time, ages
-from tensorly_stream.continuous.randomness import Random
-from tensorly_stream.continuous.refresh import Refresh
-from tensorly_stream.continuous.schedule import Records
-from tensorly_stream.continuous.scorer import Scorer
+from tensorly_stream.continuous.paper.solver import SliceNStitch
+from tensorly_stream.continuous.refresh.solver import Refresh
 from tensorly_stream.continuous.settings import Layout, Method
-from tensorly_stream.continuous.slicenstitch import SliceNStitch
-from tensorly_stream.continuous.window import DIVERGED, DONE, FULL, Window, run
+from tensorly_stream.continuous.window.events import DIVERGED, DONE, FULL, Window, run
+from tensorly_stream.continuous.window.schedule import Records
+from tensorly_stream.continuous.window.scorer import Scorer
 
 
 class DivergenceError(ValueError):
@@ -90,13 +91,18 @@ class Engine:
             return self.solver.periods(self.window)[indices]
         return self.solver.rows(self.window.roster.of_mode(mode)[indices])
 
+    def live_rows(self, mode: int) -> np.ndarray:
+        """Return those rows of a mode other than time that may be non-zero, in any order."""
+        roster = self.window.roster
+        return self.solver.rows(roster.live[mode, : roster.n_live[mode]])
+
     def decomposition(self) -> tuple[np.ndarray, list[np.ndarray]]:
         """Return the weights and the factors with unit columns."""
         return normalize([self.rows(mode) for mode in range(len(self.shape))])
 
     def adopt(self, method: Method, weights: np.ndarray, factors: list[np.ndarray]) -> None:
         """Go on from a decomposition of the window, with a new solver."""
-        with _uninterrupted():
+        with uninterrupted():
             solver = self._new_solver(method, self.solver.random)
             solver.adopt(self.window, weights, [factor * (weights != 0) for factor in factors])
             self.method, self.solver = method, solver
@@ -106,7 +112,7 @@ class Engine:
         """Make room for modes of these sizes."""
         roster = self.window.roster
         if any(map(int.__gt__, sizes, roster.allotted)):
-            with _uninterrupted():
+            with uninterrupted():
                 roster.allot(sizes)
                 self.solver.make_room(self.window)
 
@@ -189,7 +195,7 @@ class Engine:
         The window then matches its definition, and the caller can go on with the rows after the clock.
         """
         window, batch = self.window, self.window.batch
-        with _uninterrupted():
+        with uninterrupted():
             batch.size = int(np.count_nonzero(ages(batch.times[: batch.size], self.clock) >= 0))
             window.learning, self.clock = 0, self.clock
             while (status := self._run(window, self.solver)) != DONE:
@@ -200,24 +206,7 @@ class Engine:
     def make_room(self) -> None:
         """Fit the storage to the window, with room for a few more events."""
         window = self.window
-        with _uninterrupted():
+        with uninterrupted():
             window.schedule.make_room(0)
             window.cells.make_room(window.cells.size)
             self.solver.make_room(window)
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back until the block is over: kernels check no bounds, so arrays must change together."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    held: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *args: held.append(args))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held[0])

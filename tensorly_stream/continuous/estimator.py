@@ -1,35 +1,25 @@
 """The estimator that users see."""
 
-import warnings
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import sparse
 
-from tensorly_stream._core.backend import check_init
-from tensorly_stream._core.checks import (
-    check_choice,
-    check_int,
-    check_modes,
-    check_random_state,
-    show,
-)
+from tensorly_stream._core.checks import check_choice, check_int, check_random_state, check_tol
 from tensorly_stream._core.estimator import Estimator
 from tensorly_stream._inputs.tables import Table
 from tensorly_stream._inputs.times import Timeline
 from tensorly_stream._inputs.values import check_scale, check_value
-from tensorly_stream.als import INITS, decompose
 from tensorly_stream.als.algebra import normalize
-from tensorly_stream.als.packing import sorted_cells
-from tensorly_stream.als.parafac import check_tol
-from tensorly_stream.continuous import reading, snapshot
+from tensorly_stream.als.sparse import SparseTensor
+from tensorly_stream.als.static import INITS, Init, check_start, fit
+from tensorly_stream.continuous import anomalies, reading, snapshot
 from tensorly_stream.continuous.engine import Engine
 from tensorly_stream.continuous.intake import Batch, Intake, Time
 from tensorly_stream.continuous.settings import Layout, Method
-
-if TYPE_CHECKING:
-    import sparse
+from tensorly_stream.continuous.stream import Stream
 
 
 class ContinuousCP(Estimator):
@@ -94,9 +84,7 @@ class ContinuousCP(Estimator):
     """
 
     _ends_with_window = True
-    _engine: Engine = None  # type: ignore[assignment]
-    _intake: Intake
-    _n_dropped: int
+    _stream: Stream | None = None
 
     def __init__(
         self,
@@ -152,17 +140,16 @@ class ContinuousCP(Estimator):
         with self._lock:
             intake, method = self._new_intake(), self._method()
             batch = intake.read(Table(X), None, 0, keep_all=False)
-            engine: Any = None
+            stream = None
             if len(batch.times):
                 check_scale(batch.values)
                 intake.accept(batch.new_labels, batch.kind)
-                init = self._init(intake, method)
-                rng = check_random_state(self.random_state)
-                engine = Engine(intake.layout, method, intake.timeline, rng)
-                engine.allot(intake.sizes())
-                engine.fill(batch)
-                self._decompose(engine, method, init, rng)
-            self._engine, self._intake, self._n_dropped = engine, intake, 0
+                init, rng = self._init(intake, method), check_random_state(self.random_state)
+                stream = Stream(intake, Engine(intake.layout, method, intake.timeline, rng))
+                stream.engine.allot(intake.sizes())
+                stream.engine.fill(batch)
+                self._decompose(stream.engine, method, init, rng)
+            self._stream = stream
         return self
 
     def partial_fit(self, X: Any, y: None = None) -> Self:
@@ -178,7 +165,10 @@ class ContinuousCP(Estimator):
             older than the whole window is counted in `n_dropped_`, with one warning per call.
         y : ignored
         """
-        self._stream(X, with_scores=False)
+        with self._lock:
+            batch = self._read(Table(X))
+            if self._stream is not None:
+                self._stream.feed(batch, self.verbose)
         return self
 
     def partial_fit_score(self, X: Any) -> np.ndarray:
@@ -194,7 +184,16 @@ class ContinuousCP(Estimator):
             In the order of `X`, roughly in standard deviations; higher is stranger. NaN for a dropped row, and
             until the stream has lasted a period.
         """
-        return self._stream(X, with_scores=True)
+        with self._lock:
+            batch = self._read(table := Table(X))
+            scores = np.empty(len(batch.times))
+            if self._stream is not None:
+                self._stream.feed(batch, self.verbose, scores)
+        if batch.positions is None:
+            return scores
+        in_order = np.full(table.n_rows, np.nan)
+        in_order[batch.positions] = scores
+        return in_order
 
     def update(self, labels: Any, time: Any, value: float = 1.0) -> float:
         """Process one event, with no table overhead.
@@ -212,27 +211,20 @@ class ContinuousCP(Estimator):
             Its score, as in `partial_fit_score`.
         """
         with self._lock:
-            engine = self._engine
-            intake = self._new_intake() if engine is None else self._intake
+            stream = self._stream
+            intake = self._new_intake() if stream is None else stream.intake
             lap, phase, kind = intake.timeline.stamp(time)
             indices, new_labels = intake.read_one(labels)
             value = check_value(value)
-            if engine is None:
+            if stream is None:
                 check_scale(np.array(value))
-                engine = self._start(intake, (lap, phase), kind)
-            elif (lap != engine.window.lap or self.max_gap is not None) and not self._admits(
-                time, (lap, phase)
-            ):
+                stream = self._start(intake, (lap, phase), kind)
+            may_be_far = lap != stream.engine.window.lap or self.max_gap is not None
+            if may_be_far and not stream.admits(time, (lap, phase), self.max_gap):
                 return np.nan
-            if not new_labels:
-                return engine.feed_one(lap, phase, indices, value)
-            try:
-                intake.accept(new_labels, kind)
-                engine.allot(intake.sizes())
-                return engine.feed_one(lap, phase, indices, value)
-            except BaseException:
-                intake.forget_after(engine.shape)
-                raise
+            if new_labels:
+                return stream.feed_with_new_labels((lap, phase), indices, value, new_labels, kind)
+            return stream.engine.feed_one(lap, phase, indices, value)
 
     def advance_to(self, time: Any) -> Self:
         """Let time pass with no events, however far. The clock never goes back: an earlier time changes nothing.
@@ -242,11 +234,10 @@ class ContinuousCP(Estimator):
         time : datetime, str or number
         """
         with self._lock:
-            intake = self._new_intake() if self._engine is None else self._intake
+            intake = self._new_intake() if self._stream is None else self._stream.intake
             lap, phase, kind = intake.timeline.stamp(time)
-            if self._engine is None:
-                self._start(intake, (lap, phase), kind)
-            self._engine.advance((lap, phase))
+            stream = self._stream or self._start(intake, (lap, phase), kind)
+            stream.engine.advance((lap, phase))
         return self
 
     def refit(self) -> Self:
@@ -256,7 +247,7 @@ class ContinuousCP(Estimator):
         model can change its solver and keep its window.
         """
         with self._lock:
-            engine, method = self._fitted(), self._method()
+            engine, method = self._fitted().engine, self._method()
             weights, factors = engine.decomposition()
             if method.non_negative:
                 factors = [np.abs(factor) for factor in factors]
@@ -267,7 +258,7 @@ class ContinuousCP(Estimator):
     def fitness(self) -> float:
         """Return ``1 - norm(window - model) / norm(window)``, or NaN if the window is empty."""
         with self._lock:
-            return reading.fitness(self._fitted())
+            return reading.fitness(self._fitted().engine)
 
     def predict(self, X: Any) -> np.ndarray:
         """Return the model's value for each row's cell.
@@ -284,13 +275,7 @@ class ContinuousCP(Estimator):
             0 for an unknown label, and for a time before the window.
         """
         with self._lock:
-            engine = self._fitted()
-            indices = self._intake.locate(Table(X), engine.clock)
-            if indices.min(initial=0) >= 0:
-                return reading.values_at(engine, indices)
-            values, is_known = np.zeros(len(indices)), (indices >= 0).all(axis=1)
-            values[is_known] = reading.values_at(engine, indices[is_known])
-            return values
+            return reading.predict(self._fitted(), Table(X))
 
     def anomalies(self, top: int = 20, by: Hashable | Sequence[Hashable] | None = None) -> pd.DataFrame:
         """List the strangest cells of the latest period, including those where something failed to happen.
@@ -311,68 +296,43 @@ class ContinuousCP(Estimator):
             It is empty until the stream has lasted a period.
         """
         with self._lock:
-            engine, top = self._fitted(), check_int(top, "top", 0)
-            names = engine.layout.modes
-            if by is not None:
-                names = [by] if isinstance(by, Hashable) and by in names else check_modes(by, 0)
-            if unknown := [name for name in names if name not in engine.layout.modes]:
-                raise ValueError(
-                    f"by must name some of the modes {engine.layout.modes}, not {show(unknown[0])}."
-                )
-            modes = [engine.layout.modes.index(name) for name in names]
-            indices, numbers = reading.strangest(engine, modes, top)
-            labels = self._intake.label_lists()
-            columns = [
-                [labels[mode][i] for i in column]
-                for mode, column in zip(modes, indices.T.tolist(), strict=True)
-            ]
-        table = pd.DataFrame(dict(enumerate([*columns, *numbers])))
-        return table.set_axis(
-            pd.Index([*names, "observed", "expected", "score"], tupleize_cols=False), axis=1
-        )
+            return anomalies.strangest(self._fitted(), check_int(top, "top", 0), by)
 
     @property
-    def window_(self) -> "sparse.COO":
+    def window_(self) -> sparse.COO:
         """A copy of the window, with the time mode last and the oldest period first."""
-        import sparse
-
         with self._lock:
-            engine = self._fitted()
-            (indices, values), shape = engine.entries(), engine.shape
-        # Sorted here because COO's own way overflows when the shape's product passes int64.
-        columns, values = sorted_cells(list(indices.T.astype(np.uint32)), values, shape)
-        return sparse.COO(np.array(columns, np.int64), values, shape, has_duplicates=False, sorted=True)
+            return reading.window(self._fitted().engine)
 
     @property
     def labels_(self) -> list[Sequence[Any]]:
         """``labels_[m][i]`` is the label of row ``i`` in mode ``m``, for each of `modes`."""
         with self._lock:
-            self._fitted()
-            return [labels.handout() for labels in self._intake.labels] or self._intake.label_lists()
+            intake = self._fitted().intake
+            return [labels.handout() for labels in intake.labels] or intake.label_lists()
 
     @property
     def time_(self) -> Any:
         """The clock: the end of the latest period."""
         with self._lock:
-            clock = self._fitted().clock
-            return self._intake.timeline.time(*clock)
+            return self._fitted().time
 
     @property
     def n_events_(self) -> int:
         """The number of window changes so far: arrivals, shifts and expiries."""
         with self._lock:
-            return self._fitted().window.n_events
+            return self._fitted().engine.window.n_events
 
     @property
     def n_dropped_(self) -> int:
         """The number of rows that came too late for the window."""
         with self._lock:
-            self._fitted()
-            return self._n_dropped
+            return self._fitted().n_dropped
 
-    def _fitted(self) -> Engine:
+    def _fitted(self) -> Stream:
         self._require_fitted()
-        return self._engine
+        assert self._stream is not None
+        return self._stream
 
     def _new_intake(self) -> Intake:
         layout = Layout(self.rank, self.n_periods, self.modes, self.time, self.value, self.shape)  # type: ignore[arg-type]
@@ -385,27 +345,19 @@ class ContinuousCP(Estimator):
             check_choice(self.init, "init", INITS)
         return Method(self.solver, self.effort, self.n_samples, self.clip, self.non_negative)
 
-    def _init(self, intake: Intake, method: Method) -> str | list[np.ndarray]:
-        if isinstance(self.init, str):
-            return self.init
+    def _init(self, intake: Intake, method: Method) -> Init:
         shape = *intake.sizes(), intake.layout.n_periods
-        return check_init(self.init, shape, intake.layout.rank, non_negative=method.non_negative)
+        return check_start(self.init, shape, intake.layout.rank, method.non_negative)
 
-    def _decompose(self, engine: Engine, method: Method, init: Any, rng: np.random.Generator) -> None:
-        weights, factors = decompose(
-            *engine.entries(),
-            engine.shape,
-            engine.layout.rank,
-            init=init,
-            n_iter_max=self.n_iter_max,
-            tol=check_tol(self.tol),
-            non_negative=method.non_negative,
-            rng=rng,
-            verbose=self.verbose,
+    def _decompose(self, engine: Engine, method: Method, init: Init, rng: np.random.Generator) -> None:
+        (indices, values), shape, rank = engine.entries(), engine.shape, engine.layout.rank
+        tensor, tol = SparseTensor(list(indices.T), values, shape), check_tol(self.tol)
+        factors, _ = fit(
+            tensor, shape, rank, init, self.n_iter_max, tol, method.non_negative, rng, self.verbose
         )
-        engine.adopt(method, weights, factors)
+        engine.adopt(method, *normalize(factors))
 
-    def _start(self, intake: Intake, clock: Time, kind: str | None) -> Engine:
+    def _start(self, intake: Intake, clock: Time, kind: str | None) -> Stream:
         """Begin with an empty window."""
         method = self._method()
         if not isinstance(self.init, str) and intake.layout.shape is None:
@@ -417,86 +369,38 @@ class ContinuousCP(Estimator):
         engine.clock, intake.timeline.kind = clock, kind
         if not isinstance(init, str):
             engine.adopt(method, *normalize(init))
-        self._engine, self._intake, self._n_dropped = engine, intake, 0
-        return engine
+        self._stream = Stream(intake, engine)
+        return self._stream
 
-    def _admits(self, given: Any, time: Time) -> bool:
-        """Check the time of one event against the clock. False means that it was dropped."""
-        engine, intake, clock = self._engine, self._intake, self._engine.clock
-        intake.follow(self.max_gap)
-        if time[0] - clock[0] + 1 > intake.max_gap and engine.n_rows > 1 and intake.is_jump(clock, time):
-            raise intake.refuse_jump(f"time: {show(given)}", clock, engine.n_rows, 1)
-        if clock[0] - time[0] - (time[1] > clock[1]) < intake.layout.n_periods:
-            return True
-        self._drop(1)
-        return False
-
-    def _drop(self, n_rows: int) -> None:
-        # The warning comes first, as the caller may have made it an error.
-        warnings.warn(
-            f"Dropped {n_rows:,} row(s) older than the whole window, which ends at {self.time_}; see n_dropped_.",
-            stacklevel=4,
-        )
-        self._n_dropped += n_rows
-
-    def _stream(self, X: Any, *, with_scores: bool) -> Any:
-        with self._lock:
-            table, engine = Table(X), self._engine
-            if engine is None:
-                intake = self._new_intake()
-                self._method()
-                batch = intake.read(table, None, 0, keep_all=True)
-                if len(batch.times):
-                    check_scale(batch.values)
-                    engine = self._start(intake, batch.first_time, batch.kind)
-            else:
-                self._intake.follow(self.max_gap)
-                batch = self._intake.read(table, engine.clock, engine.n_rows, keep_all=True)
-            if batch.n_dropped:
-                self._drop(batch.n_dropped)
-            scores = np.empty(len(batch.times)) if with_scores else None
-            if len(batch.times):
-                self._feed(batch, scores)
-        if scores is None or batch.positions is None:
-            return scores
-        in_order = np.full(table.n_rows, np.nan)
-        in_order[batch.positions] = scores
-        return in_order
-
-    def _feed(self, batch: Batch, scores: np.ndarray | None) -> None:
-        engine, intake = self._engine, self._intake
-        try:
-            intake.accept(batch.new_labels, batch.kind)
-            engine.allot(intake.sizes())
-            if not self.verbose:
-                return engine.feed(batch.times, batch.indices, batch.values, scores)
-            from tqdm.auto import tqdm
-
-            with tqdm(total=len(batch.times), unit="row", unit_scale=True) as bar:
-                engine.feed(batch.times, batch.indices, batch.values, scores, lambda n: bar.update(n - bar.n))
-                bar.update(bar.total - bar.n)
-        except BaseException:
-            intake.forget_after(engine.shape)
-            raise
+    def _read(self, table: Table) -> Batch:
+        """Check a table that goes on from the clock. Its first row starts a new model."""
+        if (stream := self._stream) is not None:
+            stream.intake.follow(self.max_gap)
+            return stream.intake.read(table, stream.engine.clock, stream.engine.n_rows, keep_all=True)
+        intake = self._new_intake()
+        self._method()
+        batch = intake.read(table, None, 0, keep_all=True)
+        if len(batch.times):
+            check_scale(batch.values)
+            self._start(intake, batch.first_time, batch.kind)
+        return batch
 
     def _is_fitted(self) -> bool:
-        return self._engine is not None
+        return self._stream is not None
 
     def _cp(self) -> tuple[np.ndarray, list[np.ndarray]]:
-        return self._engine.decomposition()
+        return self._fitted().engine.decomposition()
 
-    def _axes(self) -> list[tuple[Hashable, Sequence[Any] | pd.Index]]:
-        layout, timeline, (lap, phase) = self._intake.layout, self._intake.timeline, self._engine.clock
-        labels = self._intake.label_lists()
-        ends = [timeline.time(lap - age, phase) for age in range(layout.n_periods - 1, -1, -1)]
-        return [*zip(layout.modes, labels, strict=True), (layout.time, ends)]
+    def _axes(self) -> list[tuple[Hashable, Sequence[Any]]]:
+        return reading.axes(self._fitted())
 
     def _status(self) -> str:
-        shape = " x ".join(f"{size:,}" for size in self._engine.shape)
-        return f"{self._engine.n_rows:,} rows in a {shape} window that ends at {self.time_}"
+        stream = self._fitted()
+        shape = " x ".join(f"{size:,}" for size in stream.engine.shape)
+        return f"{stream.engine.n_rows:,} rows in a {shape} window that ends at {stream.time}"
 
     def _export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        return snapshot.take(self._intake, self._engine, self._n_dropped)
+        return snapshot.take(self._fitted())
 
     def _restore(self, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-        self._intake, self._engine, self._n_dropped = snapshot.restore(meta, arrays)
+        self._stream = snapshot.restore(meta, arrays)

@@ -1,22 +1,59 @@
 """What a model says about its window. Nothing here changes it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
+import sparse
 
+from tensorly_stream._inputs.tables import Table
+from tensorly_stream.als.algebra import relative_error, squared_norm
 from tensorly_stream.als.cells import cell_values
-from tensorly_stream.continuous.cells import COUNT
+from tensorly_stream.als.packing import to_coo
 from tensorly_stream.continuous.engine import Engine
-from tensorly_stream.continuous.scorer import rate_cells
+from tensorly_stream.continuous.stream import Stream
 
 
-def values_at(engine: Engine, indices: np.ndarray) -> np.ndarray:
-    """Return the model's values at cells given by ``(n, order)`` indices, in time that follows `n` alone."""
-    return _combine(engine, range(indices.shape[1]), indices, np.ones(engine.layout.rank))
+def axes(stream: Stream) -> list[tuple[Hashable, Sequence[Any]]]:
+    """Return each mode's name and labels. Those of the time mode are the ends of the periods."""
+    intake, layout, (lap, phase) = stream.intake, stream.intake.layout, stream.engine.clock
+    ends = [intake.timeline.time(lap - age, phase) for age in range(layout.n_periods - 1, -1, -1)]
+    return [*zip(layout.modes, intake.label_lists(), strict=True), (layout.time, ends)]
 
 
-def _combine(engine: Engine, modes: Sequence[int], indices: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Multiply the rows that `indices` name in some modes, and add up the components with these weights."""
+def window(engine: Engine) -> sparse.COO:
+    """Return a copy of the window."""
+    indices, values = engine.entries()
+    return to_coo(list(indices.T), values, engine.shape)
+
+
+def predict(stream: Stream, table: Table) -> np.ndarray:
+    """Return the model's value for each row's cell, and 0 where the window has no such cell."""
+    indices = stream.intake.locate(table, stream.engine.clock)
+    if indices.min(initial=0) >= 0:
+        return _values_at(stream.engine, indices)
+    values, is_known = np.zeros(len(indices)), (indices >= 0).all(axis=1)
+    values[is_known] = _values_at(stream.engine, indices[is_known])
+    return values
+
+
+def fitness(engine: Engine) -> float:
+    """Return the model's fitness on the window, or NaN if that is zero."""
+    indices, values = engine.entries()
+    if not len(values):
+        return np.nan
+    unit, time = np.abs(values).max(), len(engine.layout.modes)
+    factors = [*map(engine.live_rows, range(time)), engine.rows(time) / unit]
+    model = squared_norm(np.ones(engine.layout.rank), [rows.T @ rows for rows in factors])
+    overlap = (values / unit * _values_at(engine, indices)).sum() / unit
+    return 1 - relative_error(np.square(values / unit).sum(), overlap, model)
+
+
+def combine(engine: Engine, modes: Sequence[int], indices: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Multiply the rows that `indices` name in some modes, and add up the components with these weights.
+
+    The time that it takes follows the number of indices alone.
+    """
     factors, columns = [], []
     for mode, column in zip(modes, indices.T, strict=True):
         is_few = len(column) < engine.shape[mode]
@@ -25,55 +62,5 @@ def _combine(engine: Engine, modes: Sequence[int], indices: np.ndarray, weights:
     return cell_values(weights, factors, columns) if modes else np.full(len(indices), weights.sum())
 
 
-def _live_rows(engine: Engine, mode: int) -> np.ndarray:
-    roster = engine.window.roster
-    return engine.solver.rows(roster.live[mode, : roster.n_live[mode]])
-
-
-def fitness(engine: Engine) -> float:
-    """Return the model's fitness on the window, or NaN if that is zero."""
-    indices, values = engine.entries()
-    if not len(values):
-        return np.nan
-    unit = np.abs(values).max()
-    periods = engine.rows(indices.shape[1] - 1) / unit
-    grams = periods.T @ periods
-    for mode in range(indices.shape[1] - 1):
-        rows = _live_rows(engine, mode)
-        grams *= rows.T @ rows
-    energy, overlap = (
-        np.square(values / unit).sum(),
-        (values / unit * values_at(engine, indices)).sum() / unit,
-    )
-    return float(1 - np.sqrt(max(energy - 2 * overlap + grams.sum(), 0.0) / energy))
-
-
-def strangest(engine: Engine, modes: Sequence[int], top: int) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Score the latest period, summed over all modes but `modes`, wherever it or the ones before have rows.
-
-    Returns the indices of the `top` strangest cells, and their observed values, expected values and scores.
-    """
-    window, last = engine.window, len(engine.layout.modes)
-    cells, n_earlier = window.cells, window.scorer.n_earlier(window)
-    first = window.n_periods - 1 - n_earlier
-    chosen = np.flatnonzero(cells.entries.ids[: cells.size, last] >= first)
-    if not len(chosen):
-        return np.empty((0, len(modes)), np.int64), [np.empty(0)] * 3
-    indices = window.roster.to_indices(cells.entries.ids[chosen])
-    periods, groups = indices[:, last] - first, np.zeros(len(chosen), np.int64)
-    for mode in modes:
-        _, examples, groups = np.unique(groups * engine.shape[mode] + indices[:, mode], True, True)
-    indices = indices[examples if modes else [0]][:, modes]
-
-    sums = np.bincount(
-        groups * (n_earlier + 1) + periods, cells.entries.values[chosen], len(indices) * (n_earlier + 1)
-    )
-    sums = sums.reshape(len(indices), -1)
-    n_rows = np.bincount(groups, cells.links[chosen, COUNT] * (periods < n_earlier), len(indices))
-    weights = engine.rows(last)[first : first + max(n_earlier, 1)].mean(axis=0)
-    for mode in sorted({*range(last)} - {*modes}):
-        weights *= _live_rows(engine, mode).sum(axis=0)
-    expected, scores = _combine(engine, modes, indices, weights), np.empty(len(indices))
-    rate_cells(window.scorer, sums, n_rows, expected, scores)
-    best = np.argsort(-scores, kind="stable")[:top]
-    return indices[best], [sums[best, -1], expected[best], scores[best]]
+def _values_at(engine: Engine, indices: np.ndarray) -> np.ndarray:
+    return combine(engine, range(indices.shape[1]), indices, np.ones(engine.layout.rank))

@@ -15,7 +15,7 @@ from tensorly_stream._core.checks import (
     check_size,
     show,
 )
-from tensorly_stream.continuous.slicenstitch import NAMES
+from tensorly_stream.continuous.paper.solver import NAMES
 
 SOLVERS = ("refresh", *NAMES)
 

@@ -16,19 +16,21 @@ from tensorly_stream._core.archive import take_array
 from tensorly_stream._core.checks import check_int, check_real
 from tensorly_stream._inputs.labels import Labels
 from tensorly_stream._inputs.times import MAX_LAP, Timeline
-from tensorly_stream.continuous.draft import CLEAR, GATHER, SOLVE
 from tensorly_stream.continuous.engine import Engine
 from tensorly_stream.continuous.intake import Intake
-from tensorly_stream.continuous.refresh import Refresh
-from tensorly_stream.continuous.schedule import Records
+from tensorly_stream.continuous.refresh.draft import CLEAR, GATHER, SOLVE
+from tensorly_stream.continuous.refresh.solver import Refresh
 from tensorly_stream.continuous.settings import Layout, Method
+from tensorly_stream.continuous.stream import Stream
+from tensorly_stream.continuous.window.schedule import Records
 
 Arrays = dict[str, np.ndarray]
 _ANY_INT, _COUNT, _ANY_FLOAT = (-(2**63), 2**63 - 1), (0, 2**62), (-math.inf, math.inf)
 
 
-def take(intake: Intake, engine: Engine, n_dropped: int) -> tuple[dict[str, Any], Arrays]:
+def take(stream: Stream) -> tuple[dict[str, Any], Arrays]:
     """Return everything that later results depend on."""
+    intake, engine = stream.intake, stream.engine
     window, solver = engine.window, engine.solver
     roster, cells, schedule = window.roster, window.cells, window.schedule
     meta = {
@@ -36,7 +38,7 @@ def take(intake: Intake, engine: Engine, n_dropped: int) -> tuple[dict[str, Any]
         "method": asdict(engine.method),
         "timeline": intake.timeline.export(),
         "labels": [labels.export() for labels in intake.labels],
-        "n_dropped": n_dropped,
+        "n_dropped": stream.n_dropped,
         "numbers": {name: getattr(owner, field) for name, owner, field, _ in _numbers(engine)},
     }
     arrays = {"cells.indices": roster.to_indices(cells.entries.ids[: cells.size]), **_in_place(engine)}
@@ -60,7 +62,7 @@ def take(intake: Intake, engine: Engine, n_dropped: int) -> tuple[dict[str, Any]
     return meta, arrays
 
 
-def restore(meta: dict[str, Any], arrays: Arrays) -> tuple[Intake, Engine, int]:
+def restore(meta: dict[str, Any], arrays: Arrays) -> Stream:
     """Rebuild what `take` was given, or raise."""
     layout = Layout(**meta["layout"])
     intake = Intake(layout, Timeline.restore(meta["timeline"]), None, [*map(Labels.restore, meta["labels"])])
@@ -81,7 +83,7 @@ def restore(meta: dict[str, Any], arrays: Arrays) -> tuple[Intake, Engine, int]:
         _restore_refresh(engine, solver, arrays)
     else:
         solver.slices.arrange(cells, take_array(arrays, "places", np.uint32, (cells.size, len(engine.shape))))
-    return intake, engine, check_int(meta["n_dropped"], "n_dropped", 0)
+    return Stream(intake, engine, check_int(meta["n_dropped"], "n_dropped", 0))
 
 
 def _numbers(engine: Engine) -> list[tuple[str, Any, str, tuple[Any, Any]]]:

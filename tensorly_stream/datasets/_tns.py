@@ -5,22 +5,21 @@ import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 import numpy as np
+import sparse
 
 from tensorly_stream._core import limits
 from tensorly_stream._core.checks import check_int, show
-
-if TYPE_CHECKING:
-    import sparse
+from tensorly_stream.als.packing import to_coo
 
 _BLOCK = 2**20
 # Indices are read as floats, which numpy.savetxt writes, and those are exact below this.
 _MAX_INDEX = 2**53
 
 
-def read_tns(path: str | os.PathLike[str], *, first_index: int | None = None) -> "sparse.COO":
+def read_tns(path: str | os.PathLike[str], *, first_index: int | None = None) -> sparse.COO:
     """Read a tensor in the ``.tns`` format of FROSTT and SPLATT.
 
     Parameters
@@ -40,8 +39,6 @@ def read_tns(path: str | os.PathLike[str], *, first_index: int | None = None) ->
     ValueError
         Naming the first line that is not an entry.
     """
-    import sparse
-
     lowest = 0 if first_index is None else check_int(first_index, "first_index", 0, 1)
     file = Path(path).expanduser()
     opener = gzip.open if file.suffix.lower() == ".gz" else open
@@ -61,10 +58,7 @@ def read_tns(path: str | os.PathLike[str], *, first_index: int | None = None) ->
     values = np.concatenate([block[:, -1] for block in blocks])
     del blocks
     coords -= np.minimum(coords.min(axis=1, keepdims=True), 1) if first_index is None else lowest
-    shape = tuple((coords.max(axis=1) + 1).tolist())
-    # sparse's own sorting fails where the number of cells passes int64, as it does for FROSTT's largest.
-    coords, values = _sum_duplicates(coords, values, shape)
-    return sparse.COO(coords, values, shape, has_duplicates=False, sorted=True)
+    return to_coo(list(coords), values, tuple((coords.max(axis=1) + 1).tolist()))
 
 
 def _read_blocks(text: IO[str], lowest: int) -> Iterator[np.ndarray]:
@@ -119,15 +113,3 @@ def _entries(lines: list[str], width: int, lowest: int) -> np.ndarray:
     if not (np.abs(table[:, -1]) <= limits.MAX_VALUE).all():
         raise ValueError(f"has a value that is not finite or is above {limits.MAX_VALUE:g}. Correct it")
     return table
-
-
-def _sum_duplicates(
-    coords: np.ndarray, values: np.ndarray, shape: tuple[int, ...]
-) -> tuple[np.ndarray, np.ndarray]:
-    try:
-        order = np.argsort(np.ravel_multi_index(tuple(coords), shape), kind="stable")
-    except ValueError:
-        order = np.lexsort(coords[::-1])
-    coords = coords[:, order]
-    starts = np.flatnonzero(np.r_[True, (coords[:, 1:] != coords[:, :-1]).any(axis=0)])
-    return coords[:, starts], np.add.reduceat(values[order], starts)

@@ -9,14 +9,15 @@ import numpy as np
 from tensorly_stream._core.backend import to_backend
 from tensorly_stream._core.checks import check_flag, check_random_state, check_size
 from tensorly_stream._core.estimator import Estimator
+from tensorly_stream._core.interrupts import uninterrupted
 from tensorly_stream._inputs.labels import Labels
 from tensorly_stream._inputs.tensors import Schema, is_spark, is_tensor, new_schema
 from tensorly_stream.als.algebra import normalize
-from tensorly_stream.als.parafac import check_start
 from tensorly_stream.als.sources import opened
+from tensorly_stream.als.static import check_start
 from tensorly_stream.incremental import queries
 from tensorly_stream.incremental.growth import check_mode, grown_shape, overlap_error
-from tensorly_stream.incremental.state import Settings, State
+from tensorly_stream.incremental.model import Model, Settings
 from tensorly_stream.incremental.update import Step, first_step, next_step
 
 
@@ -69,7 +70,7 @@ class IncrementalParafac(Estimator):
     array([4.])
     """
 
-    _state: State | None = None
+    _model: Model | None = None
     _schema: Schema | None = None
 
     def __init__(
@@ -145,24 +146,24 @@ class IncrementalParafac(Estimator):
         """
         accumulate = check_flag(accumulate, "accumulate")
         with self._lock:
-            state, schema = self._state, self._schema
+            model, schema = self._model, self._schema
             if append is not None and accumulate:
                 raise ValueError(
                     "Appended slices hold no cell already seen: pass append or accumulate, not both."
                 )
-            if append is not None and (self.modes if state is None else schema) is not None:
+            if append is not None and (self.modes if model is None else schema) is not None:
                 raise ValueError(
                     "append is for tensors. Leave it out: a table's labels say where its rows go."
                 )
-            if state is None:
+            if model is None:
                 self._start(X, append)
                 return self
-            old, kept = state.shape, state.settings.summary_rank
+            old, kept = model.shape, model.settings.summary_rank
             lone_slice = None
             if append is not None:
                 append = check_mode(append, "append", len(old))
                 lone_slice = len(old), append
-            has_scale = bool(state.weights.any())
+            has_scale = bool(model.weights.any())
             with opened(X, schema, kept, lone_slice, any_scale=has_scale) as (tensor, given, new_labels):
                 shape = grown_shape(old, given, append)
                 check_size(shape, kept)
@@ -171,7 +172,7 @@ class IncrementalParafac(Estimator):
                 overlaps = tensor.reaches_into(old)
                 if overlaps and schema is None and not accumulate:
                     raise overlap_error(old)
-                step = next_step(state, tensor, shape, overlaps, bool(self.verbose))
+                step = next_step(model, tensor, shape, overlaps, bool(self.verbose))
             self._commit(step, schema, new_labels)
         return self
 
@@ -193,8 +194,8 @@ class IncrementalParafac(Estimator):
             Rows that could stand in ``decomposition_.factors[mode]``; non-negative if the model is.
         """
         with self._lock:
-            state, schema = self._fitted(), self._schema
-            old = state.shape
+            model, schema = self._fitted(), self._schema
+            old = model.shape
             number = check_mode(
                 mode, "mode", len(old), [labels.name for labels in schema.labels] if schema else []
             )
@@ -204,21 +205,15 @@ class IncrementalParafac(Estimator):
                 schema = Schema(vocabularies, schema.value)
             else:
                 schema = None
-            with opened(X, schema, state.settings.rank, (len(old), number), any_scale=True) as (
-                tensor,
-                shape,
-                _,
-            ):
-                if schema is None and shape != (
-                    *old[:number],
-                    *shape[number : number + 1],
-                    *old[number + 1 :],
-                ):
+            with opened(X, schema, model.settings.rank, (len(old), number), any_scale=True) as source:
+                shape, wanted = source.shape, list(old)
+                wanted[number : number + 1] = shape[number : number + 1]
+                if schema is None and list(shape) != wanted:
                     raise ValueError(
                         f"X has shape {shape}, but must have the model's {old} in all modes other than "
                         f"{number}. If the slices are new along another mode, name it with mode=."
                     )
-                return to_backend(queries.project(state, tensor, number, shape[number]))
+                return to_backend(queries.project(model, source.tensor, number, shape[number]))
 
     def predict(self, X: Any) -> Any:
         """Return the model's values at some cells.
@@ -235,10 +230,10 @@ class IncrementalParafac(Estimator):
             For a Spark DataFrame, whose rows have no order: `X` with a further column, ``prediction``.
         """
         with self._lock:
-            state, schema = self._fitted(), self._schema
+            model, schema = self._fitted(), self._schema
             if schema is not None and is_spark(X):
-                return queries.predict_on_spark(state, schema, X)
-            return queries.predict(state, queries.read_cells(X, schema, state.shape))
+                return queries.predict_on_spark(model, schema, X)
+            return queries.predict(model, queries.read_cells(X, schema, model.shape))
 
     @property
     def shape_(self) -> tuple[int, ...]:
@@ -263,46 +258,37 @@ class IncrementalParafac(Estimator):
                 return False
             init = check_start(self.init, shape, settings.rank, settings.non_negative)
             rng = check_random_state(self.random_state)
-            step = first_step(State.empty(settings, len(shape)), tensor, shape, init, rng, bool(self.verbose))
+            step = first_step(Model.empty(settings, len(shape)), tensor, shape, init, rng, bool(self.verbose))
         self._commit(
-            step._replace(state=replace(step.state, seed=int(rng.integers(2**62)))), schema, new_labels
+            step._replace(model=replace(step.model, seed=int(rng.integers(2**62)))), schema, new_labels
         )
         return True
 
     def _commit(self, step: Step, schema: Schema | None, new_labels: list[list[Any]]) -> None:
-        def apply() -> None:
+        with uninterrupted():
             for change in step.changes:
                 change.apply()
-            for labels, new, size in zip(
-                schema.labels if schema else [], new_labels, step.state.shape, strict=False
-            ):
-                labels.truncate(size - len(new))
+            for labels, new in zip(schema.labels if schema else [], new_labels, strict=True):
                 labels.extend(new)
-            self._state, self._schema = step.state, schema
+            self._model, self._schema = step.model, schema
 
-        try:
-            apply()
-        except KeyboardInterrupt:  # The old state is partly overwritten, so the only way is forward.
-            apply()
-            raise
-
-    def _fitted(self) -> State:
+    def _fitted(self) -> Model:
         self._require_fitted()
-        assert self._state is not None
-        return self._state
+        assert self._model is not None
+        return self._model
 
     def _is_fitted(self) -> bool:
-        return self._state is not None
+        return self._model is not None
 
     def _cp(self) -> tuple[np.ndarray, list[np.ndarray]]:
-        state = self._fitted()
-        rank = state.settings.rank
+        model = self._fitted()
+        rank = model.settings.rank
         norms, factors = normalize(
-            [state.rows(m, np.arange(size))[:, :rank] for m, size in enumerate(state.shape)]
+            [model.rows(m, np.arange(size))[:, :rank] for m, size in enumerate(model.shape)]
         )
-        return state.view.weights[:rank] * norms, factors
+        return model.view.weights[:rank] * norms, factors
 
-    def _axes(self) -> list[tuple[Hashable, Any]]:
+    def _axes(self) -> list[tuple[Hashable, Sequence[Any]]]:
         shape = self._fitted().shape
         if self._schema is None:
             return [(f"mode {mode}", range(size)) for mode, size in enumerate(shape)]
@@ -318,10 +304,10 @@ class IncrementalParafac(Estimator):
         return meta, arrays
 
     def _restore(self, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-        state, schema = State.restore(meta, arrays), None
+        model, schema = Model.restore(meta, arrays), None
         if "labels" in meta:
             schema = Schema([Labels.restore(saved) for saved in meta["labels"]], meta["value"])
             new_schema([labels.name for labels in schema.labels], schema.value)
-            if tuple(map(len, schema.labels)) != state.shape:
+            if tuple(map(len, schema.labels)) != model.shape:
                 raise ValueError("the labels do not go with the factors")
-        self._state, self._schema = state, schema
+        self._model, self._schema = model, schema

@@ -139,7 +139,7 @@ class Change:
     writes: list[tuple[np.ndarray, np.ndarray]]
 
     def apply(self) -> None:
-        """Write the rows. Doing so twice does no harm."""
+        """Write the rows."""
         for rows, values in self.writes:
             self.factor.stored[rows] = values
             self.factor.generation[rows] = len(self.factor.counts) - 1

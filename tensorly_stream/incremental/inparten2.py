@@ -7,7 +7,7 @@ import numpy as np
 from tensorly_stream._core.lanes import aligned_zeros
 from tensorly_stream.als.algebra import QUICK, THOROUGH, hadamard, inner, pad, solve
 from tensorly_stream.als.loop import ALS, Past, Tensor
-from tensorly_stream.incremental.state import Settings
+from tensorly_stream.incremental.model import Settings
 
 
 class InParTen2(ALS):

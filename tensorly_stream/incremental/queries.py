@@ -14,7 +14,7 @@ from tensorly_stream.als.algebra import Descent, hadamard, pad, solve
 from tensorly_stream.als.cells import cell_values
 from tensorly_stream.als.loop import Tensor
 from tensorly_stream.als.packing import renumber
-from tensorly_stream.incremental.state import State
+from tensorly_stream.incremental.model import Model
 
 
 def read_cells(X: Any, schema: Schema | None, shape: Sequence[int]) -> list[np.ndarray]:
@@ -33,14 +33,14 @@ def read_cells(X: Any, schema: Schema | None, shape: Sequence[int]) -> list[np.n
     return [read_indices(table, name, size, remedy) for name, size in zip(names, shape, strict=True)]
 
 
-def predict(state: State, cells: Sequence[np.ndarray]) -> np.ndarray:
+def predict(model: Model, cells: Sequence[np.ndarray]) -> np.ndarray:
     """Return the public model's values, from just the rows that `cells` name."""
-    used, positions = zip(*map(renumber, cells, (size + 1 for size in state.shape)), strict=True)
-    factors = [state.rows(mode, rows) for mode, rows in enumerate(used)]
-    return cell_values(state.view.weights, factors, positions)
+    used, positions = zip(*map(renumber, cells, (size + 1 for size in model.shape)), strict=True)
+    factors = [model.rows(mode, rows) for mode, rows in enumerate(used)]
+    return cell_values(model.view.weights, factors, positions)
 
 
-def predict_on_spark(state: State, schema: Schema, frame: Any) -> Any:
+def predict_on_spark(model: Model, schema: Schema, frame: Any) -> Any:
     """Return a Spark DataFrame with a further column. It carries a copy of the model as it is now."""
     from pyspark.sql.types import StructType
 
@@ -50,28 +50,28 @@ def predict_on_spark(state: State, schema: Schema, frame: Any) -> Any:
         raise ValueError("X already has a column named 'prediction'; drop or rename it.")
     if not frame.isStreaming:
         check_frame(frame, schema._replace(value=None))
-    factors = [state.rows(mode, np.arange(size + 1)) for mode, size in enumerate(state.shape)]
-    values = partial(cell_values, state.view.weights, factors)
+    factors = [model.rows(mode, np.arange(size + 1)) for mode, size in enumerate(model.shape)]
+    values = partial(cell_values, model.view.weights, factors)
     task = partial(_with_predictions, values, Schema(schema.labels, None), frame.columns)
     plain = by_position(frame)
     result = plain.mapInArrow(task, StructType(list(plain.schema)).add("prediction", "double"))
     return result.toDF(*frame.columns, "prediction")
 
 
-def project(state: State, tensor: Tensor, mode: int, n_slices: int) -> np.ndarray:
+def project(model: Model, tensor: Tensor, mode: int, n_slices: int) -> np.ndarray:
     """Return the least-squares rows of `mode` for the slices of `tensor`, with all else as it is."""
-    weights, mixes = state.view
-    out = np.zeros((n_slices, state.settings.rank))
+    weights, mixes = model.view
+    out = np.zeros((n_slices, model.settings.rank))
     if tensor.squared_norm == 0:
         return out
     target = aligned_zeros((len(tensor.used[mode]), len(weights)))
-    factors = [target if other == mode else state.rows(other, used) for other, used in enumerate(tensor.used)]
+    factors = [target if other == mode else model.rows(other, used) for other, used in enumerate(tensor.used)]
     tensor.add_mttkrp(target, factors, mode)
-    grams = [mix.T @ factor.gram @ mix for mix, factor in zip(mixes, state.factors, strict=True)]
+    grams = [mix.T @ factor.gram @ mix for mix, factor in zip(mixes, model.factors, strict=True)]
     gram, target = hadamard(grams, mode) * weights * weights[:, None], target * weights
     rows = pad(target)
     solve(rows, target, gram, False)
-    if state.settings.non_negative:
+    if model.settings.non_negative:
         np.maximum(rows, 0.0, out=rows)
         solve(rows, target, gram, True, Descent(2000, 1e-24))
     out[tensor.used[mode]] = rows[:, : out.shape[1]]

@@ -17,7 +17,7 @@ from tensorly_stream.als.algebra import (
     squared_norm,
 )
 from tensorly_stream.als.loop import ALS, ROUNDING, Past, Tensor, overlap
-from tensorly_stream.incremental.state import Settings, State, View
+from tensorly_stream.incremental.model import Model, Settings, View
 
 N_FRESH = 4
 # A component is spare if leaving it out would lose less than this share of the squared norm.
@@ -86,14 +86,14 @@ def refit(
     return als
 
 
-def compress(state: State, crosses: Sequence[np.ndarray], time: int) -> View:
+def compress(model: Model, crosses: Sequence[np.ndarray], time: int) -> View:
     """Fit `rank` components to the summary, going on from its view, which is still that of the last one.
 
     `crosses` are the last summary's factors, transposed, times these. Only Gram matrices are needed.
     """
-    settings, grams = state.settings, [factor.gram for factor in state.factors]
-    past = Past(state.weights, [np.empty((0, len(gram))) for gram in grams], list(grams))
-    total = squared_norm(state.weights, grams)
+    settings, grams = model.settings, [factor.gram for factor in model.factors]
+    past = Past(model.weights, [np.empty((0, len(gram))) for gram in grams], list(grams))
+    total = squared_norm(model.weights, grams)
     order = [time, *(mode for mode in range(len(grams)) if mode != time)]
 
     def converged(mixes: list[np.ndarray]) -> tuple[ALS, float]:
@@ -103,18 +103,18 @@ def compress(state: State, crosses: Sequence[np.ndarray], time: int) -> View:
         return als, als.converge(order, total, max(settings.n_iter_max, 1), settings.update_tol / 30)
 
     mixes = []
-    for mix, cross, gram in zip(state.view.mixes, crosses, grams, strict=True):
+    for mix, cross, gram in zip(model.view.mixes, crosses, grams, strict=True):
         rows = pad(mix.T)
         solve(rows, mix.T @ cross, gram, settings.non_negative)
         mixes.append(np.ascontiguousarray(rows.T))
-    mixes[time] *= state.view.weights
+    mixes[time] *= model.view.weights
     best, residual = converged(mixes)
     # A new pattern cannot grow out of an old one, so it is tried in the place of the weakest.
     for _ in range(settings.rank):
         if residual <= 100 * ROUNDING * total:
             break
         weakest = np.argmin(_losses(hadamard(best.grams), settings.rank))
-        missed = hadamard(grams) @ state.weights - hadamard(best.crosses).sum(axis=1)
+        missed = hadamard(grams) @ model.weights - hadamard(best.crosses).sum(axis=1)
         mixes = [mix.copy() for mix in best.mixes]
         for mode, mix in enumerate(mixes):
             mix[:, weakest] = 0.0

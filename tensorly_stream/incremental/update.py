@@ -1,4 +1,4 @@
-"""One step from a state to the next. Nothing here changes the state that it is given."""
+"""One step from a model to the next. Nothing here changes the model that it is given."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,24 +13,24 @@ from tensorly_stream.als.static import Init, fit
 from tensorly_stream.incremental import summary
 from tensorly_stream.incremental.factor import Change
 from tensorly_stream.incremental.inparten2 import InParTen2
-from tensorly_stream.incremental.state import State, View
+from tensorly_stream.incremental.model import Model, View
 
 
 class Step(NamedTuple):
-    """The next state. It is valid, and the one before is not, once `changes` have been applied."""
+    """The next model. It is valid, and the one before is not, once `changes` have been applied."""
 
-    state: State
+    model: Model
     changes: list[Change]
 
 
 def first_step(
-    state: State, tensor: Tensor, shape: Sequence[int], init: Init, rng: np.random.Generator, verbose: bool
+    model: Model, tensor: Tensor, shape: Sequence[int], init: Init, rng: np.random.Generator, verbose: bool
 ) -> Step:
-    """Decompose `tensor` just as `sparse_parafac` does. `state` is a model of zeros."""
-    settings = state.settings
+    """Decompose `tensor` just as `sparse_parafac` does. `model` is all zeros."""
+    settings = model.settings
     rank, kept, non_negative = settings.rank, settings.summary_rank, settings.non_negative
     if tensor.squared_norm == 0 and (isinstance(init, str) or settings.n_iter_max):
-        return _without_entries(state, shape)
+        return _without_entries(model, shape)
     factors, _ = fit(tensor, shape, rank, init, settings.n_iter_max, settings.tol, non_negative, rng, verbose)
     # Only a start that is left as it was has anything in the rows of empty slices.
     held = tensor.used if settings.n_iter_max else [np.arange(size) for size in shape]
@@ -39,33 +39,33 @@ def first_step(
         summary.fit_residual(factors, tensor, settings, rng)
     grams = [inner(factor, factor, kept) for factor in factors]
     mixes = [np.zeros_like(gram) for gram in grams]
-    step = _step(state, shape, held, factors, mixes, grams)
-    return Step(replace(step.state, view=_leading(step.state)), step.changes)
+    step = _step(model, shape, held, factors, mixes, grams)
+    return Step(replace(step.model, view=_leading(step.model)), step.changes)
 
 
-def next_step(state: State, tensor: Tensor, shape: Sequence[int], overlaps: bool, verbose: bool) -> Step:
+def next_step(model: Model, tensor: Tensor, shape: Sequence[int], overlaps: bool, verbose: bool) -> Step:
     """Fit the sum of the old model and `tensor`. `overlaps` tells if that has entries in the old block."""
-    settings, rng = state.settings, np.random.default_rng([state.seed, state.n_updates])
-    if not state.weights.any():
-        return first_step(state, tensor, shape, "svd", rng, verbose)
+    settings, rng = model.settings, np.random.default_rng([model.seed, model.n_updates])
+    if not model.weights.any():
+        return first_step(model, tensor, shape, "svd", rng, verbose)
     if tensor.squared_norm == 0:
-        return _without_entries(state, shape)
+        return _without_entries(model, shape)
     held = [_rows_to_hold(used, size) for used, size in zip(tensor.used, shape, strict=True)]
-    grams = [factor.gram for factor in state.factors]
-    rows = [factor.take(part) for factor, part in zip(state.factors, held, strict=True)]
+    grams = [factor.gram for factor in model.factors]
+    rows = [factor.take(part) for factor, part in zip(model.factors, held, strict=True)]
     rest = [
         None if len(part) == size else gram - inner(part, part, settings.summary_rank)
         for part, size, gram in zip(rows, shape, grams, strict=True)
     ]
-    weights = state.weights * settings.forgetting
+    weights = model.weights * settings.forgetting
     # Left to fade, a component's square would underflow and its inverse overflow.
     weights[weights < 1e-30 * max(weights.max(), tensor.squared_norm**0.5)] = 0.0
     past = Past(weights, rows, rest)
     total = squared_norm(past.weights, grams) + tensor.squared_norm
     if overlaps:
         total += 2 * overlap(tensor, rows) @ past.weights
-    is_new = [part >= size for part, size in zip(held, state.shape, strict=True)]
-    grown = [mode for mode, size in enumerate(state.shape) if shape[mode] > size]
+    is_new = [part >= size for part, size in zip(held, model.shape, strict=True)]
+    grown = [mode for mode, size in enumerate(model.shape) if shape[mode] > size]
     time = grown[0] if len(grown) == 1 else len(shape) - 1
 
     spare = summary.spare_components(past.weights, grams, settings.summary_rank, total)
@@ -74,15 +74,15 @@ def next_step(state: State, tensor: Tensor, shape: Sequence[int], overlaps: bool
         als: ALS = InParTen2(tensor, past, grams, time, is_new, settings, total)
     else:
         als = summary.refit(tensor, past, grams, time, grown, spare, settings, total, rng)
-    step = _step(state, shape, held, als.factors, als.mixes, als.grams)
+    step = _step(model, shape, held, als.factors, als.mixes, als.grams)
     if settings.summary_rank == settings.rank:
-        view = _leading(step.state)
+        view = _leading(step.model)
     else:
         crosses = [
             cross * reciprocal(norms_of(gram)) for cross, gram in zip(als.crosses, als.grams, strict=True)
         ]
-        view = summary.compress(step.state, crosses, time)
-    return Step(replace(step.state, view=view), step.changes)
+        view = summary.compress(step.model, crosses, time)
+    return Step(replace(step.model, view=view), step.changes)
 
 
 def _rows_to_hold(used: np.ndarray, size: int) -> np.ndarray:
@@ -95,7 +95,7 @@ def _rows_to_hold(used: np.ndarray, size: int) -> np.ndarray:
 
 
 def _step(
-    state: State,
+    model: Model,
     shape: Sequence[int],
     held: Sequence[np.ndarray],
     factors: Sequence[np.ndarray],
@@ -105,7 +105,7 @@ def _step(
     """Return the step to the given factors, normalised. Its view is still the old one."""
     changes = []
     for old, size, rows, values, mix, gram in zip(
-        state.factors, shape, held, factors, mixes, grams, strict=True
+        model.factors, shape, held, factors, mixes, grams, strict=True
     ):
         scale = reciprocal(norms_of(gram))
         changes.append(
@@ -113,18 +113,18 @@ def _step(
         )
     weights = np.prod([norms_of(gram) for gram in grams], axis=0)
     following = [change.factor for change in changes]
-    return Step(replace(state, weights=weights, factors=following, n_updates=state.n_updates + 1), changes)
+    return Step(replace(model, weights=weights, factors=following, n_updates=model.n_updates + 1), changes)
 
 
-def _without_entries(state: State, shape: Sequence[int]) -> Step:
-    changes = [factor.grown(size) for factor, size in zip(state.factors, shape, strict=True)]
-    forgetting = state.settings.forgetting
-    view = state.view._replace(weights=state.view.weights * forgetting)
+def _without_entries(model: Model, shape: Sequence[int]) -> Step:
+    changes = [factor.grown(size) for factor, size in zip(model.factors, shape, strict=True)]
+    forgetting = model.settings.forgetting
+    view = model.view._replace(weights=model.view.weights * forgetting)
     factors = [change.factor for change in changes]
-    return Step(replace(state, weights=state.weights * forgetting, factors=factors, view=view), changes)
+    return Step(replace(model, weights=model.weights * forgetting, factors=factors, view=view), changes)
 
 
-def _leading(state: State) -> View:
+def _leading(model: Model) -> View:
     """Return the view that shows the first `rank` components as they are."""
-    mix = pad(np.eye(len(state.weights), state.settings.rank))
-    return View(state.weights @ mix, [mix] * len(state.factors))
+    mix = pad(np.eye(len(model.weights), model.settings.rank))
+    return View(model.weights @ mix, [mix] * len(model.factors))

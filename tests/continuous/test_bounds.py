@@ -32,7 +32,7 @@ def stream_through_every_path():
 def spoil_an_inner_kernel(solver):
     """Take away the rows of a matrix that only vector loads, several calls deep, touch."""
     model = new_model(solver=solver)
-    engine = model.advance_to(0)._engine
+    engine = model.advance_to(0)._stream.engine
     owner, name = (
         (engine.solver.draft.solver, "turned_rhs") if solver == "refresh" else (engine.solver.solver, "panel")
     )

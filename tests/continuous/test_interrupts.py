@@ -10,13 +10,7 @@ import pytest
 from tensorly_stream.continuous import engine
 from tests.continuous.common import cells, new_model, part, pickled, random_table, state
 
-
-@pytest.fixture(autouse=True)
-def _ctrl_c_interrupts():
-    """A shell starts background jobs with Ctrl-C ignored."""
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, handler)
+pytestmark = pytest.mark.usefixtures("ctrl_c_interrupts")
 
 
 def assert_holds_rows_up_to_the_clock(model, events):

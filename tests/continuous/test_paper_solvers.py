@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from tensorly_stream.continuous.slicenstitch import NAMES
+from tensorly_stream.continuous.paper.solver import NAMES
 from tests.continuous.common import new_model, part, random_table, table
 from tests.reference.slicenstitch import SliceNStitch, reconstruct, touched_rows
 from tests.reference.window import dense_window
@@ -16,7 +16,7 @@ PERIOD = 100_000
 
 def samples_of(model, rows):
     """Return the cells that the solver used for each of the rows that the last event touched."""
-    solver, roster = model._engine.solver, model._engine.window.roster
+    solver, roster = model._stream.engine.solver, model._stream.engine.window.roster
     spans = (
         solver.corrections.ids[solver.bounds[step] : solver.bounds[step + 1]] for step in range(len(rows))
     )

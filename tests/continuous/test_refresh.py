@@ -6,7 +6,7 @@ from hypothesis import given
 from scipy.optimize import linear_sum_assignment
 
 from tensorly_stream import ContinuousCP, metrics, sparse_parafac
-from tensorly_stream.continuous.draft import CLEAR, GATHER
+from tensorly_stream.continuous.refresh.draft import CLEAR, GATHER
 from tensorly_stream.datasets import make_stream
 from tests.continuous.common import (
     SOLVERS,
@@ -24,7 +24,7 @@ both_signs = pytest.mark.parametrize("non_negative", [False, True])
 
 def version(model, starts):
     """Return all lanes of each mode's factor, in the version that begins at a column."""
-    engine = model._engine
+    engine = model._stream.engine
     rows, width, roster = engine.solver.factors.rows, engine.solver.factors.width, engine.window.roster
     starts = np.broadcast_to(starts, len(engine.shape))
     return [rows[roster.of_mode(mode), start : start + width] for mode, start in enumerate(starts)]
@@ -35,7 +35,7 @@ def assert_close(actual, expected, size=0.0):
 
 
 def assert_books_balance(model):
-    engine = model._engine
+    engine = model._stream.engine
     solver, roster, time = engine.solver, engine.window.roster, len(engine.shape) - 1
     serving = np.ix_(solver.scouts.lanes, solver.scouts.lanes)
     published = version(model, solver.draft.front)
@@ -65,7 +65,7 @@ def test_a_paused_sweep_follows_the_changing_window():
     events, modes = random_table(3000, (1000, 1000), 30_000, 33_000, seed=1), set()
     for a, b, time, value in zip(*events.values(), strict=True):
         model.update((a, b), time, value)
-        draft, window = model._engine.solver.draft, model._engine.window
+        draft, window = model._stream.engine.solver.draft, model._stream.engine.window
         if draft.stage == GATHER and draft.cursor and draft.mode not in modes:
             paused = draft.mode, draft.cursor
             model.advance_to(model.time_ + 3)
@@ -83,7 +83,7 @@ def test_a_paused_sweep_follows_the_changing_window():
 def test_a_paused_sweep_is_a_sweep_of_hals(non_negative):
     history = random_table(30_000, (3000, 3000), 0, 300)
     model = new_model(62, 100, non_negative=non_negative, n_iter_max=2, effort=0.3).fit(history)
-    solver = model._engine.solver
+    solver = model._stream.engine.solver
 
     def wait_for(condition):
         """Rows of value zero pay for the sweep, and leave the window as it is."""
@@ -96,7 +96,7 @@ def test_a_paused_sweep_is_a_sweep_of_hals(non_negative):
     wait_for(lambda: solver.draft.stage != CLEAR)
     lanes, n_sweeps, ridge = solver.scouts.lanes.copy(), solver.n_sweeps, solver.draft.ridge
     start = [factor[:, lanes] for factor in version(model, solver.draft.front)]
-    expected = hals_sweep(*model._engine.entries(), start, ridge, 0.0 if non_negative else -np.inf)
+    expected = hals_sweep(*model._stream.engine.entries(), start, ridge, 0.0 if non_negative else -np.inf)
     assert wait_for(lambda: solver.n_sweeps > n_sweeps) > 100
     # A component that a scout has replaced is being cleared already.
     stayed = lanes == solver.scouts.lanes
@@ -200,10 +200,10 @@ def test_every_arrival_moves_its_rows(non_negative):
     model = planted_model(non_negative=non_negative).partial_fit(events[:-100])
     for a, b, time in events[-100:].itertuples(index=False):
         model.advance_to(time)
-        before = [model._engine.rows(mode, [index]) for mode, index in enumerate((a, b, -1))]
+        before = [model._stream.engine.rows(mode, [index]) for mode, index in enumerate((a, b, -1))]
         model.update((a, b), time)
         for mode, index in enumerate((a, b, -1)):
-            assert (model._engine.rows(mode, [index]) != before[mode]).any()
+            assert (model._stream.engine.rows(mode, [index]) != before[mode]).any()
 
 
 @pytest.mark.parametrize("solver", SOLVERS)

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensorly_stream.continuous.draft import CLEAR, GATHER, SOLVE
 from tensorly_stream.continuous.engine import DivergenceError
+from tensorly_stream.continuous.refresh.draft import CLEAR, GATHER, SOLVE
 from tests.continuous.common import (
     SOLVERS,
     STABLE,
@@ -125,7 +125,7 @@ def test_storage_grows_and_shrinks_without_a_trace(solver):
         for rows in np.array_split(np.arange(len(events["time"])), 5):
             cut = pickled(cut.partial_fit(part(events, rows)))
         assert state(whole) == state(cut)
-        window = whole._engine.window
+        window = whole._stream.engine.window
         capacities.append(
             [len(x) for x in (window.schedule.ring.ids, window.schedule.late.ids, window.cells.keys)]
         )
@@ -159,7 +159,7 @@ def test_a_paused_sweep_survives_a_cut_and_a_save(tmp_path, non_negative):
     expected, scores, seen = whole.partial_fit_score(events), [], set()
     for start in range(0, 1500, 6):
         scores.extend(model.partial_fit_score(part(events, slice(start, start + 6))))
-        draft = model._engine.solver.draft
+        draft = model._stream.engine.solver.draft
         if (moment := (draft.stage, draft.mode, draft.cursor > 0)) not in seen:
             seen.add(moment)
             model = pickled(model) if len(seen) > 1 else reloaded(model, tmp_path)

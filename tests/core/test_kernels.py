@@ -146,27 +146,27 @@ print(outer(), len(outer.stats.cache_hits))
 
 @pytest.fixture
 def tiny(tmp_path):
-    """A package with our way of compiling, and an entry point that calls a kernel in another file."""
-    for name in "_core", "part":
+    """A package with our way of compiling, and an entry point that calls a kernel in another folder."""
+    for name in "_core", "part/deep":
         (tmp_path / "tiny" / name).mkdir(parents=True)
     shutil.copy(jit.__file__, tmp_path / "tiny/_core")
     (tmp_path / "tiny/part/inner.py").write_text(INNER.format(1))
-    (tmp_path / "tiny/part/outer.py").write_text(OUTER)
+    (tmp_path / "tiny/part/deep/outer.py").write_text(OUTER)
     return tmp_path
 
 
 def test_an_edited_kernel_never_runs_stale_code(tiny):
-    assert [python("-m", "tiny.part.outer", folder=tiny) for _ in range(2)] == ["1 0", "1 1"]
+    assert [python("-c", "import tiny.part.deep.outer", folder=tiny) for _ in range(2)] == ["1 0", "1 1"]
     (tiny / "tiny/part/inner.py").write_text(INNER.format(2))
-    assert python("-m", "tiny.part.outer", folder=tiny) == "2 0"
+    assert python("-c", "import tiny.part.deep.outer", folder=tiny) == "2 0"
 
 
 def test_kernels_run_where_no_cache_can_be_written(tiny):
     # A file in a folder's place stops root too, which permissions would not.
-    blocker = tiny / "tiny/part/__pycache__"
+    blocker = tiny / "tiny/part/deep/__pycache__"
     blocker.touch()
     homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME"], str(blocker))
-    assert python("-m", "tiny.part.outer", folder=tiny, **homes) == "1 0"
+    assert python("-c", "import tiny.part.deep.outer", folder=tiny, **homes) == "1 0"
     assert not list(tiny.rglob("*.nbi"))
 
 

@@ -1,6 +1,7 @@
 """`IncrementalParafac` as users call it, and what they trip over."""
 
 import pickle
+import signal
 import tracemalloc
 
 import numpy as np
@@ -147,6 +148,7 @@ def test_tables_cannot_be_appended_nor_fitted_when_empty():
         ratings_model().fit(RATINGS[:0])
 
 
+@pytest.mark.usefixtures("ctrl_c_interrupts")
 def test_ctrl_c_while_rows_are_written_leaves_a_whole_model(monkeypatch):
     later = RATINGS.assign(user=[*"ccaa"], week=2)
     model, expected = ratings_model().fit(RATINGS), ratings_model().fit(RATINGS).partial_fit(later)
@@ -155,7 +157,7 @@ def test_ctrl_c_while_rows_are_written_leaves_a_whole_model(monkeypatch):
     def interrupted(change):
         monkeypatch.undo()
         apply(change)
-        raise KeyboardInterrupt
+        signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(Change, "apply", interrupted)
     with pytest.raises(KeyboardInterrupt):

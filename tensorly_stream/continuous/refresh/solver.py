@@ -17,12 +17,12 @@ from tensorly_stream._core.lanes import (
     total,
 )
 from tensorly_stream._core.state import Ints, Matrix, State, compiled, expanded, resized
-from tensorly_stream.continuous.claims import Claims
-from tensorly_stream.continuous.draft import CLEAR, GATHER, Draft
-from tensorly_stream.continuous.products import Factors
-from tensorly_stream.continuous.randomness import Random
-from tensorly_stream.continuous.scouts import Scouts
-from tensorly_stream.continuous.window import ENTERED, Window
+from tensorly_stream.continuous.arithmetic.products import Factors
+from tensorly_stream.continuous.arithmetic.randomness import Random
+from tensorly_stream.continuous.refresh.claims import Claims
+from tensorly_stream.continuous.refresh.draft import CLEAR, GATHER, Draft
+from tensorly_stream.continuous.refresh.scouts import Scouts
+from tensorly_stream.continuous.window.events import ENTERED, Window
 
 _LEAST_SCOUTS = 2
 # Sweeps per period at effort 1. Not a round number, so that counts never earn exactly a sweep's credit.

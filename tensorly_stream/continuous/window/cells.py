@@ -15,10 +15,9 @@ from tensorly_stream._core.state import (
     expanded,
     resized,
 )
-from tensorly_stream.continuous.products import Entries
+from tensorly_stream.continuous.arithmetic.products import Entries
+from tensorly_stream.continuous.arithmetic.randomness import MULTIPLIER
 
-# Its powers spread whole-number lattices evenly, which suits both hashing and random numbers.
-MULTIPLIER = np.uint64(0xD1342543DE82EF95)
 # Columns of `Cells.links`.
 _NEXT, COUNT = 0, 1
 

@@ -9,9 +9,9 @@ import math
 import numpy as np
 
 from tensorly_stream._core.state import Ints, State, compiled, expanded
-from tensorly_stream.continuous.draft import Draft
-from tensorly_stream.continuous.products import Entries
-from tensorly_stream.continuous.window import Window
+from tensorly_stream.continuous.arithmetic.products import Entries
+from tensorly_stream.continuous.refresh.draft import Draft
+from tensorly_stream.continuous.window.events import Window
 
 # A component has a pattern if it loads on that pattern's cell with at least this share of its first strength.
 _LIKENESS = 0.5

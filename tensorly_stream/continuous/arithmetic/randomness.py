@@ -4,7 +4,9 @@ import numpy as np
 
 from tensorly_stream._core.jit import inlined, signed
 from tensorly_stream._core.state import State, expanded
-from tensorly_stream.continuous.cells import MULTIPLIER
+
+# Its powers spread whole-number lattices evenly, which suits both hashing and random numbers.
+MULTIPLIER = np.uint64(0xD1342543DE82EF95)
 
 
 @inlined

@@ -4,12 +4,12 @@ import numpy as np
 
 from tensorly_stream._core.lanes import LANES, aligned_zeros, load, maximum, splat, store
 from tensorly_stream._core.state import Floats, Ints, Matrix, State, compiled, expanded
-from tensorly_stream.continuous.cells import fingerprint
-from tensorly_stream.continuous.draft import Draft
-from tensorly_stream.continuous.grams import Grams
-from tensorly_stream.continuous.products import Entries, Factors
-from tensorly_stream.continuous.randomness import Random
-from tensorly_stream.continuous.window import ENTERED, Window
+from tensorly_stream.continuous.arithmetic.grams import Grams
+from tensorly_stream.continuous.arithmetic.products import Entries, Factors
+from tensorly_stream.continuous.arithmetic.randomness import Random
+from tensorly_stream.continuous.refresh.draft import Draft
+from tensorly_stream.continuous.window.cells import fingerprint
+from tensorly_stream.continuous.window.events import ENTERED, Window
 
 # Arrivals kept as seeds, how often a scout takes one of them, and the cells that otherwise compete to be its seed.
 _N_LEADS, _LEAD_SHARE, _N_CANDIDATES = 4, 0.6, 8

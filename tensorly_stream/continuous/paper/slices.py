@@ -3,7 +3,7 @@
 import numpy as np
 
 from tensorly_stream._core.state import IdMatrix, Ids, IntMatrix, State, compiled, expanded, resized
-from tensorly_stream.continuous.cells import Cells
+from tensorly_stream.continuous.window.cells import Cells
 
 # Columns of `Slices.segments`.
 START, SIZE, _ROOM = range(3)

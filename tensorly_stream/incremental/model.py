@@ -8,10 +8,16 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from tensorly_stream._core.archive import take_array
-from tensorly_stream._core.checks import check_choice, check_flag, check_int, check_rank, check_real
+from tensorly_stream._core.checks import (
+    check_choice,
+    check_flag,
+    check_int,
+    check_rank,
+    check_real,
+    check_tol,
+)
 from tensorly_stream._core.lanes import padded
 from tensorly_stream._core.limits import MAX_MODES, MAX_RANK
-from tensorly_stream.als.parafac import check_tol
 from tensorly_stream.incremental.factor import Factor
 
 
@@ -56,7 +62,7 @@ class View(NamedTuple):
 
 
 @dataclass(frozen=True)
-class State:
+class Model:
     """A CP model with unit-norm or zero columns that stands for all entries so far. Arrays are padded."""
 
     settings: Settings
@@ -95,7 +101,7 @@ class State:
 
     @classmethod
     def restore(cls, meta: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Self:
-        """Rebuild an exported state, trusting none of it."""
+        """Rebuild an exported model, trusting none of it."""
         settings = Settings.check(meta["settings"])
         rank, kept = settings.rank, settings.summary_rank
         modes = range(check_int(meta["order"], "order", 2, MAX_MODES))

@@ -3,10 +3,10 @@
 import numpy as np
 
 from tensorly_stream._core.state import IntMatrix, Keys, State, compiled, expanded
-from tensorly_stream.continuous.cells import fingerprint, stir
-from tensorly_stream.continuous.products import Entries
-from tensorly_stream.continuous.randomness import Random, draw
-from tensorly_stream.continuous.window import Window
+from tensorly_stream.continuous.arithmetic.products import Entries
+from tensorly_stream.continuous.arithmetic.randomness import Random, draw
+from tensorly_stream.continuous.window.cells import fingerprint, stir
+from tensorly_stream.continuous.window.events import Window
 
 
 class Sampler(State):

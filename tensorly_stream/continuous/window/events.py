@@ -6,11 +6,11 @@ import numpy as np
 
 from tensorly_stream._core.jit import entry
 from tensorly_stream._core.state import Floats, State, compiled, expanded
-from tensorly_stream.continuous.cells import Cells, fingerprint
-from tensorly_stream.continuous.products import Entries
-from tensorly_stream.continuous.roster import Roster
-from tensorly_stream.continuous.schedule import Records, Schedule, earlier
-from tensorly_stream.continuous.scorer import Scorer
+from tensorly_stream.continuous.arithmetic.products import Entries
+from tensorly_stream.continuous.window.cells import Cells, fingerprint
+from tensorly_stream.continuous.window.roster import Roster
+from tensorly_stream.continuous.window.schedule import Records, Schedule, earlier
+from tensorly_stream.continuous.window.scorer import Scorer
 
 # Why `run` returned.
 DONE, PAUSED, FULL, DIVERGED = range(4)

@@ -13,7 +13,8 @@ import numpy as np
 from tensorly_stream._core.jit import entry, inlined
 from tensorly_stream._core.lanes import LANES, aligned_zeros, load, splat, store
 from tensorly_stream._core.state import Floats, Matrix, State, compiled, expanded
-from tensorly_stream.continuous.cells import COUNT, MULTIPLIER
+from tensorly_stream.continuous.arithmetic.randomness import MULTIPLIER
+from tensorly_stream.continuous.window.cells import COUNT
 
 # The most earlier periods that count as a cell's history, and how many periods' worth the model adds to them.
 _MEMORY, _PRIOR = 16, 2.0

@@ -7,15 +7,15 @@ import numpy as np
 from tensorly_stream._core.jit import inlined, signed
 from tensorly_stream._core.lanes import LANES, aligned_zeros, load, padded, store, total
 from tensorly_stream._core.state import Ids, Ints, Matrix, State, compiled, expanded, resized
-from tensorly_stream.continuous.cells import two_sum
-from tensorly_stream.continuous.grams import Grams
-from tensorly_stream.continuous.products import Entries, Factors, add_product
-from tensorly_stream.continuous.randomness import Random
-from tensorly_stream.continuous.row_solver import NEW, OLD, RHS, ZERO, RowSolver
-from tensorly_stream.continuous.sampler import Sampler
-from tensorly_stream.continuous.schedule import earlier
-from tensorly_stream.continuous.slices import SIZE, START, Slices
-from tensorly_stream.continuous.window import Window
+from tensorly_stream.continuous.arithmetic.grams import Grams
+from tensorly_stream.continuous.arithmetic.products import Entries, Factors, add_product
+from tensorly_stream.continuous.arithmetic.randomness import Random
+from tensorly_stream.continuous.paper.row_solver import NEW, OLD, RHS, ZERO, RowSolver
+from tensorly_stream.continuous.paper.sampler import Sampler
+from tensorly_stream.continuous.paper.slices import SIZE, START, Slices
+from tensorly_stream.continuous.window.cells import two_sum
+from tensorly_stream.continuous.window.events import Window
+from tensorly_stream.continuous.window.schedule import earlier
 
 NAMES = ("sns_mat", "sns_vec", "sns_rnd", "sns_vec+", "sns_rnd+")
 # In a balanced model, no entry is much above the window's norm to the power 1 / order: its "scale".

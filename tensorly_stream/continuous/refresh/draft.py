@@ -6,10 +6,10 @@ import numpy as np
 
 from tensorly_stream._core.lanes import LANES, aligned_zeros, load, splat, store, total
 from tensorly_stream._core.state import Floats, Matrix, State, capacity_for, compiled, expanded, resized
-from tensorly_stream.continuous.block_solver import BLOCK, BlockSolver
-from tensorly_stream.continuous.grams import Grams
-from tensorly_stream.continuous.products import Entries, Factors
-from tensorly_stream.continuous.window import LEFT, Window
+from tensorly_stream.continuous.arithmetic.grams import Grams
+from tensorly_stream.continuous.arithmetic.products import Entries, Factors
+from tensorly_stream.continuous.refresh.block_solver import BLOCK, BlockSolver
+from tensorly_stream.continuous.window.events import LEFT, Window
 
 # The stages of a sweep: clear every mode's draft, then gather and solve each mode in turn.
 CLEAR, GATHER, SOLVE = range(3)

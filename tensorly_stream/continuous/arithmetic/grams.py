@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorly_stream._core.lanes import LANES, aligned_zeros, load, splat, store
 from tensorly_stream._core.state import Matrix, State, compiled, expanded
-from tensorly_stream.continuous.products import STRIP, by_blocks
+from tensorly_stream.continuous.arithmetic.products import STRIP, by_blocks
 
 
 @by_blocks

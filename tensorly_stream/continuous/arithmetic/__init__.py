@@ -1,0 +1,1 @@
+"""The compiled arithmetic that all solvers share."""

@@ -1,0 +1,1 @@
+"""The five solvers of the SliceNStitch paper."""
