@@ -26,10 +26,10 @@ def relative_error(cp: Any, X: Any, *, value: Hashable | None = None) -> float:
     Parameters
     ----------
     cp : CPTensor or (weights, factors)
-        For a table, the result of an estimator's ``to_frames()``, which names the columns and the labels.
+        For a table, the result of `IncrementalParafac.to_frames`, which names the columns and the labels.
     X : sparse array, dense tensor, table or Spark DataFrame
     value : column name, optional
-        For a table, its numeric column; by default each row counts as 1.
+        For a table, its numeric column. By default that of the model; if it has none, each row counts as 1.
 
     Returns
     -------
@@ -72,6 +72,11 @@ def fitness(cp: Any, X: Any, *, value: Hashable | None = None) -> float:
 def _schema_of(frames: Any, value: Hashable | None) -> Schema:
     if not (isinstance(frames, tuple | list) and all(isinstance(part, pd.DataFrame) for part in frames[-1])):
         raise TypeError("X is a table, so cp must carry its labels: pass model.to_frames().")
-    return Schema(
-        [Labels.restore({"name": part.index.name, "values": part.index}) for part in frames[1]], value
-    )
+    attrs = frames[1][-1].attrs
+    if attrs.get("is_window"):
+        raise ValueError(
+            "cp is a ContinuousCP's, whose last mode is a window of periods and not a column of X. Call "
+            "model.fitness(), or pass model.decomposition_ and a tensor such as model.window_."
+        )
+    labels = [Labels.restore({"name": part.index.name, "values": part.index}) for part in frames[1]]
+    return Schema(labels, attrs.get("value") if value is None else value)

@@ -6,7 +6,8 @@ import pytest
 import sparse
 import tensorly as tl
 
-from tensorly_stream import metrics
+from tensorly_stream import IncrementalParafac, metrics
+from tests.estimators.common import EVENTS, continuous
 
 X = sparse.random((9, 8, 7), density=0.05, random_state=0)
 CP = tl.random.random_cp(X.shape, 3, random_state=0, normalise_factors=False)
@@ -41,3 +42,14 @@ def test_a_tensor_of_zeros_has_no_fitness():
 def test_shapes_must_agree():
     with pytest.raises(ValueError, match="must be equal"):
         metrics.fitness(CP, X[1:])
+
+
+def test_a_table_is_read_with_the_value_column_of_the_model():
+    table = {"user": [*"aabb"], "item": [*"xyxy"], "stars": [1, 2, 2, 4]}
+    model = IncrementalParafac(1, modes=["user", "item"], value="stars", random_state=0).fit(table)
+    assert metrics.fitness(model.to_frames(), table) == pytest.approx(1)
+
+
+def test_the_frames_of_a_window_are_not_matched_with_raw_times():
+    with pytest.raises(ValueError, match=r"model.fitness\(\)"):
+        metrics.fitness(continuous().fit(EVENTS).to_frames(), EVENTS)

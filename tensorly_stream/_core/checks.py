@@ -1,7 +1,7 @@
 """Checks of parameters. Each returns the value as a plain Python object, or says what is wrong."""
 
 import math
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any
@@ -104,6 +104,15 @@ def check_size(shape: Sequence[int], rank: int) -> None:
             f"{limits.MAX_FACTOR_BYTES // 2**30} GiB. Look for a mistyped index or shape. If the indices "
             "are identifiers, pass them as the labels of a table."
         )
+
+
+def check_unchanged(fitted: Mapping[str, Any], current: Mapping[str, Any], call: str) -> None:
+    """Refuse to go on with parameters that only `call` can put into effect."""
+    for name, value in fitted.items():
+        if current[name] != value:
+            raise ValueError(
+                f"{name} has been changed since the model was fitted. Set it back, or call {call}."
+            )
 
 
 def check_random_state(random_state: Any) -> np.random.Generator:

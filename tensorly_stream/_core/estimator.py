@@ -68,6 +68,10 @@ class Estimator(ABC):
         The parameters are set already. `load` reports any exception as a damaged file.
         """
 
+    @abstractmethod
+    def _frame_attrs(self) -> dict[Any, Any]:
+        """Return what `metrics` must know to compare `to_frames` with a table."""
+
     def _status(self) -> str:
         """Say in a few words how far a fitted model has got, for `repr`."""
         return "shape " + " x ".join(f"{len(labels):,}" for _, labels in self._axes())
@@ -102,10 +106,12 @@ class Estimator(ABC):
         with self._lock:
             self._require_fitted()
             weights, factors = self._cp()
-            return weights.copy(), [
+            frames = [
                 pd.DataFrame(factor, pd.Index(labels, name=name, tupleize_cols=False), copy=True)
                 for factor, (name, labels) in zip(factors, self._axes(), strict=True)
             ]
+            frames[-1].attrs = self._frame_attrs()
+            return weights.copy(), frames
 
     def describe(self, top: int = 3) -> pd.DataFrame:
         """Say what each component is.
@@ -183,7 +189,10 @@ class Estimator(ABC):
         return {name: getattr(self, name) for name in self._defaults()}
 
     def set_params(self, **params: Any) -> Self:
-        """Change parameters and return the estimator. What it has learnt stays until the next `fit`."""
+        """Change parameters and return the estimator.
+
+        A fitted model follows the change at its next update, or says which call the change needs.
+        """
         known = self._defaults()
         for name in params:
             if name not in known:

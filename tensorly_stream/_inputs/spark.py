@@ -42,7 +42,7 @@ def check_frame(frame: Any, schema: Schema) -> Checked:
     if frame.isStreaming:
         raise TypeError("X is a streaming DataFrame. Pass its batches, with writeStream.foreachBatch.")
     modes = [str(mode) for mode in range(len(schema.labels))]
-    names, aliases = [labels.name for labels in schema.labels], list(modes)
+    names, aliases = schema.names, list(modes)
     if schema.value is not None:
         names.append(schema.value)
         aliases.append("value")

@@ -29,6 +29,11 @@ class Schema(NamedTuple):
     labels: list[Labels]
     value: Hashable | None
 
+    @property
+    def names(self) -> list[Hashable]:
+        """The columns of the modes."""
+        return [labels.name for labels in self.labels]
+
 
 def new_schema(modes: Any, value: Any) -> Schema | None:
     """Check the parameters `modes` and `value`. Without them, the input is a tensor."""

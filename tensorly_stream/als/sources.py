@@ -49,7 +49,7 @@ def opened(
             source = Source(tensor, tensor.shape, tensor.new_labels)
         elif is_tensor(X):
             raise TypeError(
-                f"X is a tensor, but modes={[labels.name for labels in schema.labels]} names columns of a "
+                f"X is a tensor, but modes={schema.names} names columns of a "
                 "table. Pass a table, or fit with modes=None."
             )
         else:

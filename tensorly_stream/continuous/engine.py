@@ -127,8 +127,7 @@ class Engine:
         self.window.learning = 1
         # Their order and the fixed clock have made the paces meaningless.
         self.window.cells.paces[:] = 0.0
-        first = batch.first_time
-        self.window.scorer.start_lap, self.window.scorer.start_phase = min(first, (clock[0] - 1, clock[1]))
+        self.window.scorer.start_lap, self.window.scorer.start_phase = batch.first_time
 
     def feed(
         self,

@@ -7,7 +7,13 @@ import numpy as np
 import pandas as pd
 import sparse
 
-from tensorly_stream._core.checks import check_choice, check_int, check_random_state, check_tol
+from tensorly_stream._core.checks import (
+    check_choice,
+    check_int,
+    check_random_state,
+    check_tol,
+    check_unchanged,
+)
 from tensorly_stream._core.estimator import Estimator
 from tensorly_stream._inputs.tables import Table
 from tensorly_stream._inputs.times import Timeline
@@ -85,6 +91,8 @@ class ContinuousCP(Estimator):
 
     _ends_with_window = True
     _stream: Stream | None = None
+    #: Set whenever a parameter is, so that an event need not check them all again.
+    _has_new_params: bool
 
     def __init__(
         self,
@@ -211,7 +219,7 @@ class ContinuousCP(Estimator):
             Its score, as in `partial_fit_score`.
         """
         with self._lock:
-            stream = self._stream
+            stream = self._resumed() if self._has_new_params else self._stream
             intake = self._new_intake() if stream is None else stream.intake
             lap, phase, kind = intake.timeline.stamp(time)
             indices, new_labels = intake.read_one(labels)
@@ -220,7 +228,7 @@ class ContinuousCP(Estimator):
                 check_scale(np.array(value))
                 stream = self._start(intake, (lap, phase), kind)
             may_be_far = lap != stream.engine.window.lap or self.max_gap is not None
-            if may_be_far and not stream.admits(time, (lap, phase), self.max_gap):
+            if may_be_far and not stream.admits(time, (lap, phase)):
                 return np.nan
             if new_labels:
                 return stream.feed_with_new_labels((lap, phase), indices, value, new_labels, kind)
@@ -234,10 +242,10 @@ class ContinuousCP(Estimator):
         time : datetime, str or number
         """
         with self._lock:
-            intake = self._new_intake() if self._stream is None else self._stream.intake
+            stream = self._resumed()
+            intake = self._new_intake() if stream is None else stream.intake
             lap, phase, kind = intake.timeline.stamp(time)
-            stream = self._stream or self._start(intake, (lap, phase), kind)
-            stream.engine.advance((lap, phase))
+            (stream or self._start(intake, (lap, phase), kind)).engine.advance((lap, phase))
         return self
 
     def refit(self) -> Self:
@@ -248,6 +256,7 @@ class ContinuousCP(Estimator):
         """
         with self._lock:
             engine, method = self._fitted().engine, self._method()
+            self._fitted().intake.check_same(self._new_intake())
             weights, factors = engine.decomposition()
             if method.non_negative:
                 factors = [np.abs(factor) for factor in factors]
@@ -329,9 +338,25 @@ class ContinuousCP(Estimator):
         with self._lock:
             return self._fitted().n_dropped
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if not name.startswith("_"):
+            self._has_new_params = True
+
     def _fitted(self) -> Stream:
         self._require_fitted()
         assert self._stream is not None
+        return self._stream
+
+    def _resumed(self) -> Stream | None:
+        """Return the stream, if there is one, once it follows the parameters as they are now."""
+        if self._stream is not None and self._has_new_params:
+            intake = self._new_intake()
+            self._stream.intake.check_same(intake)
+            check_unchanged(
+                vars(self._stream.engine.method), vars(self._method()), "refit(), which keeps the window"
+            )
+            self._stream.intake.max_gap, self._has_new_params = intake.max_gap, False
         return self._stream
 
     def _new_intake(self) -> Intake:
@@ -374,8 +399,7 @@ class ContinuousCP(Estimator):
 
     def _read(self, table: Table) -> Batch:
         """Check a table that goes on from the clock. Its first row starts a new model."""
-        if (stream := self._stream) is not None:
-            stream.intake.follow(self.max_gap)
+        if (stream := self._resumed()) is not None:
             return stream.intake.read(table, stream.engine.clock, stream.engine.n_rows, keep_all=True)
         intake = self._new_intake()
         self._method()
@@ -393,6 +417,9 @@ class ContinuousCP(Estimator):
 
     def _axes(self) -> list[tuple[Hashable, Sequence[Any]]]:
         return reading.axes(self._fitted())
+
+    def _frame_attrs(self) -> dict[str, Any]:
+        return {"is_window": True}
 
     def _status(self) -> str:
         stream = self._fitted()

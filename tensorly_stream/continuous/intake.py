@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorly_stream._core.checks import check_size, show
+from tensorly_stream._core.checks import check_size, check_unchanged, show
 from tensorly_stream._inputs.labels import Labels
 from tensorly_stream._inputs.tables import Table
 from tensorly_stream._inputs.times import Timeline
@@ -26,7 +26,7 @@ class Batch(NamedTuple):
     #: Their positions in the table; None if that is all of its rows, in order.
     positions: np.ndarray | None
     n_dropped: int
-    #: The earliest time in the table, which may be that of a dropped row.
+    #: Since when the window has been filling: the time of the first row, or of one dropped shortly before it.
     first_time: Time
     new_labels: list[list[Any]]
     kind: str | None
@@ -46,20 +46,20 @@ class Intake:
         self.layout, self.timeline = layout, timeline
         self.labels = list(labels or map(Labels, layout.modes)) if layout.shape is None else []
         self._rows = [vocabulary.rows for vocabulary in self.labels]
-        self._given_gap: Any = object()
-        self.follow(max_gap)
+        #: In periods.
+        self.max_gap = self._periods_of(max_gap)
 
-    def follow(self, max_gap: Any) -> None:
-        """Take on the parameter `max_gap`, measured in periods. It may change from call to call."""
-        if max_gap is self._given_gap:
-            return
+    def _periods_of(self, max_gap: Any) -> float:
         if max_gap is not None:
-            self.max_gap = self.timeline.periods(max_gap, "max_gap")
-        elif self.timeline.numeric:
-            self.max_gap = 10_000.0 * self.layout.n_periods
-        else:
-            self.max_gap = max(self.timeline.periods("366D"), 100.0 * self.layout.n_periods)
-        self._given_gap = max_gap
+            return self.timeline.periods(max_gap, "max_gap")
+        if self.timeline.numeric:
+            return 10_000.0 * self.layout.n_periods
+        return max(self.timeline.periods("366D"), 100.0 * self.layout.n_periods)
+
+    def check_same(self, other: "Intake") -> None:
+        """Refuse parameters that describe another tensor."""
+        fitted, current = ({**vars(each.layout), "period": each.timeline.period} for each in (self, other))
+        check_unchanged(fitted, current, "fit, which starts over")
 
     def sizes(self) -> list[int]:
         """Return the size of each mode but time."""
@@ -79,11 +79,11 @@ class Intake:
             times = times[positions]
         n_dropped, first_time = 0, (0, 0)
         if len(times):
-            first_time = int(times[0, 0]), int(times[0, 1])
             self._check_gaps(table, times, positions, clock, n_in_window)
             edge = clock if keep_all else (int(times[-1, 0]), int(times[-1, 1]))
             if edge is not None and edge[0] - times[0, 0] >= layout.n_periods:
                 n_dropped = int(np.count_nonzero(ages(times, edge) >= layout.n_periods))
+            first_time = _unbroken_since(times, n_dropped, layout.n_periods)
         if n_dropped:
             positions = np.arange(n_dropped, len(times)) if positions is None else positions[n_dropped:]
             times = times[n_dropped:]
@@ -188,6 +188,14 @@ class Intake:
                 (value,) = table.column(self.layout.time).items(np.array([position]))
                 where = f"Column {self.layout.time!r}, {table.row_name(position)}: {value}"
                 raise self.refuse_jump(where, start, n_before, n_after)
+
+
+def _unbroken_since(times: np.ndarray, first: int, n_periods: int) -> Time:
+    """Return the time of the row before `first` if that one was still in the window at `first`'s time."""
+    if 0 < first < len(times) and ages(times[first - 1 : first], tuple(times[first]))[0] >= n_periods:
+        return int(times[first, 0]), int(times[first, 1])
+    lap, phase = times[max(first - 1, 0)].tolist()
+    return lap, phase
 
 
 def _select(column: np.ndarray, positions: np.ndarray | None) -> np.ndarray:

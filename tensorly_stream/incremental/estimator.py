@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from tensorly_stream._core.backend import to_backend
-from tensorly_stream._core.checks import check_flag, check_random_state, check_size
+from tensorly_stream._core.checks import check_flag, check_random_state, check_size, check_unchanged
 from tensorly_stream._core.estimator import Estimator
 from tensorly_stream._core.interrupts import uninterrupted
 from tensorly_stream._inputs.labels import Labels
@@ -158,6 +158,7 @@ class IncrementalParafac(Estimator):
             if model is None:
                 self._start(X, append)
                 return self
+            model = self._resumed(model)
             old, kept = model.shape, model.settings.summary_rank
             lone_slice = None
             if append is not None:
@@ -196,9 +197,7 @@ class IncrementalParafac(Estimator):
         with self._lock:
             model, schema = self._fitted(), self._schema
             old = model.shape
-            number = check_mode(
-                mode, "mode", len(old), [labels.name for labels in schema.labels] if schema else []
-            )
+            number = check_mode(mode, "mode", len(old), schema.names if schema else [])
             if schema is not None and not is_tensor(X):
                 vocabularies = list(schema.labels)
                 vocabularies[number] = Labels(vocabularies[number].name)
@@ -264,6 +263,15 @@ class IncrementalParafac(Estimator):
         )
         return True
 
+    def _resumed(self, model: Model) -> Model:
+        """Return the model under the parameters as they are now."""
+        settings = Settings.check(self.get_params())
+        fitted = _fixed(model.settings, self._schema)
+        check_unchanged(
+            fitted, _fixed(settings, new_schema(self.modes, self.value)), "fit, which starts over"
+        )
+        return replace(model, settings=settings)
+
     def _commit(self, step: Step, schema: Schema | None, new_labels: list[list[Any]]) -> None:
         with uninterrupted():
             for change in step.changes:
@@ -294,6 +302,9 @@ class IncrementalParafac(Estimator):
             return [(f"mode {mode}", range(size)) for mode, size in enumerate(shape)]
         return [(labels.name, labels.values) for labels in self._schema.labels]
 
+    def _frame_attrs(self) -> dict[str, Any]:
+        return {"value": self._schema.value} if self._schema else {}
+
     def _export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         meta, arrays = self._fitted().export()
         if self._schema is not None:
@@ -307,7 +318,13 @@ class IncrementalParafac(Estimator):
         model, schema = Model.restore(meta, arrays), None
         if "labels" in meta:
             schema = Schema([Labels.restore(saved) for saved in meta["labels"]], meta["value"])
-            new_schema([labels.name for labels in schema.labels], schema.value)
+            new_schema(schema.names, schema.value)
             if tuple(map(len, schema.labels)) != model.shape:
                 raise ValueError("the labels do not go with the factors")
         self._model, self._schema = model, schema
+
+
+def _fixed(settings: Settings, schema: Schema | None) -> dict[str, Any]:
+    """Return the parameters that hold from one `fit` to the next."""
+    fixed = {name: getattr(settings, name) for name in ("rank", "solver", "summary_rank", "non_negative")}
+    return fixed | {"modes": schema and schema.names, "value": schema and schema.value}

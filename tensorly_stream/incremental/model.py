@@ -23,7 +23,7 @@ from tensorly_stream.incremental.factor import Factor
 
 @dataclass(frozen=True)
 class Settings:
-    """The checked parameters that were in force at the fit."""
+    """The checked parameters that were in force at the last update."""
 
     rank: int
     solver: str

@@ -48,6 +48,7 @@ def test_a_period_includes_its_end_and_not_its_start():
         (4, None, 120_000),
         (4, 50, 50),
         (4, 5, 5),
+        (4, 1, 1),
         ("1h", None, "366D"),
         ("7D", None, "2100D"),
         ("1h", "2D", "2D"),

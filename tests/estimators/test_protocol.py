@@ -216,3 +216,14 @@ print(sorted({ {"sklearn", "matplotlib", "polars", "pyspark", "torch"} } & set(s
 """
     data = pickle.dumps((make(), EARLY))
     assert subprocess.check_output([sys.executable, "-c", script], input=data).strip() == b"[]"
+
+
+@pytest.mark.parametrize(
+    "change", [{"rank": 2}, {"non_negative": True}, {"modes": ["item", "user"]}, {"value": "item_count"}]
+)
+def test_a_change_that_an_update_cannot_follow_is_refused(make, change):
+    model, (name,) = make().fit(EARLY), change
+    before = model.get_params()
+    with pytest.raises(ValueError, match=f"{name} has been changed.*call (re)?fit"):
+        model.set_params(**change).partial_fit(LATE)
+    assert_same(model.set_params(**before).partial_fit(LATE), make().fit(EARLY).partial_fit(LATE))

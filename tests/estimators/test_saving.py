@@ -27,8 +27,8 @@ def test_a_loaded_model_goes_on_exactly(make, path):
     assert repr(loaded) == repr(model)
     loaded.save(path.with_name("again"))
     assert path.with_name("again").read_bytes() == path.read_bytes()
-    assert_same(loaded.partial_fit(LATE), model.partial_fit(LATE))
-    assert_same(loaded.fit(LATE), model.fit(LATE))
+    assert_same(*(each.set_params(rank=3).partial_fit(LATE) for each in (loaded, model)))
+    assert_same(*(each.set_params(rank=5).fit(LATE) for each in (loaded, model)))
 
 
 @both_estimators

@@ -201,3 +201,10 @@ def test_reading_refusals_and_copying_change_nothing_that_follows(solver, sizes,
         cells = np.stack([rng.integers(size, size=9) for size in busy.shape_], axis=1)
         np.testing.assert_allclose(busy.predict(cells), dense(busy)[tuple(cells.T)], atol=1e-9)
     assert_same(plain, busy)
+
+
+def test_an_update_follows_a_change_of_forgetting():
+    changed = ratings_model().fit(RATINGS).set_params(forgetting=0.5)
+    assert_same(changed.partial_fit(RATINGS), ratings_model(forgetting=0.5).fit(RATINGS).partial_fit(RATINGS))
+    with pytest.raises(ValueError, match="forgetting"):
+        changed.set_params(forgetting=7).partial_fit(RATINGS)
