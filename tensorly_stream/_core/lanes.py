@@ -6,6 +6,7 @@ LLVM splits it into whatever vectors the processor has. The width must be a cons
 `LANES`; a function that takes it as an argument is compiled once for each constant that it is given.
 """
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
@@ -31,7 +32,7 @@ def padded(rank: int) -> int:
 
 def aligned_zeros(shape: int | tuple[int, ...], dtype: DTypeLike = np.float64) -> np.ndarray:
     """Return zeros that start on a cache line, so that no vector straddles two."""
-    n_bytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    n_bytes = math.prod(shape if isinstance(shape, tuple) else [shape]) * np.dtype(dtype).itemsize
     raw = np.zeros(n_bytes + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
     return raw[start : start + n_bytes].view(dtype).reshape(shape)

@@ -1,8 +1,10 @@
 """The "summary" solver: keep more components than are shown, and let fresh ones compete at each update."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.optimize import linear_sum_assignment
 
 from tensorly_stream._core.lanes import aligned_zeros
 from tensorly_stream.als.algebra import (
@@ -44,10 +46,10 @@ def fit_residual(
             factor[:, rank : rank + n_extra] = extra[:, :n_extra]
 
 
-def spare_components(weights: np.ndarray, grams: Sequence[np.ndarray], rank: int, total: float) -> np.ndarray:
-    """Return the components that are negligible beside a squared norm of `total`, or redundant."""
-    losses = _losses(hadamard(grams) * weights * weights[:, None], rank)
-    return np.flatnonzero(losses <= _SPARE * total)
+def has_spare(weights: np.ndarray, grams: Sequence[np.ndarray], rank: int, total: float) -> bool:
+    """Tell whether a component is negligible beside a squared norm of `total`, or redundant."""
+    # As a further mode, the weights are all that may change.
+    return len(_least_missed([*grams, np.outer(weights, weights)], len(grams), rank, 0, _SPARE * total)) > 0
 
 
 def refit(
@@ -56,7 +58,6 @@ def refit(
     grams: Sequence[np.ndarray],
     time: int,
     grown: Sequence[int],
-    spare: np.ndarray,
     settings: Settings,
     total: float,
     rng: np.random.Generator,
@@ -72,9 +73,11 @@ def refit(
     als.descent = QUICK
     if residual <= 100 * ROUNDING * total:
         return als
-    weakest = np.argsort(_losses(hadamard(als.grams), kept), kind="stable")
-    fresh = np.union1d(spare, weakest[: min(N_FRESH, (kept - settings.rank + 1) // 2)])
     order = [*others, time]
+    # A tensor's rank is at most the product of all its sizes but the largest.
+    most = math.prod(sorted(map(len, tensor.used))[:-1])
+    n_fresh = min(N_FRESH, most, (kept - settings.rank + 1) // 2)
+    fresh = _least_missed(als.grams, order[0], kept, n_fresh, _SPARE * total)
     if len(fresh):
         for mode, (rows, used) in enumerate(zip(als.factors, tensor.used, strict=True)):
             rows[:, fresh], als.mixes[mode][:, fresh] = 0.0, 0.0
@@ -109,11 +112,12 @@ def compress(model: Model, crosses: Sequence[np.ndarray], time: int) -> View:
         mixes.append(np.ascontiguousarray(rows.T))
     mixes[time] *= model.view.weights
     best, residual = converged(mixes)
+    first = best
     # A new pattern cannot grow out of an old one, so it is tried in the place of the weakest.
     for _ in range(settings.rank):
         if residual <= 100 * ROUNDING * total:
             break
-        weakest = np.argmin(_losses(hadamard(best.grams), settings.rank))
+        weakest = _least_missed(best.grams, time, settings.rank, 1, 0.0)[0]
         missed = hadamard(grams) @ model.weights - hadamard(best.crosses).sum(axis=1)
         mixes = [mix.copy() for mix in best.mixes]
         for mode, mix in enumerate(mixes):
@@ -123,18 +127,41 @@ def compress(model: Model, crosses: Sequence[np.ndarray], time: int) -> View:
         if remainder >= (1 - 1e-3) * residual:
             break
         best, residual = rival, remainder
-    norms = [norms_of(gram) for gram in best.grams]
+    view = _view_of(best)
+    return view if best is first else _in_order_of(_view_of(first), view, grams, order[1:], settings.rank)
+
+
+def _view_of(als: ALS) -> View:
+    norms = [norms_of(gram) for gram in als.grams]
     return View(
-        np.prod(norms, axis=0), [mix * reciprocal(norm) for mix, norm in zip(best.mixes, norms, strict=True)]
+        np.prod(norms, axis=0), [mix * reciprocal(norm) for mix, norm in zip(als.mixes, norms, strict=True)]
     )
 
 
-def _losses(gram: np.ndarray, rank: int) -> np.ndarray:
-    """Return the squared error from leaving out each component and weighting the others anew.
+def _in_order_of(old: View, new: View, grams: Sequence[np.ndarray], modes: Sequence[int], rank: int) -> View:
+    """Give each component of `new` the position of its like in `old`. While a rival settles, patterns can trade places."""
+    likeness = hadamard([old.mixes[mode].T @ grams[mode] @ new.mixes[mode] for mode in modes])
+    places = np.arange(len(new.weights))
+    places[:rank] = linear_sum_assignment(np.square(likeness[:rank, :rank]), maximize=True)[1]
+    return View(new.weights[places], [mix.take(places, axis=1) for mix in new.mixes])
 
-    `gram` holds the components' inner products as tensors.
+
+def _least_missed(
+    grams: Sequence[np.ndarray], free: int, rank: int, count: int, negligible: float
+) -> np.ndarray:
+    """Return the `count` components that would be missed least, and any more whose loss is `negligible`.
+
+    A loss is the squared error from leaving a component out and solving for mode `free` anew. They leave one at
+    a time, since of two equal ones only one is spare.
     """
-    gram = gram[:rank, :rank]
-    scale = reciprocal(norms_of(gram))
-    inverse = np.linalg.inv(gram * scale * scale[:, None] + 1e-12 * np.eye(rank))
-    return gram.diagonal() * reciprocal(inverse.diagonal())
+    system = hadamard(grams, free)[:rank, :rank]
+    energies, scale = system.diagonal() * grams[free].diagonal()[:rank], reciprocal(norms_of(system))
+    system = system * scale * scale[:, None] + 1e-12 * np.eye(rank)
+    is_left = energies > negligible
+    while is_left.any():
+        left = np.flatnonzero(is_left)
+        losses = energies[left] * reciprocal(np.linalg.inv(system[left][:, left]).diagonal())
+        if rank - len(left) >= count and losses.min() > negligible:
+            break
+        is_left[left[losses.argmin()]] = False
+    return np.flatnonzero(~is_left)

@@ -68,12 +68,17 @@ def next_step(model: Model, tensor: Tensor, shape: Sequence[int], overlaps: bool
     grown = [mode for mode, size in enumerate(model.shape) if shape[mode] > size]
     time = grown[0] if len(grown) == 1 else len(shape) - 1
 
-    spare = summary.spare_components(past.weights, grams, settings.summary_rank, total)
+    als: ALS | None = None
     # The paper's equations need new entries in new cells, and can never part two equal components.
-    if settings.solver == "inparten2" and not overlaps and not len(spare):
-        als: ALS = InParTen2(tensor, past, grams, time, is_new, settings, total)
-    else:
-        als = summary.refit(tensor, past, grams, time, grown, spare, settings, total, rng)
+    if (
+        settings.solver == "inparten2"
+        and not overlaps
+        and not summary.has_spare(past.weights, grams, settings.rank, total)
+    ):
+        als = InParTen2(tensor, past, grams, time, is_new, settings, total)
+    # They also hold the old block's factors fixed, which can end worse than ignoring the new entries.
+    if als is None or total - als.explained(time) > tensor.squared_norm:
+        als = summary.refit(tensor, past, grams, time, grown, settings, total, rng)
     step = _step(model, shape, held, als.factors, als.mixes, als.grams)
     if settings.summary_rank == settings.rank:
         view = _leading(step.model)

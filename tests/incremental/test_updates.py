@@ -1,6 +1,7 @@
 """What the two solvers compute."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import sparse
 import tensorly as tl
@@ -8,11 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensorly.tenalg import khatri_rao
 
-from tensorly_stream import IncrementalParafac, metrics, sparse_parafac
+from tensorly_stream import IncrementalParafac, datasets, metrics, sparse_parafac
 from tensorly_stream.incremental import update
 from tensorly_stream.incremental.factor import Factor
 from tests.reference.incremental import block, inparten2, low_rank, outside
 
+FLIGHTS = datasets.load_flights()
 both_solvers = pytest.mark.parametrize("solver", ["summary", "inparten2"])
 
 
@@ -181,3 +183,35 @@ def test_a_factor_equals_a_plain_matrix(steps):
     np.testing.assert_allclose(
         factor.take(np.arange(len(plain) + 1)), np.pad(plain, [(0, 1), (0, 0)]), atol=1e-10
     )
+
+
+@both_solvers
+def test_a_small_addition_never_erases_the_past(solver):
+    model = IncrementalParafac(2, solver=solver, modes=["user", "item"], value="stars", random_state=0)
+    rows = pd.DataFrame({"user": ["ann", "bo"], "item": ["tea", "jam"], "stars": [500, 1]})
+    np.testing.assert_allclose(
+        model.partial_fit(rows[:1]).partial_fit(rows[1:]).predict(rows), [500, 1], 1e-5
+    )
+
+
+@pytest.mark.parametrize(("solver", "gap"), [("summary", 0.05), ("inparten2", 0.35)])
+@pytest.mark.parametrize("modes", [["carrier", "dest"], ["origin", "carrier", "dest"]])
+@pytest.mark.parametrize("by", ["row", "carrier", "dest"])
+def test_any_way_of_cutting_a_table_comes_close_to_one_fit(solver, gap, modes, by):
+    flights = FLIGHTS[: 150 if by == "row" else 3000].rename_axis("row")
+    model = IncrementalParafac(10, solver=solver, modes=modes, random_state=0)
+    for _, rows in flights.groupby(by):
+        model.partial_fit(rows)
+    updated = metrics.fitness(model.to_frames(), flights)
+    assert updated > metrics.fitness(model.fit(flights).to_frames(), flights) - gap
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_lasting_patterns_keep_their_places_while_the_past_fades(seed):
+    rng = np.random.default_rng(seed)
+    a, b = rng.random((30, 3)) ** 4, rng.random((20, 3)) ** 4
+    model, places = IncrementalParafac(3, non_negative=True, forgetting=0.9, random_state=0), []
+    for _ in range(300):
+        model.partial_fit((a * rng.random(3) @ b.T + rng.normal(0, 0.02, (30, 20)))[..., None], append=2)
+        places.append(tuple((model.decomposition_.factors[0].T @ a).argmax(axis=0)))
+    assert len(set(places[20:])) == 1
