@@ -16,6 +16,8 @@ from tensorly_stream._core.backend import to_cp
 from tensorly_stream._core.checks import check_int, show
 from tensorly_stream._core.locks import new_lock
 
+NO_ROWS = "X has no rows. Pass some, or call partial_fit, which waits for them."
+
 
 class NotFittedError(ValueError, AttributeError):
     """A model was read before it had seen data. As in scikit-learn, ``hasattr`` then answers False."""

@@ -1,5 +1,6 @@
 """The strangest cells of the latest period."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -45,11 +46,9 @@ def _score_totals(engine: Engine, modes: Sequence[int], top: int) -> tuple[np.nd
         _, examples, groups = np.unique(groups * engine.shape[mode] + indices[:, mode], True, True)
     indices = indices[examples if modes else [0]][:, modes]
 
-    sums = np.bincount(
-        groups * (n_earlier + 1) + periods, cells.entries.values[chosen], len(indices) * (n_earlier + 1)
-    )
-    sums = sums.reshape(len(indices), -1)
-    n_rows = np.bincount(groups, cells.links[chosen, COUNT] * (periods < n_earlier), len(indices))
+    slots, shape = groups * (n_earlier + 1) + periods, (len(indices), n_earlier + 1)
+    sums = np.bincount(slots, cells.entries.values[chosen], math.prod(shape)).reshape(shape)
+    n_rows = np.bincount(slots, cells.links[chosen, COUNT], math.prod(shape)).reshape(shape)
     weights = engine.rows(last)[first : first + max(n_earlier, 1)].mean(axis=0)
     for mode in sorted({*range(last)} - {*modes}):
         weights *= engine.live_rows(mode).sum(axis=0)

@@ -76,6 +76,12 @@ class Engine:
         return self.window.schedule.ring.size + self.window.schedule.late.size
 
     @property
+    def n_at_stake(self) -> int:
+        """How many rows a jump in time leaves behind. A lone row never outweighs a stream that is merely quiet."""
+        n_rows, has_had_several = self.n_rows, self.window.n_events > self.layout.n_periods + 1
+        return max(n_rows, 2) if has_had_several else n_rows
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.window.roster.sizes.tolist())
 

@@ -14,7 +14,7 @@ from tensorly_stream._core.checks import (
     check_tol,
     check_unchanged,
 )
-from tensorly_stream._core.estimator import Estimator
+from tensorly_stream._core.estimator import NO_ROWS, Estimator
 from tensorly_stream._inputs.tables import Table
 from tensorly_stream._inputs.times import Timeline
 from tensorly_stream._inputs.values import check_scale, check_value
@@ -142,22 +142,21 @@ class ContinuousCP(Estimator):
         ----------
         X : table
             A pandas, polars or Arrow table, a dict of columns or a 2-D array, in any order of time.
-            With no rows, the model is left unfitted.
         y : ignored
         """
         with self._lock:
             intake, method = self._new_intake(), self._method()
             batch = intake.read(Table(X), None, 0, keep_all=False)
-            stream = None
-            if len(batch.times):
-                check_scale(batch.values)
-                intake.accept(batch.new_labels, batch.kind)
-                init, rng = self._init(intake, method), check_random_state(self.random_state)
-                stream = Stream(intake, Engine(intake.layout, method, intake.timeline, rng))
-                stream.engine.allot(intake.sizes())
-                stream.engine.fill(batch)
-                self._decompose(stream.engine, method, init, rng)
-            self._stream = stream
+            if not len(batch.times):
+                raise ValueError(NO_ROWS)
+            check_scale(batch.values)
+            intake.accept(batch.new_labels, batch.kind)
+            init, rng = self._init(intake, method), check_random_state(self.random_state)
+            engine = Engine(intake.layout, method, intake.timeline, rng)
+            engine.allot(intake.sizes())
+            engine.fill(batch)
+            self._decompose(engine, method, init, rng)
+            self._stream = Stream(intake, engine)
         return self
 
     def partial_fit(self, X: Any, y: None = None) -> Self:
@@ -400,7 +399,7 @@ class ContinuousCP(Estimator):
     def _read(self, table: Table) -> Batch:
         """Check a table that goes on from the clock. Its first row starts a new model."""
         if (stream := self._resumed()) is not None:
-            return stream.intake.read(table, stream.engine.clock, stream.engine.n_rows, keep_all=True)
+            return stream.intake.read(table, stream.engine.clock, stream.engine.n_at_stake, keep_all=True)
         intake = self._new_intake()
         self._method()
         batch = intake.read(table, None, 0, keep_all=True)

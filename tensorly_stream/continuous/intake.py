@@ -69,7 +69,7 @@ class Intake:
         """Return the label of each row of each mode but time. The lists are not copies."""
         return [labels.values for labels in self.labels] or [*map(range, self.sizes())]
 
-    def read(self, table: Table, clock: Time | None, n_in_window: int, *, keep_all: bool) -> Batch:
+    def read(self, table: Table, clock: Time | None, n_at_stake: int, *, keep_all: bool) -> Batch:
         """Check a table against the clock. Unless `keep_all`, only the last window's rows are kept."""
         layout = self.layout
         times, kind = self.timeline.read(table, layout.time)
@@ -79,7 +79,7 @@ class Intake:
             times = times[positions]
         n_dropped, first_time = 0, (0, 0)
         if len(times):
-            self._check_gaps(table, times, positions, clock, n_in_window)
+            self._check_gaps(table, times, positions, clock, n_at_stake)
             edge = clock if keep_all else (int(times[-1, 0]), int(times[-1, 1]))
             if edge is not None and edge[0] - times[0, 0] >= layout.n_periods:
                 n_dropped = int(np.count_nonzero(ages(times, edge) >= layout.n_periods))
@@ -160,8 +160,8 @@ class Intake:
     def refuse_jump(self, where: str, start: Time, n_before: int, n_after: int) -> ValueError:
         return ValueError(
             f"{where} is more than max_gap after the time before it, {self.timeline.time(*start)}. Going there "
-            f"would leave {n_before:,} events behind for the sake of {n_after:,}. If the time is a mistake, drop or "
-            "correct it; if the gap is real, raise max_gap or call advance_to first."
+            f"would leave at least {n_before:,} events behind for the sake of {n_after:,}. If the time is a "
+            "mistake, drop or correct it; if the gap is real, raise max_gap or call advance_to first."
         )
 
     def _check_gaps(
@@ -170,7 +170,7 @@ class Intake:
         times: np.ndarray,
         positions: np.ndarray | None,
         clock: Time | None,
-        n_in_window: int,
+        n_at_stake: int,
     ) -> None:
         """Refuse a long jump that leaves more events behind than follow it."""
         laps = times[:, 0]
@@ -182,7 +182,7 @@ class Intake:
             start = (
                 clock if clock is not None and row == first else (int(laps[row - 1]), int(times[row - 1, 1]))
             )
-            n_before, n_after = n_in_window + row, len(times) - row
+            n_before, n_after = n_at_stake + row, len(times) - row
             if n_before > n_after and self.is_jump(start, (int(laps[row]), int(times[row, 1]))):
                 position = row if positions is None else int(positions[row])
                 (value,) = table.column(self.layout.time).items(np.array([position]))

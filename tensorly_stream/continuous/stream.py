@@ -59,8 +59,8 @@ class Stream:
     def admits(self, given: Any, time: Time) -> bool:
         """Check the time of one row against the clock. False means that the row was dropped."""
         engine, intake, clock = self.engine, self.intake, self.engine.clock
-        if time[0] - clock[0] + 1 > intake.max_gap and engine.n_rows > 1 and intake.is_jump(clock, time):
-            raise intake.refuse_jump(f"time: {show(given)}", clock, engine.n_rows, 1)
+        if time[0] - clock[0] + 1 > intake.max_gap and engine.n_at_stake > 1 and intake.is_jump(clock, time):
+            raise intake.refuse_jump(f"time: {show(given)}", clock, engine.n_at_stake, 1)
         if clock[0] - time[0] - (time[1] > clock[1]) < intake.layout.n_periods:
             return True
         self._drop(1)

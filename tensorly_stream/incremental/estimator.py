@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorly_stream._core.backend import to_backend
 from tensorly_stream._core.checks import check_flag, check_random_state, check_size, check_unchanged
-from tensorly_stream._core.estimator import Estimator
+from tensorly_stream._core.estimator import NO_ROWS, Estimator
 from tensorly_stream._core.interrupts import uninterrupted
 from tensorly_stream._inputs.labels import Labels
 from tensorly_stream._inputs.tensors import Schema, is_spark, is_tensor, new_schema
@@ -119,7 +119,7 @@ class IncrementalParafac(Estimator):
         """
         with self._lock:
             if not self._start(X, None):
-                raise ValueError("X has no rows. Pass some, or call partial_fit, which waits for them.")
+                raise ValueError(NO_ROWS)
         return self
 
     def partial_fit(

@@ -139,7 +139,7 @@ def _view_of(als: ALS) -> View:
 
 
 def _in_order_of(old: View, new: View, grams: Sequence[np.ndarray], modes: Sequence[int], rank: int) -> View:
-    """Give each component of `new` the position of its like in `old`. While a rival settles, patterns can trade places."""
+    """Give each component of `new` the position of its like in `old`: a rival can make patterns trade places."""
     likeness = hadamard([old.mixes[mode].T @ grams[mode] @ new.mixes[mode] for mode in modes])
     places = np.arange(len(new.weights))
     places[:rank] = linear_sum_assignment(np.square(likeness[:rank, :rank]), maximize=True)[1]

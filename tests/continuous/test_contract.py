@@ -211,3 +211,11 @@ def test_read_only_and_strided_columns_are_left_alone(shape):
         new_model(shape=shape).partial_fit(EVENTS)
     )
     np.testing.assert_equal(frozen, EVENTS)
+
+
+@pytest.mark.parametrize("call", ["partial_fit", "update"])
+def test_one_stray_future_row_is_refused_while_the_window_is_empty(call):
+    model = new_model().partial_fit(EVENTS).advance_to(100)
+    with pytest.raises(ValueError, match="max_gap"):
+        model.update((0, 0), 1e9) if call == "update" else model.partial_fit(at(1e9))
+    assert model.partial_fit(at(1e9, 1e9)).time_ == 1e9

@@ -227,3 +227,10 @@ def test_a_change_that_an_update_cannot_follow_is_refused(make, change):
     with pytest.raises(ValueError, match=f"{name} has been changed.*call (re)?fit"):
         model.set_params(**change).partial_fit(LATE)
     assert_same(model.set_params(**before).partial_fit(LATE), make().fit(EARLY).partial_fit(LATE))
+
+
+def test_fitting_no_rows_is_refused_and_keeps_the_model(make):
+    model = make().fit(EARLY)
+    with pytest.raises(ValueError, match="no rows"):
+        model.fit_transform(EARLY[:0])
+    assert_same(model, make().fit(EARLY))

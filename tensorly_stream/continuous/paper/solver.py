@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorly_stream._core.jit import inlined, signed
 from tensorly_stream._core.lanes import LANES, aligned_zeros, load, padded, store, total
-from tensorly_stream._core.state import Ids, Ints, Matrix, State, compiled, expanded, resized
+from tensorly_stream._core.state import Ids, Ints, Matrix, State, compiled, expanded
 from tensorly_stream.continuous.arithmetic.grams import Grams
 from tensorly_stream.continuous.arithmetic.products import Entries, Factors, add_product
 from tensorly_stream.continuous.arithmetic.randomness import Random
@@ -100,7 +100,7 @@ class SliceNStitch(State):
         """Follow the window's capacity."""
         n_ids = len(window.roster.listed)
         if len(self.factors.rows) != n_ids:
-            self.factors.rows = self.activity = resized(self.factors.rows, n_ids)
+            self.factors.rows = self.activity = window.roster.grown(self.factors.rows)
         self.slices.make_room(window.cells, n_ids)
 
     def adopt(self, window: Window, weights: np.ndarray, factors: list[np.ndarray]) -> None:

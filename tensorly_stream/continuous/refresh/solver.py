@@ -33,6 +33,8 @@ _LUMP = 1e5
 _STEP = 2e4
 # The ridge, per unit of unexplained energy: it keeps components from cancelling each other.
 _RIDGE = 0.02
+# Without cancelling, a component's share of the energy times the unexplained share is at most half of this.
+_RUNAWAY = 0.5
 # How far arrivals may move an entry of a unit column between two sweeps.
 _REACH = 0.1
 
@@ -80,7 +82,7 @@ class Refresh(State):
         self.draft.make_room()
         n_ids = len(window.roster.listed)
         if len(self.stamps) != n_ids:
-            self.draft.factors.rows = self.factors.rows = resized(self.factors.rows, n_ids)
+            self.draft.factors.rows = self.factors.rows = window.roster.grown(self.factors.rows)
             self.stamps = resized(self.stamps, n_ids)
 
     def versions(self) -> np.ndarray:
@@ -226,6 +228,7 @@ class Refresh(State):
                 draft.solve_periods(window.n_periods, draft.back, draft.front, draft.back, 2, time)
                 self.scouts.review(window, draft)
                 self.publish(window)
+                self.drop_runaways(window)
                 lanes = self.scouts.lanes
                 self.claims.settle(window, draft, lanes, self.scouts.evenness, self.n_sweeps % len(lanes))
                 self.credit -= (window.n_periods + 32) * draft.cost_of_row()
@@ -265,6 +268,22 @@ class Refresh(State):
                 sums = load(self.factors.rows, period, 2 * width + column, LANES)
                 explained += total(load(self.activity, period, column, LANES) * sums)
         draft.ridge = _RIDGE * min(max(1.0 - explained / self.energy, 0.0), 1.0) if self.energy > 0 else 0.0
+
+    @compiled
+    def drop_runaways(self, window: Window) -> None:
+        """Start those components again that cancel each other to no purpose.
+
+        A huge value draws them all to its cell. Once it has left, descent would take many windows to part them.
+        """
+        draft, system = self.draft, self.system
+        for k in self.scouts.lanes:
+            energy = draft.grams.square(draft.grams.order - 1, k) * system[k, k]
+            if energy * (draft.ridge / _RIDGE) > _RUNAWAY * self.energy:
+                self.scouts.kept[0, k] = 0.0
+                for other in range(len(system)):
+                    system[k, other] = system[other, k] = 0.0
+                for period in range(window.n_periods):
+                    self.activity[period, k] = 0.0
 
     @compiled
     def set_steps(self, mode: int) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tensorly_stream._core.lanes import aligned_zeros
 from tensorly_stream._core.state import IdMatrix, Ids, Ints, State, expanded, resized
 
 
@@ -50,6 +51,14 @@ class Roster(State):
         if self.n_ids > len(self.listed):
             capacity = max(self.n_ids, len(self.listed) * 3 // 2)
             self.listed, self.support = resized(self.listed, capacity), resized(self.support, capacity)
+
+    def grown(self, rows: np.ndarray) -> np.ndarray:
+        """Return `rows` with one for each id. Only live ones are copied, so the cost follows the window."""
+        new = aligned_zeros((len(self.listed), *rows.shape[1:]), rows.dtype)
+        live = np.flatnonzero(self.listed[: len(rows)])
+        for block in np.array_split(live, len(live) // 1024 + 1):
+            new[block] = rows[block]
+        return new
 
     def of_mode(self, mode: int) -> np.ndarray:
         """Return the ids of a mode, by index."""

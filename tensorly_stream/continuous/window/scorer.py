@@ -26,6 +26,10 @@ _FADE, _BUNCHING = 0.1, 1.25
 _WOBBLE = 0.1
 # Even among equal values, one that is larger by this share is only one standard deviation out.
 _LEAST_SPREAD = 0.1
+# No value counts as more than this many times the usual size. The first few rows of a window bound each other.
+_BOUND, _FIRST_ROWS = 4.0, 8
+# The fewest earlier periods that make a series, and the least share by which one is taken to vary.
+_SHORTEST_SERIES, _LEAST_SCATTER = 3, 0.01
 
 
 @inlined
@@ -60,7 +64,7 @@ class Scorer(State):
     """Keeps the running statistics that scores need, whether or not anybody asks for scores.
 
     `size` and `square` are the recent means of ``abs(value)`` and of its square. ``(start_lap, start_phase)`` is
-    when the window last began to fill.
+    when the window last began to fill. `history` and `counts` hold one cell's sums and rows by earlier period.
     """
 
     size: float
@@ -70,11 +74,16 @@ class Scorer(State):
     period: float
     is_numeric: int
     history: Floats
+    counts: Floats
     usual: Matrix
 
     def __init__(self, period: float, is_numeric: bool, width: int) -> None:
         self.period, self.is_numeric = period, is_numeric
-        self.history, self.usual = np.zeros(_MEMORY), aligned_zeros((1, width))
+        self.history, self.counts, self.usual = (
+            np.zeros(_MEMORY),
+            np.zeros(_MEMORY),
+            aligned_zeros((1, width)),
+        )
 
     @expanded
     def n_earlier(self, window: Any) -> int:
@@ -92,7 +101,9 @@ class Scorer(State):
             self.size, self.square = size, size * size
         elif size:
             # Bounded, so that one wild value does not dull the scores of a whole window.
-            size, rate = min(size, 4.0 * math.sqrt(self.square)), 1.0 / (n_rows + 1)
+            size, rate = min(size, _BOUND * math.sqrt(self.square)), 1.0 / (n_rows + 1)
+            if n_rows < _FIRST_ROWS:
+                self.size, self.square = min(self.size, _BOUND * size), min(self.square, (_BOUND * size) ** 2)
             self.size += rate * (size - self.size)
             self.square += rate * (size * size - self.square)
 
@@ -108,8 +119,12 @@ class Scorer(State):
         return value
 
     @expanded
-    def typical(self, mass: float, n_rows: float) -> float:
-        """Return the size of a usual row of a cell: the stream's, unless the cell's own are larger."""
+    def typical(self, n_periods: int) -> float:
+        """Return the size of a usual row of the cell: the stream's, unless the cell's own are larger."""
+        mass, n_rows = 0.0, 0.0
+        for k in range(n_periods):
+            mass += abs(self.history[k])
+            n_rows += self.counts[k]
         return max(self.size, (mass + self.size) / (n_rows + 1))
 
     @expanded
@@ -136,32 +151,55 @@ class Scorer(State):
         return expected * unit, max(scatter / (max(n_periods - 1, 0) + _PRIOR), 1.0)
 
     @compiled
+    def off_series(self, n_periods: int, observed: float) -> float:
+        """Return signed deviations from a series, or 0 if the cell is none.
+
+        A series has as many rows in every period, with values that vary, as totals and readings do. It is far
+        steadier than a count of so few rows, so its own scatter measures it, through Student's t.
+        """
+        if n_periods < _SHORTEST_SERIES or not self.counts[0]:
+            return 0.0
+        mean, square, scale = 0.0, 0.0, 0.0
+        for k in range(n_periods):
+            if self.counts[k] != self.counts[0]:
+                return 0.0
+            mean += self.history[k] / n_periods
+            scale = max(scale, abs(self.history[k]))
+        for k in range(n_periods):
+            square += ((self.history[k] - mean) / scale) ** 2
+        if not square > 1e-20:
+            return 0.0
+        square = max(square, (n_periods - 1) * _LEAST_SCATTER**2)
+        ratio = (observed - mean) / scale / math.sqrt(square * (1.0 + 1.0 / n_periods))
+        return math.copysign(math.sqrt((2 * n_periods - 3) * math.log(math.hypot(1.0, ratio))), ratio)
+
+    @compiled
     def appraise(
         self, window: Any, solver: Any, cell: int, key: np.uint64, value: float, pace: float
     ) -> float:
         """Score an arrival that is in its cell already, but that the solver has not seen.
 
-        The score is the largest excess of three: of the value alone, of the cell's sum and of its pace.
+        The score is the largest excess of the value alone, of the cell's sum and of its pace, or the sum's
+        distance from its series.
         """
         cells, n_earlier = window.cells, self.n_earlier(window)
         if n_earlier < 0 or window.schedule.n_rows() == 0:
             return math.nan
         latest, period = window.n_periods - 1, np.int64(cells.entries.ids[cell, -1])
-        n_others, mass, n_rows = 0, 0.0, 0
+        n_others = 0
         for other in range(latest - n_earlier, latest):
             if other != period:
                 found = cells.peek(key + np.uint64(other - period) * MULTIPLIER)
                 position = np.uint64(max(found, 0))
-                self.history[np.uint64(n_others)] = earlier = cells.entries.values[position] * (found >= 0)
-                mass += abs(earlier)
-                n_rows += cells.links[position, COUNT] * (found >= 0)
+                self.history[np.uint64(n_others)] = cells.entries.values[position] * (found >= 0)
+                self.counts[np.uint64(n_others)] = cells.links[position, COUNT] * (found >= 0)
                 n_others += 1
         for column in range(0, solver.factors.width, LANES):
             usual = splat(0.0, LANES)
             for other in range(latest - n_earlier, latest + (n_earlier == 0)):
                 usual += load(solver.activity, other, column, LANES)
             store(self.usual, 0, column, usual * (1.0 / max(n_earlier, 1)))
-        typical, spread = self.typical(mass, n_rows), self.spread()
+        typical, spread = self.typical(n_others), self.spread()
         unit = math.copysign(typical * spread, value)
         expected, variance = self.baseline(
             n_others, solver.factors.value(cells.entries, cell, self.usual, 0), unit
@@ -173,6 +211,8 @@ class Scorer(State):
         usual_pace = _BUNCHING * _FADE * expected + 0.5 * _FLOOR
         if pace / unit > usual_pace:
             score = max(score, _deviations(pace / unit, usual_pace) / math.sqrt(noise))
+        if cells.links[cell, COUNT] == self.counts[0]:
+            score = max(score, abs(self.off_series(n_others, cells.entries.values[cell])))
         return score
 
 
@@ -180,17 +220,16 @@ class Scorer(State):
 def rate_cells(
     scorer: Scorer, sums: np.ndarray, n_rows: np.ndarray, expected: np.ndarray, scores: np.ndarray
 ) -> None:
-    """Score cells from their `sums` by period, the latest last, and the number of rows in the earlier ones.
+    """Score cells from their `sums` by period, the latest last, and their numbers of rows by period.
 
     `expected` holds the model's values on the way in, and what the scores are measured against on the way out.
     """
     n_earlier = sums.shape[1] - 1
     for cell in range(len(sums)):
-        mass, observed = 0.0, sums[cell, n_earlier]
+        observed = sums[cell, n_earlier]
         for k in range(n_earlier):
-            scorer.history[k] = sums[cell, k]
-            mass += abs(sums[cell, k])
-        unit = scorer.typical(mass, n_rows[cell]) * scorer.spread()
+            scorer.history[k], scorer.counts[k] = sums[cell, k], n_rows[cell, k]
+        unit = scorer.typical(n_earlier) * scorer.spread()
         expected[cell], variance = scorer.baseline(n_earlier, expected[cell], unit)
         unit = math.copysign(unit, observed if abs(observed) > abs(expected[cell]) else expected[cell])
         usual = _in_units(expected[cell], unit)
@@ -203,3 +242,6 @@ def rate_cells(
                 precedent, math.copysign(1.0, score) * _either_way(sums[cell, k] / unit, usual, variance)
             )
         scores[cell] = max(abs(score) - (precedent - 1.0), 0.5 * abs(score))
+        # A further row in a series is only one that came a little early.
+        if n_rows[cell, n_earlier] <= n_rows[cell, 0]:
+            scores[cell] = max(scores[cell], abs(scorer.off_series(n_earlier, observed)))
