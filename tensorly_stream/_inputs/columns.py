@@ -1,16 +1,19 @@
 """One column of a table, behind the few questions that the readers ask of it.
 
 Each library is asked directly: a layer in between costs more than a small batch's whole update.
-polars and pyarrow are imported only once a user has handed over one of their objects.
 """
 
-import sys
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from tensorly_stream._core.backend import to_numpy
+from tensorly_stream._inputs.encoding import encode_arrow, encode_bits, encode_by_key, identities
+
+#: Codes, and the values that they stand for in the order of their first appearance. A value may stand twice.
+Encoded = tuple[np.ndarray, list[Any]]
 
 
 class Column:
@@ -29,29 +32,38 @@ class Column:
         """Return the values, perhaps without a copy. Zoned datetimes come in UTC."""
         return self.data
 
-    def arrow_text(self) -> Any:
-        """Return text as a pyarrow array, if that takes no Python string for each row; else None."""
-        return None
+    def text(self) -> Any:
+        """Return the column as a pyarrow array if it is all text; else None."""
+        array = self.array()
+        if not (len(array) and isinstance(array[0], str)):
+            return None
+        try:
+            return ArrowColumn(pa.array(array)).text()
+        except (pa.ArrowException, UnicodeError):
+            return None
 
-    def keys(self) -> np.ndarray | None:
-        """Return numbers that are equal only where the values are, if that is quicker than `items`."""
-        if self.data.dtype == object:
-            return _addresses(self.data)
-        if self.data.dtype.kind in "SU":
-            return _text_keys(self.data)
-        return self.data if self.data.dtype.kind in "biu" or self.data.dtype.char in "fd" else None
+    def encoded(self) -> Encoded | None:
+        """Return the column as codes, if that is quicker than `items`."""
+        if self.data.dtype.kind not in "OT":
+            codes, distinct = encode_bits(self.data)
+            return codes, type(self)(distinct, self.zone).items()
+        if self.data.dtype == object and (keys := identities(self.data)) is not None:
+            return self._encoded_by(keys)
+        text = self.text()
+        return None if text is None else ArrowColumn(text).encoded()
 
     def items(self, positions: np.ndarray | None = None) -> list[Any]:
         """Return the values, or those at `positions`, as Python objects."""
         data = self.data if positions is None else self.data[positions]
         return data.tolist()
 
+    def _encoded_by(self, keys: np.ndarray) -> Encoded:
+        codes, examples = encode_by_key(keys)
+        return codes, self.items(examples)
+
 
 class DatetimeColumn(Column):
     """A NumPy array of datetimes or durations."""
-
-    def keys(self) -> np.ndarray:
-        return self.data.view(np.int64)
 
     def items(self, positions: np.ndarray | None = None) -> list[Any]:
         data = self.data if positions is None else self.data[positions]
@@ -72,8 +84,8 @@ class MaskedColumn(Column):
     def array(self) -> np.ndarray:
         return self.data.data
 
-    def keys(self) -> np.ndarray | None:
-        return as_column(self.array()).keys()
+    def encoded(self) -> Encoded | None:
+        return as_column(self.array()).encoded()
 
     def items(self, positions: np.ndarray | None = None) -> list[Any]:
         return as_column(self.array()).items(positions)
@@ -88,8 +100,9 @@ class PandasColumn(Column):
     def array(self) -> np.ndarray:
         return np.asarray(self.data)
 
-    def keys(self) -> np.ndarray:
-        return self.data.factorize()[0]
+    def encoded(self) -> Encoded:
+        codes, distinct = self.data.factorize()
+        return codes, distinct.tolist()
 
 
 class CategoricalColumn(Column):
@@ -106,11 +119,14 @@ class CategoricalColumn(Column):
         # Zoned datetimes come as objects, which carry their zone themselves.
         return np.asarray(self._categories.take(self._codes))
 
-    def keys(self) -> np.ndarray:
-        return self._codes
+    def encoded(self) -> Encoded:
+        codes, used = encode_bits(self._codes)
+        return codes, self._named(used)
 
     def items(self, positions: np.ndarray | None = None) -> list[Any]:
-        codes = self._codes if positions is None else self._codes[positions]
+        return self._named(self._codes if positions is None else self._codes[positions])
+
+    def _named(self, codes: np.ndarray) -> list[Any]:
         categories = as_column(self._categories)
         if len(self._categories) > len(codes):
             return categories.items(codes)
@@ -134,18 +150,18 @@ class ArrowColumn(Column):
             return np.fromiter(self.items(), object)
         return self.data.to_numpy(zero_copy_only=False)
 
-    def arrow_text(self) -> Any:
-        return self.data if self._type in ("StringArray", "LargeStringArray", "StringViewArray") else None
+    def text(self) -> Any:
+        is_text = self._type in ("StringArray", "LargeStringArray", "StringViewArray")
+        return self.data if is_text and not self.data.null_count else None
 
-    def keys(self) -> np.ndarray | None:
-        import pyarrow as pa
-
-        kind = self.data.type
-        if pa.types.is_dictionary(kind):
-            return self.data.indices.to_numpy()
-        if self.arrow_text() is not None:
-            return self.data.dictionary_encode().indices.to_numpy()
-        return as_column(self.array()).keys() if pa.types.is_primitive(kind) else None
+    def encoded(self) -> Encoded | None:
+        if self._type == "DictionaryArray":
+            codes, used = encode_bits(self.data.indices.to_numpy())
+            return codes, ArrowColumn(self.data.dictionary).items(used)
+        if self.text() is None and not pa.types.is_primitive(self.data.type):
+            return None
+        codes, distinct = encode_arrow(self.data)
+        return codes, distinct.to_pylist()
 
     def items(self, positions: np.ndarray | None = None) -> list[Any]:
         data = self.data
@@ -172,23 +188,16 @@ class PolarsColumn(Column):
             return np.fromiter(self.data.to_list(), object)
         return self.data.to_numpy()
 
-    def arrow_text(self) -> Any:
+    def text(self) -> Any:
         import polars as pl
 
-        # pandas has imported pyarrow if it is installed.
-        return self.data.to_arrow() if self.data.dtype == pl.String and sys.modules.get("pyarrow") else None
+        return ArrowColumn(pa.chunked_array(self.data)).text() if self.data.dtype == pl.String else None
 
-    def keys(self) -> np.ndarray | None:
-        import polars as pl
-
-        if (text := self.arrow_text()) is not None:
-            return ArrowColumn(text).keys()
-        data = self.data
-        if data.dtype == pl.String:
-            if len(data) < 4000:  # Setting up the query would take longer than it saves.
-                return None
-            data = data.cast(pl.Enum(data.unique()))
-        return Column(PolarsColumn(data.to_physical()).array()).keys()
+    def encoded(self) -> Encoded | None:
+        if (text := self.text()) is not None:
+            return ArrowColumn(text).encoded()
+        keys = PolarsColumn(self.data.to_physical()).array()
+        return None if keys.dtype == object else self._encoded_by(keys)
 
     def items(self, positions: np.ndarray | None = None) -> list[Any]:
         if getattr(self.data.dtype, "time_unit", None):  # Python's own types would drop nanoseconds.
@@ -235,31 +244,6 @@ def _from_pandas(data: Any) -> Column:
     if isinstance(data, pd.arrays.NumpyExtensionArray):
         return as_column(np.asarray(data))
     return PandasColumn(data)
-
-
-def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Number `keys` as they first appear; return each one's number, and one position for each number."""
-    codes, values = pd.factorize(keys, use_na_sentinel=False)
-    positions = np.empty(len(values), np.int64)
-    positions[codes] = np.arange(len(codes))
-    return codes, positions
-
-
-def _addresses(objects: np.ndarray) -> np.ndarray | None:
-    """Return the objects' identities if rows share them, as they do after ``read_csv`` or a join."""
-    sample = objects[:: len(objects) // 4096 + 1]
-    if len(pd.unique(np.frombuffer(sample.tobytes(), np.intp))) > 0.8 * len(sample):
-        return None
-    return np.frombuffer(objects.tobytes(), np.intp)
-
-
-def _text_keys(texts: np.ndarray) -> np.ndarray | None:
-    """Hash fixed-width text, which spares a Python string for each row. None if two hashes collide."""
-    texts = np.ascontiguousarray(texts)
-    letters: Any = texts.view(np.uint32 if texts.dtype.kind == "U" else np.uint8).reshape(len(texts), -1)
-    powers = np.full(letters.shape[1], 0x9E3779B97F4A7C15, np.uint64).cumprod()
-    codes, positions = distinct(np.einsum("ij,j->i", letters, powers, dtype=np.uint64))
-    return codes if np.array_equal(letters[positions].take(codes, axis=0), letters) else None
 
 
 def _first(flags: np.ndarray) -> int | None:

@@ -10,12 +10,15 @@ import numpy as np
 import pandas as pd
 
 from tensorly_stream._core.checks import is_number, show
-from tensorly_stream._inputs.columns import distinct
 from tensorly_stream._inputs.handout import Handout
 from tensorly_stream._inputs.tables import MISSING, Problem, Table, is_missing
 
 # Up to this many rows, looking each one up is quicker than finding the distinct labels first.
 _FEW_ROWS = 600
+_ROUNDED = (
+    "is too long for a float, which has lost its last digits and may stand for several labels. "
+    "Read the column as integers or text, for example with dtype='Int64' in read_csv"
+)
 
 
 class Labels:
@@ -122,17 +125,14 @@ class Labels:
     def _read(self, table: Table, name: Hashable, sort: bool = False) -> tuple[np.ndarray, list[Any]]:
         """Return each table row's factor row, numbering new labels in the table's order or sorted."""
         column = table.column(name)
-        keys = column.keys() if table.n_rows > _FEW_ROWS else None
-        if keys is None:
-            codes, labels = None, column.items()
-        else:
-            codes, examples = distinct(keys)
-            labels = column.items(examples)
+        codes, labels = (table.n_rows > _FEW_ROWS and column.encoded()) or (None, column.items())
         try:
             rows, new = self._rows_of(labels)
         except (Problem, TypeError):
             self._name_the_row(table, name, column.items())
             raise
+        if new and is_number(new[0]):
+            _check_precision(table, name, column.array())
         if sort and new:
             ranking, known = _ranking(new), len(self.values)
             is_new = rows >= known
@@ -201,6 +201,14 @@ def _padded(labels: Sequence[Any]) -> dict[str, str]:
     return {bare: label for label in labels if (bare := label.strip()) != label}
 
 
+def _check_precision(table: Table, name: Hashable, numbers: np.ndarray) -> None:
+    """Refuse identifiers that a narrow float has rounded. As Python's floats, they would look exact."""
+    if numbers.dtype.kind == "f" and numbers.itemsize < 8:
+        is_rounded = np.abs(numbers) > 2.0 ** (np.finfo(numbers.dtype).nmant + 1)
+        if is_rounded.any():
+            raise table.refusal(name, row := int(is_rounded.argmax()), numbers[row], Problem(_ROUNDED))
+
+
 def _plain(label: Any) -> Any:
     """Return the one spelling under which a label is kept, whichever library it came through."""
     if type(label) is str or type(label) is int:
@@ -218,10 +226,7 @@ def _plain(label: Any) -> Any:
     if isinstance(label, float):
         # A single gap in a file turns its integer identifiers into floats.
         if 2**53 < abs(label) <= 2**64:
-            raise Problem(
-                "is too long for a float, which has lost its last digits and may stand for several labels. "
-                "Read the column as integers or text, for example with dtype='Int64' in read_csv"
-            )
+            raise Problem(_ROUNDED)
         return int(label) if label.is_integer() and abs(label) <= 2**53 else label
     if isinstance(label, str):
         return str.__str__(label)

@@ -23,7 +23,7 @@ from tensorly_stream._core.checks import is_number, show
 from tensorly_stream._core.codec import named_zone, zone_name
 from tensorly_stream._inputs.columns import Column, as_column
 from tensorly_stream._inputs.durations import DAY, SECOND, UNITS, nanoseconds
-from tensorly_stream._inputs.iso import parse_arrow_times, parse_time, parse_times
+from tensorly_stream._inputs.iso import parse_time, parse_times
 from tensorly_stream._inputs.tables import MISSING, Problem, Table, is_missing
 from tensorly_stream._inputs.values import as_numbers
 
@@ -279,17 +279,15 @@ def _in_known_unit(times: Any) -> Any:
 
 def _as_datetimes(column: Column) -> tuple[np.ndarray, Any]:
     """Return a column's array and zone, converting text or datetime objects at once where that can be done."""
-    if (text := column.arrow_text()) is not None and (parsed := parse_arrow_times(text)):
+    if (text := column.text()) is not None and (parsed := parse_times(text)):
         return parsed
     array = column.array()
-    return (array.dtype.kind in "OU" and _from_objects(array)) or (array, column.zone)
+    return (array.dtype == object and _from_objects(array)) or (array, column.zone)
 
 
 def _from_objects(objects: np.ndarray) -> tuple[np.ndarray, Any] | None:
-    """Convert text, or datetimes in one zone; None if it is anything else."""
-    types = set(map(type, objects)) if objects.dtype == object else {str}
-    if types == {str}:
-        return parse_times(objects)
+    """Convert datetimes in one zone; None if it is anything else."""
+    types = set(map(type, objects))
     if types <= {dt.datetime, pd.Timestamp} and len(set(map(id, map(attrgetter("tzinfo"), objects)))) == 1:
         with contextlib.suppress(ValueError, OverflowError):  # No one unit reaches them all.
             column = as_column(pd.DatetimeIndex(objects))
