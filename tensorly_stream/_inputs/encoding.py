@@ -5,11 +5,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tensorly_stream._core.threads import in_parallel, n_threads_for
+
+# Hashing an item takes about as long as this many multiply-adds.
+_WORK_PER_ROW = 20
+
 
 def encode_arrow(data: Any) -> tuple[np.ndarray, Any]:
     """Return each item's position among the distinct ones, and those in the order of their first appearance."""
-    encoded = data.dictionary_encode()
-    return encoded.indices.to_numpy(), encoded.dictionary
+    step = -(-len(data) // n_threads_for(_WORK_PER_ROW * len(data)))
+    parts = in_parallel(
+        lambda start: data[start : start + step].dictionary_encode(), range(0, len(data), step)
+    )
+    whole = pa.chunked_array(parts).combine_chunks() if len(parts) > 1 else parts[0]
+    return whole.indices.to_numpy(), whole.dictionary
 
 
 def encode_bits(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -28,7 +37,8 @@ def encode_by_key(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the codes of numbers that stand for a column's values, and for each code a row that has it."""
     codes, distinct = encode_bits(keys)
     examples = np.empty(len(distinct), np.intp)
-    examples[codes] = np.arange(len(codes))
+    enough = codes[: codes.argmax() + 1]  # No code first appears after the largest.
+    examples[enough] = np.arange(len(enough))
     return codes, examples
 
 

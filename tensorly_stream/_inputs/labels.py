@@ -14,7 +14,7 @@ from tensorly_stream._inputs.handout import Handout
 from tensorly_stream._inputs.tables import MISSING, Problem, Table, is_missing
 
 # Up to this many rows, looking each one up is quicker than finding the distinct labels first.
-_FEW_ROWS = 600
+_FEW_ROWS = 300
 _ROUNDED = (
     "is too long for a float, which has lost its last digits and may stand for several labels. "
     "Read the column as integers or text, for example with dtype='Int64' in read_csv"

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorly_stream._core.lanes import aligned_zeros, padded
+from tensorly_stream._core.threads import in_parallel, n_threads_for
 from tensorly_stream.als import kernels
-from tensorly_stream.als.threads import in_parallel, n_threads_for
 
 # Multiply-adds up to which BLAS stays on the calling thread.
 _SMALL = 200_000

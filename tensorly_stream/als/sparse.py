@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 
 from tensorly_stream._core.lanes import aligned_zeros
+from tensorly_stream._core.threads import in_parallel, n_threads_for
 from tensorly_stream.als import kernels
 from tensorly_stream.als.packing import index_type, renumber, sorted_cells, starts_of_runs
-from tensorly_stream.als.threads import in_parallel, n_threads_for
 
 # Entries per run from which a further head mode pays for the mispredicted branch that ends each run.
 _SHORTEST_RUN = 16

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import nnls
 
-from tensorly_stream.als import algebra, kernels, threads
+from tensorly_stream._core import threads
+from tensorly_stream.als import algebra, kernels
 from tensorly_stream.als.algebra import pad
 from tensorly_stream.als.dense import DenseTensor
 from tensorly_stream.als.packing import sorted_cells

@@ -59,8 +59,11 @@ def _torch_sparse(tensor):
 
 TABLES = {
     "string": lambda frame: frame,
-    # As from read_csv, rows with one label share one Python string; in "lists", each has its own.
+    # As from read_csv, rows with one label share one Python string; in "unshared" and "lists", each has its own.
     "object": lambda frame: _labels_as(object)(_labels_as("category")(frame)),
+    "unshared": lambda frame: frame.assign(
+        **{name: pd.Series(frame[name].tolist(), frame.index, object) for name in frame.columns[:-2]}
+    ),
     "categorical": _labels_as("category"),
     "integers": _integers,
     "polars": pl.from_pandas,
@@ -113,7 +116,7 @@ class Case:
 
     @cached_property
     def events(self):
-        n_calls = min(max(20_000 // self.rows, 2 if self.rows > 100_000 else 4), 1000)
+        n_calls = min(max(20_000 // self.rows, 4), 1000)
         return _stream(HISTORY + n_calls * self.rows, self.active, self.modes, self.seed)
 
     @cached_property
@@ -158,7 +161,7 @@ class Case:
         """Tensors with `rows` entries, a twentieth of whose cells are filled."""
         rng, side = np.random.default_rng(self.seed), int((20 * self.rows) ** (1 / self.modes)) + 1
         tensors = [sparse.random((side,) * self.modes, nnz=self.rows, random_state=rng) for _ in range(2)]
-        return [TENSORS[self.tensor](tensor) for tensor in tensors] * (10 if self.rows < 100_000 else 1)
+        return [TENSORS[self.tensor](tensor) for tensor in tensors] * (10 if self.rows < 100_000 else 2)
 
     @cached_property
     def of_tensors(self):

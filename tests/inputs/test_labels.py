@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tensorly_stream._inputs import encoding
 from tensorly_stream._inputs.labels import Labels
 from tensorly_stream._inputs.tables import Table
 from tests.inputs.kinds import KINDS
@@ -76,6 +77,23 @@ def test_a_number_is_one_label_in_any_type():
 def test_long_identifiers_that_became_floats_are_refused():
     with pytest.raises(ValueError, match=r"row 0: .* lost its last digits"):
         learn(Labels("id"), pd.Series([2**60 + 1, None, 2**60 + 2]).dropna())
+
+
+@short_and_long
+@pytest.mark.parametrize("wrap", [np.asarray, pl.Series, pa.array])
+def test_identifiers_too_long_for_float32_are_refused(copies, wrap):
+    with pytest.raises(ValueError, match=r"row 1: .* lost its last digits"):
+        learn(Labels("id"), wrap(np.array([5, 20_000_001] * copies, np.float32)))
+
+
+@every_kind
+@pytest.mark.parametrize("spell", [str, int, float])
+def test_threads_number_labels_as_one_would(convert, spell, monkeypatch):
+    monkeypatch.setattr(encoding, "n_threads_for", lambda work: 3)
+    column = pd.Series(np.random.default_rng(0).integers(700, size=1000)).map(spell)
+    rows, new = Labels("m").plan(Table(convert(pd.DataFrame({"m": column}))), "m")
+    codes, distinct = pd.factorize(column)
+    assert (rows.tolist(), new) == (codes.tolist(), distinct.tolist())
 
 
 def test_text_against_numbers_is_refused():

@@ -5,7 +5,7 @@ import sys
 
 SCRIPT = """
 import os, threading
-from tensorly_stream.als.threads import in_parallel
+from tensorly_stream._core.threads import in_parallel
 
 def late():
     threading.main_thread().join()
