@@ -3,7 +3,7 @@
 import datetime as dt
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import compress, repeat
-from operator import itemgetter
+from operator import is_, itemgetter
 from typing import Any
 
 import numpy as np
@@ -115,10 +115,10 @@ class Labels:
     @classmethod
     def restore(cls, saved: dict[str, Any]) -> "Labels":
         """Rebuild an exported vocabulary."""
-        labels = cls(saved["name"])
-        values = saved["values"]
-        labels.extend(labels.plan(Table({labels.name: values}), labels.name)[1])
-        if len(labels) != len(values):
+        labels, table = cls(saved["name"]), Table({saved["name"]: saved["values"]})
+        values = table.column(labels.name).items()
+        labels.extend(values if _are_plain(values) else labels.plan(table, labels.name)[1])
+        if len(labels.rows) != len(values):
             raise ValueError(f"mode {labels.name!r} has a label twice")
         return labels
 
@@ -157,7 +157,7 @@ class Labels:
         spellings = list(dict.fromkeys(misses))
         known = len(self.values)
         numbers: Iterable[int]
-        if set(map(type, spellings)) in ({str}, {int}):
+        if _are_plain(spellings):
             new, numbers = spellings, range(known, known + len(spellings))
             one_of_each_kind = new[:1]
         else:
@@ -195,8 +195,13 @@ class Labels:
                 )
 
 
+def _are_plain(labels: list[Any]) -> bool:
+    """Tell whether labels are all text or all integers, and so need no converting."""
+    return set(map(type, labels)) in ({str}, {int})
+
+
 def _padded(labels: Sequence[Any]) -> dict[str, str]:
-    if not labels or not isinstance(labels[0], str):
+    if not labels or not isinstance(labels[0], str) or all(map(is_, labels, map(str.strip, labels))):
         return {}
     return {bare: label for label in labels if (bare := label.strip()) != label}
 
