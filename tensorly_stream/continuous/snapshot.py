@@ -52,7 +52,7 @@ def take(stream: Stream) -> tuple[dict[str, Any], Arrays]:
         arrays.update({f"{name}.{mode}": array[live] for name, array in _by_id(engine).items()})
     if isinstance(solver, Refresh):
         arrays["lanes"] = solver.scouts.lanes
-        for name, noted in ("leads", solver.scouts.leads), ("claims", solver.claims.cells):
+        for name, noted in ("leads", solver.scouts.leads), ("claims", solver.claims.labels):
             arrays[f"{name}.indices"] = roster.to_indices(noted.ids[noted.values > 0])
         undone, n_undone = solver.draft.undone, solver.draft.n_undone
         arrays["undone.indices"] = roster.to_indices(undone.ids[:n_undone])
@@ -161,7 +161,10 @@ def _in_place(engine: Engine) -> Arrays:
         "draft.gains": draft.solver.gains,
         "draft.warm": draft.solver.warm,
         "scouts.kept": scouts.kept,
-        "claims.strengths": solver.claims.cells.values,
+        "claims.held": solver.claims.labels.values,
+        "claims.loadings": solver.claims.loadings,
+        "claims.since": solver.claims.since,
+        "claims.staked": solver.claims.staked,
         "claims.seen": solver.claims.seen,
         "leads.errors": scouts.leads.values,
     }
@@ -226,7 +229,7 @@ def _restore_refresh(engine: Engine, solver: Refresh, arrays: Arrays) -> None:
     scouts.lanes[:] = take_array(arrays, "lanes", np.int64, (solver.rank,), 0, width)
     _require(len(set(scouts.lanes.tolist())) == solver.rank, "two components share a lane")
     draft.serving[0] = np.isin(np.arange(width), scouts.lanes)
-    for name, noted in ("leads", scouts.leads), ("claims", solver.claims.cells):
+    for name, noted in ("leads", scouts.leads), ("claims", solver.claims.labels):
         noted.ids[noted.values > 0] = _take_ids(engine, arrays, f"{name}.indices")
     draft.undone.ids = _take_ids(engine, arrays, "undone.indices")
     draft.n_undone = len(draft.undone.ids)

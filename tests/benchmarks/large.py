@@ -1,11 +1,9 @@
-"""Large and small jobs for `IncrementalParafac` that need no peer.
+"""Large jobs for `IncrementalParafac` that need no peer.
 
-    python -m tests.benchmarks.large {paper,netflix,dense,labels}
+    python -m tests.benchmarks.large {paper,netflix}
 
 paper: a 250³ tensor of density 20% grows to 500³ with density 5%, 10% or 20%; rank 10, 10 sweeps.
 netflix: 99M generated entries of that data set's shape; the last 7 days come one by one.
-dense: a dense tensor, beside TensorLy.
-labels: how small calls scale with the number of labels.
 """
 
 import argparse
@@ -13,12 +11,9 @@ import time
 from collections.abc import Callable
 
 import numpy as np
-import pandas as pd
 import sparse
-import tensorly as tl
-from tensorly.decomposition import parafac
 
-from tensorly_stream import IncrementalParafac, metrics, sparse_parafac
+from tensorly_stream import IncrementalParafac, metrics
 from tests.benchmarks.tensors import memory, reset_peak_memory, skewed
 
 SOLVERS = "summary", "inparten2"
@@ -74,38 +69,8 @@ def netflix() -> None:
         del model
 
 
-def dense() -> None:
-    for shape in (300, 300, 300), (60, 60, 60, 60):
-        X, start = np.random.default_rng(0).random(shape), tl.random.random_cp(shape, 20, random_state=0)
-        for function in sparse_parafac, parafac:
-            took = min(
-                seconds(function, X, 20, init=start.cp_copy(), n_iter_max=10, tol=1e-30) for _ in range(2)
-            )
-            print(f"{shape}, rank 20, 10 sweeps, {function.__name__}: {took:.2f} s")
-
-
-def labels() -> None:
-    rng = np.random.default_rng(0)
-    for n in 10_000, 100_000, 1_000_000:
-
-        def rows(users: np.ndarray, week: int) -> pd.DataFrame:
-            return pd.DataFrame({"user": users, "item": rng.integers(1000, size=len(users)), "week": week})
-
-        batches = [rows(rng.integers(n, size=100), week) for week in range(1, 101)]
-        for solver in SOLVERS:
-            model = IncrementalParafac(
-                10, solver=solver, modes=["user", "item", "week"], n_iter_max=10, random_state=0
-            )
-            model.fit(rows(np.arange(n), 0))
-            update, predict = (
-                np.median([seconds(call, batch) for batch in batches]) * 1000
-                for call in (model.partial_fit, model.predict)
-            )
-            print(f"{n:,} users, 100 rows, {solver}: partial_fit {update:.2f} ms, predict {predict:.2f} ms")
-
-
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (paper, netflix, dense, labels)}
+    jobs = {job.__name__: job for job in (paper, netflix)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("job", choices=jobs)
     jobs[parser.parse_args().job]()

@@ -166,7 +166,8 @@ def planted_model(**params):
 
 
 @both_signs
-@pytest.mark.parametrize(("changed", "seed"), [([0, 1, 2, 3, 4], 0), ([1, 3], 4)], ids=str)
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("changed", [[0, 1, 2, 3, 4], [1, 3]], ids=str)
 def test_planted_components_are_found_again_after_a_change(changed, non_negative, seed):
     events, before, after = make_stream(
         40_000, period=1, length=20, change_at=10, changed=changed, random_state=seed, return_factors=True

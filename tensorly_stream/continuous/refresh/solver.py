@@ -71,7 +71,7 @@ class Refresh(State):
         order, width = len(window.roster.sizes), padded(rank + _LEAST_SCOUTS)
         self.rank, self.effort, self.random = rank, effort, random
         self.draft, self.scouts = Draft(order, rank, width, non_negative), Scouts(order, rank, width, random)
-        self.factors, self.claims = Factors(order, width, 3), Claims(order, rank)
+        self.factors, self.claims = Factors(order, width, 3), Claims(order, rank, width)
         self.system, self.activity = aligned_zeros((width, width)), aligned_zeros((window.n_periods, width))
         self.steps, self.moved = aligned_zeros((order, width)), aligned_zeros((order + 1, width))
         self.stamps, self.n_sweeps = np.zeros(0, np.int64), 1
@@ -229,8 +229,7 @@ class Refresh(State):
                 self.scouts.review(window, draft)
                 self.publish(window)
                 self.drop_runaways(window)
-                lanes = self.scouts.lanes
-                self.claims.settle(window, draft, lanes, self.scouts.evenness, self.n_sweeps % len(lanes))
+                self.claims.settle(window, draft, self.scouts.lanes, self.scouts.evenness, self.n_sweeps)
                 self.credit -= (window.n_periods + 32) * draft.cost_of_row()
                 if slack:
                     break
