@@ -113,7 +113,7 @@ def pseudo_inverse(gram: np.ndarray) -> np.ndarray:
     inverse = np.empty_like(gram)
     if kernels.invert(inverse, gram):
         return inverse
-    scale = reciprocal(norms_of(gram))
+    scale = reciprocal(norms_of(gram)) * (gram.diagonal() > kernels.VANISHED)
     values, vectors = np.linalg.eigh(gram * scale * scale[:, None])
     vectors *= scale[:, None]
     return vectors * reciprocal(values * (values > 1e-11)) @ vectors.T

@@ -23,6 +23,8 @@ Kernel = Callable[..., Any]
 
 #: Forgotten rows shrink for ever, and arithmetic on subnormal numbers is slow.
 NEGLIGIBLE = 1e-140
+#: A column whose squared norm is at most this counts as zero, since its inverse could overflow.
+VANISHED = NEGLIGIBLE**2
 #: The widest strip of a kernel that holds four rows at once: they must fit the vector registers.
 TILE = 32 if "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features()) else LANES
 
@@ -211,7 +213,7 @@ def invert(out: np.ndarray, gram: np.ndarray) -> bool:
         for column in range(0, width, LANES):
             store(out, row, column, load(gram, row, column, LANES))
     for pivot in range(width):
-        if gram[pivot, pivot] > 0.0:
+        if gram[pivot, pivot] > VANISHED:
             if not out[pivot, pivot] > 1e-10 * gram[pivot, pivot]:
                 return False
             scale = 1.0 / out[pivot, pivot]
@@ -241,11 +243,11 @@ def descend_mix(
     size, width = mix.shape
     for _ in range(n_passes):
         for component in range(width):
-            if gram[component, component] > 0.0:
+            if gram[component, component] > VANISHED:
                 for row in range(size):
                     slope[0, row] = excess[row, component]
                 for row in range(size):
-                    if basis[row, row] > 0.0:
+                    if basis[row, row] > VANISHED:
                         pull = splat(0.0, LANES)
                         for column in range(0, size, LANES):
                             pull += load(basis, row, column, LANES) * load(slope, 0, column, LANES)
@@ -271,7 +273,7 @@ def descend(rows: np.ndarray, target: np.ndarray, gram: np.ndarray, n_passes: in
         for _ in range(n_passes):
             moved = size = 0.0
             for component in range(width):
-                if gram[component, component] > 0.0:
+                if gram[component, component] > VANISHED:
                     step = 1.0 / gram[component, component]
                     for row in range(first, min(first + 32, n_rows)):
                         fitted = splat(0.0, LANES)

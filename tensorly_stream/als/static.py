@@ -42,7 +42,7 @@ def fit(
         return list(init), []
     if tensor.squared_norm == 0:
         return [np.zeros((size, rank)) for size in shape], []
-    als = _start(tensor, rank, init, non_negative, rng)
+    als = start(tensor, rank, init, non_negative, rng)
     errors: list[float] = []
     for _ in (progress := trange(n_iter_max, desc="ALS", unit="sweep") if verbose else range(n_iter_max)):
         errors.append(abs(1 - als.sweep(range(len(shape))) / tensor.squared_norm) ** 0.5)
@@ -63,7 +63,8 @@ def _spread(rows: np.ndarray, used: np.ndarray, size: int) -> np.ndarray:
     return whole
 
 
-def _start(tensor: Tensor, rank: int, init: Init, non_negative: bool, rng: np.random.Generator) -> ALS:
+def start(tensor: Tensor, rank: int, init: Init, non_negative: bool, rng: np.random.Generator) -> ALS:
+    """Return ALS before its first sweep, holding the rows of the slices that have entries."""
     modes = range(len(tensor.used))
     if isinstance(init, str):
         if init == "svd":

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorly_stream._core.lanes import aligned_zeros
 from tensorly_stream.als.algebra import QUICK, THOROUGH, hadamard, inner, pad, solve
-from tensorly_stream.als.loop import ALS, Past, Tensor
+from tensorly_stream.als.loop import ALS, ROUNDING, Past, Tensor
 from tensorly_stream.incremental.model import Settings
 
 
@@ -42,9 +42,18 @@ class InParTen2(ALS):
             self._seed_empty_slices(len(tensor.used[time]))
         self.solve(first)  # Eq. 6
         self.descent = QUICK
-        self.converge(
-            [*others, first, time], total, max(settings.n_iter_max, 1), settings.update_tol
-        )  # Eq. 7
+        self._most_explained = -np.inf
+        order = [*others, first, time]  # Eq. 7
+        residual = self.converge(order, total, max(settings.n_iter_max, 1), settings.update_tol)
+        #: Its sweeps need not descend. They must end neither far above their best nor above ignoring the tensor.
+        self.is_sound = (
+            residual <= min(2 * (total - self._most_explained), tensor.squared_norm) + 100 * ROUNDING * total
+        )
+
+    def sweep(self, modes: Sequence[int]) -> float:
+        explained = super().sweep(modes)
+        self._most_explained = max(self._most_explained, explained)
+        return explained
 
     def solve(self, mode: int) -> None:
         """Set a factor to ``(P + P_new)(Q + Q_new)†``, and new slices by Eq. 8."""

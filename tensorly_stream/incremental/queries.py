@@ -10,8 +10,9 @@ from tensorly_stream._core.lanes import aligned_zeros
 from tensorly_stream._inputs.tables import Table, is_table
 from tensorly_stream._inputs.tensors import Schema, is_tensor
 from tensorly_stream._inputs.values import read_indices
-from tensorly_stream.als.algebra import Descent, hadamard, pad, solve
+from tensorly_stream.als.algebra import Descent, hadamard, pad, reciprocal, solve
 from tensorly_stream.als.cells import cell_values
+from tensorly_stream.als.kernels import VANISHED
 from tensorly_stream.als.loop import Tensor
 from tensorly_stream.als.packing import renumber
 from tensorly_stream.incremental.model import Model
@@ -68,13 +69,15 @@ def project(model: Model, tensor: Tensor, mode: int, n_slices: int) -> np.ndarra
     factors = [target if other == mode else model.rows(other, used) for other, used in enumerate(tensor.used)]
     tensor.add_mttkrp(target, factors, mode)
     grams = [mix.T @ factor.gram @ mix for mix, factor in zip(mixes, model.factors, strict=True)]
-    gram, target = hadamard(grams, mode) * weights * weights[:, None], target * weights
+    # The weights come last, since the squares of long-forgotten ones would vanish.
+    is_alive = weights > VANISHED
+    gram, target = hadamard(grams, mode) * is_alive * is_alive[:, None], target * is_alive
     rows = pad(target)
     solve(rows, target, gram, False)
     if model.settings.non_negative:
         np.maximum(rows, 0.0, out=rows)
         solve(rows, target, gram, True, Descent(2000, 1e-24))
-    out[tensor.used[mode]] = rows[:, : out.shape[1]]
+    out[tensor.used[mode]] = (rows * reciprocal(weights * is_alive))[:, : out.shape[1]]
     return out
 
 

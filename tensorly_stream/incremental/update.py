@@ -13,7 +13,12 @@ from tensorly_stream.als.static import Init, fit
 from tensorly_stream.incremental import summary
 from tensorly_stream.incremental.factor import Change
 from tensorly_stream.incremental.inparten2 import InParTen2
-from tensorly_stream.incremental.model import Model, View
+from tensorly_stream.incremental.model import Model
+from tensorly_stream.incremental.pruning import has_spare
+from tensorly_stream.incremental.view import compress, showing
+
+# From this share of the squared norm on, new entries can upset the public components.
+_UPSETTING = 0.2
 
 
 class Step(NamedTuple):
@@ -40,7 +45,7 @@ def first_step(
     grams = [inner(factor, factor, kept) for factor in factors]
     mixes = [np.zeros_like(gram) for gram in grams]
     step = _step(model, shape, held, factors, mixes, grams)
-    return Step(replace(step.model, view=_leading(step.model)), step.changes)
+    return Step(replace(step.model, view=showing(step.model, np.arange(settings.rank))), step.changes)
 
 
 def next_step(model: Model, tensor: Tensor, shape: Sequence[int], overlaps: bool, verbose: bool) -> Step:
@@ -70,23 +75,19 @@ def next_step(model: Model, tensor: Tensor, shape: Sequence[int], overlaps: bool
 
     als: ALS | None = None
     # The paper's equations need new entries in new cells, and can never part two equal components.
-    if (
-        settings.solver == "inparten2"
-        and not overlaps
-        and not summary.has_spare(past.weights, grams, settings.rank, total)
-    ):
-        als = InParTen2(tensor, past, grams, time, is_new, settings, total)
-    # They also hold the old block's factors fixed, which can end worse than ignoring the new entries.
-    if als is None or total - als.explained(time) > tensor.squared_norm:
-        als = summary.refit(tensor, past, grams, time, grown, settings, total, rng)
+    is_papers = settings.solver == "inparten2" and not overlaps
+    if is_papers and not has_spare(past.weights, grams, settings.rank, total):
+        attempt = InParTen2(tensor, past, grams, time, is_new, settings, total)
+        als = attempt if attempt.is_sound else None
+    als = als or summary.refit(tensor, past, grams, time, grown, settings, total, rng)
     step = _step(model, shape, held, als.factors, als.mixes, als.grams)
     if settings.summary_rank == settings.rank:
-        view = _leading(step.model)
+        view = showing(step.model, np.arange(settings.rank))
     else:
         crosses = [
             cross * reciprocal(norms_of(gram)) for cross, gram in zip(als.crosses, als.grams, strict=True)
         ]
-        view = summary.compress(step.model, crosses, time)
+        view = compress(step.model, crosses, time, tensor.squared_norm > _UPSETTING * total)
     return Step(replace(step.model, view=view), step.changes)
 
 
@@ -127,9 +128,3 @@ def _without_entries(model: Model, shape: Sequence[int]) -> Step:
     view = model.view._replace(weights=model.view.weights * forgetting)
     factors = [change.factor for change in changes]
     return Step(replace(model, weights=model.weights * forgetting, factors=factors, view=view), changes)
-
-
-def _leading(model: Model) -> View:
-    """Return the view that shows the first `rank` components as they are."""
-    mix = pad(np.eye(len(model.weights), model.settings.rank))
-    return View(model.weights @ mix, [mix] * len(model.factors))

@@ -12,6 +12,7 @@ from tensorly.tenalg import khatri_rao
 from tensorly_stream import IncrementalParafac, datasets, metrics, sparse_parafac
 from tensorly_stream.incremental import update
 from tensorly_stream.incremental.factor import Factor
+from tensorly_stream.incremental.pruning import least_missed
 from tests.reference.incremental import block, inparten2, low_rank, outside
 
 FLIGHTS = datasets.load_flights()
@@ -215,3 +216,60 @@ def test_lasting_patterns_keep_their_places_while_the_past_fades(seed):
         model.partial_fit((a * rng.random(3) @ b.T + rng.normal(0, 0.02, (30, 20)))[..., None], append=2)
         places.append(tuple((model.decomposition_.factors[0].T @ a).argmax(axis=0)))
     assert len(set(places[20:])) == 1
+
+
+@pytest.mark.parametrize("non_negative", [False, True])
+def test_a_large_batch_on_new_rows_gets_all_the_components_that_it_needs(non_negative):
+    rng = np.random.default_rng(0)
+    early, X = rng.random((6, 6, 6)) / 100, np.zeros((30, 30, 30))
+    X[6:, 6:, 6:] = tl.cp_to_tensor((None, [np.repeat(np.eye(8), 3, axis=0) * (1 + rng.random((24, 8)))] * 3))
+    model = IncrementalParafac(8, non_negative=non_negative, random_state=0).fit(early).partial_fit(X)
+    assert metrics.fitness(model.decomposition_, X) > 0.99
+
+
+@pytest.mark.parametrize("non_negative", [False, True])
+@pytest.mark.parametrize("size", [1e4, 1e9])
+def test_one_huge_value_costs_one_component(size, non_negative):
+    table = FLIGHTS[:60_000].assign(week=FLIGHTS["time"].dt.day_of_year // 7, value=1.0)
+    usual, params = table.copy(), {"modes": ["carrier", "dest", "week"], "value": "value", "random_state": 0}
+    table.loc[40_000, "value"] = size
+    model = IncrementalParafac(6, non_negative=non_negative, **params)
+    for _, rows in table.groupby("week"):
+        model.partial_fit(rows)
+    weights, frames = model.to_frames()
+    assert weights.max() == pytest.approx(size, rel=0.01)
+    others = metrics.fitness((np.where(weights < weights.max(), weights, 0), frames), usual)
+    assert others > metrics.fitness(IncrementalParafac(5, **params).fit(usual).to_frames(), usual) - 0.03
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_inparten2_does_not_run_away_on_collinear_factors(seed):
+    X = tl.cp_to_tensor((None, list(1 + np.random.default_rng(seed).random((4, 12, 3)))))
+    model = grow(IncrementalParafac(3, solver="inparten2", random_state=0), X, [(10,) * 4, X.shape])
+    assert metrics.relative_error(model.decomposition_, X) < 0.01
+
+
+def test_transform_is_finite_after_a_long_silence():
+    X = low_rank((9, 8, 7), 2)
+    model = IncrementalParafac(2, forgetting=1e-40, random_state=0).fit(X)
+    before = model.transform(X)
+    for _ in range(5):
+        model.partial_fit(X[..., :0], append=2)
+    np.testing.assert_allclose(model.transform(X), before * 1e200)
+
+
+@given(st.integers(0, 99), st.integers(0, 5))
+def test_the_least_missed_components_are_those_of_a_plain_search(seed, count):
+    factors = list(np.random.default_rng(seed).normal(size=(3, 4, 6)))
+    grams, left = [factor.T @ factor for factor in factors], list(range(6))
+    rows, others = factors[0], khatri_rao(factors[1:])
+
+    def without(gone):
+        rest = [component for component in left if component != gone]
+        return np.linalg.lstsq(others[:, rest], others[:, left] @ rows.T)[:2]
+
+    for _ in range(count):
+        gone = min(left, key=lambda component: without(component)[1].sum())
+        rows = without(gone)[0].T
+        left.remove(gone)
+    assert least_missed(grams, 0, 6, count, 0.0).tolist() == sorted({*range(6)} - {*left})

@@ -1,0 +1,46 @@
+"""Which components a model can best do without."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorly_stream.als.algebra import hadamard, norms_of, reciprocal
+
+#: A component is spare if leaving it out would lose less than this share of the squared norm.
+SPARE = 1e-10
+
+
+def least_missed(
+    grams: Sequence[np.ndarray], free: int, rank: int, count: int, negligible: float
+) -> np.ndarray:
+    """Return the `count` components that would be missed least, and any more whose loss is `negligible`.
+
+    A loss is the squared error from leaving a component out and solving for mode `free` anew. They leave one at
+    a time, since of two equal ones only one is spare.
+    """
+    system = hadamard(grams, free)[:rank, :rank]
+    norms = norms_of(system)
+    sizes, scale = grams[free][:rank, :rank] * norms * norms[:, None], reciprocal(norms)
+    system = system * scale * scale[:, None] + 1e-12 * np.eye(rank)
+    is_left, inverse = sizes.diagonal() > negligible, None
+    for n_gone in range(rank - np.count_nonzero(is_left), rank):
+        if inverse is None:
+            inverse = np.linalg.inv(np.where(is_left & is_left[:, None], system, np.eye(rank)))
+        losses = np.where(is_left, sizes.diagonal() * reciprocal(inverse.diagonal()), np.inf)
+        gone = losses.argmin()
+        if n_gone >= count and losses[gone] > negligible:
+            break
+        is_left[gone] = False
+        # The others take over these shares of it.
+        shares = inverse[gone] / -inverse[gone, gone]
+        sizes += shares[:, None] * sizes[gone]
+        sizes += sizes[:, gone, None] * shares
+        # Taking a redundant component out of the inverse would leave little but rounding error.
+        inverse = inverse + shares[:, None] * inverse[gone] if inverse[gone, gone] < 1e6 else None
+    return np.flatnonzero(~is_left)
+
+
+def has_spare(weights: np.ndarray, grams: Sequence[np.ndarray], rank: int, total: float) -> bool:
+    """Tell whether a component is negligible beside a squared norm of `total`, or redundant."""
+    # As a further mode, the weights are all that may change.
+    return len(least_missed([*grams, np.outer(weights, weights)], len(grams), rank, 0, SPARE * total)) > 0

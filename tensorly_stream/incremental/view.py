@@ -1,0 +1,90 @@
+"""The public model of the "summary" solver. Only Gram matrices are needed to find it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from tensorly_stream.als.algebra import hadamard, norms_of, pad, reciprocal, solve, squared_norm
+from tensorly_stream.als.loop import ALS, ROUNDING, Past
+from tensorly_stream.incremental.model import Model, View
+from tensorly_stream.incremental.pruning import least_missed
+
+
+def showing(model: Model, components: np.ndarray) -> View:
+    """Return the view that shows some of the kept components as they are."""
+    mix = pad(np.eye(len(model.weights))[:, components])
+    return View(model.weights @ mix, [mix] * len(model.factors))
+
+
+def compress(model: Model, crosses: Sequence[np.ndarray], time: int, is_upset: bool) -> View:
+    """Fit `rank` components to the summary, going on from its view, which is still that of the last one.
+
+    `crosses` are the last summary's factors, transposed, times these. If much is new, which `is_upset` tells,
+    the old components would all be drawn to it, so the summary's main ones are tried as a start too.
+    """
+    settings, grams = model.settings, [factor.gram for factor in model.factors]
+    past = Past(model.weights, [np.empty((0, len(gram))) for gram in grams], list(grams))
+    total = squared_norm(model.weights, grams)
+    order = [time, *(mode for mode in range(len(grams)) if mode != time)]
+
+    def converged(view: View) -> tuple[float, ALS]:
+        mixes = [mix * (view.weights if mode == time else 1.0) for mode, mix in enumerate(view.mixes)]
+        held = [np.empty((0, mix.shape[1])) for mix in mixes]
+        als = ALS(None, held, settings.rank, settings.non_negative, past, mixes)
+        als.measure(order[1:])
+        return als.converge(order, total, max(settings.n_iter_max, 1), settings.update_tol / 30), als
+
+    old = View(model.view.weights, [])
+    for mix, cross, gram in zip(model.view.mixes, crosses, grams, strict=True):
+        rows = pad(mix.T)
+        solve(rows, mix.T @ cross, gram, settings.non_negative)
+        old.mixes.append(np.ascontiguousarray(rows.T))
+    residual, best = converged(old)
+    if is_upset:
+        remainder, rival = converged(showing(model, _main_components(model, time)))
+        if remainder < residual:
+            residual, best = remainder, rival
+    # A new pattern cannot grow out of an old one, so it is tried in the place of the weakest.
+    for _ in range(settings.rank):
+        if residual <= 100 * ROUNDING * total:
+            break
+        weakest = least_missed(best.grams, time, settings.rank, 1, 0.0)[0]
+        missed = hadamard(grams) @ model.weights - hadamard(best.crosses).sum(axis=1)
+        start = _view_of(best)
+        for mix in start.mixes:
+            mix[:, weakest] = np.arange(len(mix)) == missed.argmax()
+        start.weights[weakest] = 0.0
+        remainder, rival = converged(start)
+        if remainder >= (1 - 1e-3) * residual:
+            break
+        residual, best = remainder, rival
+    return _aligned(_view_of(best), old, grams, order, settings.rank)
+
+
+def _main_components(model: Model, time: int) -> np.ndarray:
+    rank, kept = model.settings.rank, model.settings.summary_rank
+    grams = [factor.gram for factor in model.factors]
+    grams[time] = grams[time] * model.weights * model.weights[:, None]
+    is_minor = np.isin(np.arange(kept), least_missed(grams, time, kept, kept - rank, 0.0))
+    return np.argsort(is_minor, kind="stable")[:rank]
+
+
+def _view_of(als: ALS) -> View:
+    norms = [norms_of(gram) for gram in als.grams]
+    mixes = [mix * reciprocal(norm) for mix, norm in zip(als.mixes, norms, strict=True)]
+    return View(np.prod(norms, axis=0), mixes)
+
+
+def _aligned(new: View, old: View, grams: Sequence[np.ndarray], order: Sequence[int], rank: int) -> View:
+    """Give each component the position and the signs of its like in `old`. The first of `order` is free."""
+    free, *others = order
+    cosines = [old.mixes[mode].T @ grams[mode] @ new.mixes[mode] for mode in others]
+    places = np.arange(len(new.weights))
+    places[:rank] = linear_sum_assignment(np.square(hadamard(cosines)[:rank, :rank]), maximize=True)[1]
+    mixes = [mix.take(places, axis=1) for mix in new.mixes]
+    for mode, cosine in zip(others, cosines, strict=True):
+        signs = np.where(cosine[:, places].diagonal() < -0.5, -1.0, 1.0)
+        mixes[mode] *= signs
+        mixes[free] *= signs
+    return View(new.weights[places], mixes)
