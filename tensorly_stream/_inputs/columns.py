@@ -44,7 +44,7 @@ class Column:
 
     def encoded(self) -> Encoded | None:
         """Return the column as codes, if that is quicker than `items`."""
-        if self.data.dtype.kind not in "OT":
+        if not self.data.dtype.hasobject:
             codes, distinct = encode_bits(self.data)
             return codes, type(self)(distinct, self.zone).items()
         if self.data.dtype == object and (keys := identities(self.data)) is not None:
@@ -57,7 +57,9 @@ class Column:
         data = self.data if positions is None else self.data[positions]
         return data.tolist()
 
-    def _encoded_by(self, keys: np.ndarray) -> Encoded:
+    def _encoded_by(self, keys: np.ndarray) -> Encoded | None:
+        if keys.dtype.hasobject:
+            return None
         codes, examples = encode_by_key(keys)
         return codes, self.items(examples)
 
@@ -137,39 +139,38 @@ class ArrowColumn(Column):
     """A pyarrow array, chunked or not."""
 
     def __init__(self, data: Any) -> None:
-        if hasattr(data, "chunks"):
+        if isinstance(data, pa.ChunkedArray):
             data = data.chunk(0) if data.num_chunks == 1 else data.combine_chunks()
-        self._type = type(data).__name__
-        super().__init__(data, data.type.tz if self._type == "TimestampArray" else None)
+        super().__init__(data, getattr(data.type, "tz", None))
 
     def first_null(self) -> int | None:
         return _first(np.asarray(self.data.is_null())) if self.data.null_count else None
 
     def array(self) -> np.ndarray:
-        if self._type == "DictionaryArray":
+        if isinstance(self.data, pa.DictionaryArray):
             return np.fromiter(self.items(), object)
         return self.data.to_numpy(zero_copy_only=False)
 
     def text(self) -> Any:
-        is_text = self._type in ("StringArray", "LargeStringArray", "StringViewArray")
+        is_text = isinstance(self.data, pa.StringArray | pa.LargeStringArray | pa.StringViewArray)
         return self.data if is_text and not self.data.null_count else None
 
     def encoded(self) -> Encoded | None:
-        if self._type == "DictionaryArray":
+        if isinstance(self.data, pa.DictionaryArray):
             codes, used = encode_bits(self.data.indices.to_numpy())
             return codes, ArrowColumn(self.data.dictionary).items(used)
-        if self.text() is None and not pa.types.is_primitive(self.data.type):
-            return None
+        if self.text() is None:
+            return self._encoded_by(self.array()) if pa.types.is_primitive(self.data.type) else None
         codes, distinct = encode_arrow(self.data)
         return codes, distinct.to_pylist()
 
     def items(self, positions: np.ndarray | None = None) -> list[Any]:
         data = self.data
         if positions is not None:
-            if self._type == "StringViewArray":  # Arrow cannot select from these.
+            if isinstance(data, pa.StringViewArray):  # Arrow cannot select from these.
                 data = data.cast("large_string")
             data = data.take(positions)
-        if self._type == "DictionaryArray":
+        if isinstance(self.data, pa.DictionaryArray):
             return ArrowColumn(data.dictionary).items(data.indices.to_numpy())
         return data.to_pylist()
 
@@ -196,8 +197,7 @@ class PolarsColumn(Column):
     def encoded(self) -> Encoded | None:
         if (text := self.text()) is not None:
             return ArrowColumn(text).encoded()
-        keys = PolarsColumn(self.data.to_physical()).array()
-        return None if keys.dtype == object else self._encoded_by(keys)
+        return self._encoded_by(PolarsColumn(self.data.to_physical()).array())
 
     def items(self, positions: np.ndarray | None = None) -> list[Any]:
         if getattr(self.data.dtype, "time_unit", None):  # Python's own types would drop nanoseconds.

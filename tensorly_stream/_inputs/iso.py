@@ -1,6 +1,5 @@
 """Times written as ISO 8601 text. Any other spelling, such as 03/11/2018, would have to be guessed."""
 
-import contextlib
 import datetime as dt
 import re
 from typing import Any
@@ -42,9 +41,9 @@ def parse_times(texts: Any) -> tuple[np.ndarray, dt.tzinfo | None] | None:
 
     Returns None if any row is in doubt, which leaves the verdict to `parse_time`.
     """
-    for unit in "us", "ns":
-        with contextlib.suppress(pa.ArrowException, Problem):
-            zone = parse_time(texts[0].as_py()).tzinfo
-            times = texts.cast(pa.large_string()).cast(pa.timestamp(unit, zone and "UTC")).to_numpy()
-            return (times, zone) if times.min().astype("M8[D]") >= _FIRST_DAY else None
-    return None
+    try:
+        zone = parse_time(texts[0].as_py()).tzinfo
+        times = texts.cast(pa.large_string()).cast(pa.timestamp("us", zone and "UTC")).to_numpy()
+    except (pa.ArrowException, Problem):
+        return None
+    return (times, zone) if times.min() >= _FIRST_DAY else None

@@ -126,6 +126,9 @@ class Labels:
         """Return each table row's factor row, numbering new labels in the table's order or sorted."""
         column = table.column(name)
         codes, labels = (table.n_rows > _FEW_ROWS and column.encoded()) or (None, column.items())
+        if labels and type(labels[0]) is dt.datetime and labels[0].tzinfo:
+            # To Python, the two hours that share a name when clocks go back are equal.
+            labels = [pd.Timestamp(label) if type(label) is dt.datetime else label for label in labels]
         try:
             rows, new = self._rows_of(labels)
         except (Problem, TypeError):

@@ -229,9 +229,10 @@ class ContinuousCP(Estimator):
             may_be_far = lap != stream.engine.window.lap or self.max_gap is not None
             if may_be_far and not stream.admits(time, (lap, phase)):
                 return np.nan
-            if new_labels:
-                return stream.feed_with_new_labels((lap, phase), indices, value, new_labels, kind)
-            return stream.engine.feed_one(lap, phase, indices, value)
+            if not new_labels:
+                return stream.engine.feed_one(lap, phase, indices, value)
+            with stream.accepting(new_labels, kind):
+                return stream.engine.feed_one(lap, phase, indices, value)
 
     def advance_to(self, time: Any) -> Self:
         """Let time pass with no events, however far. The clock never goes back: an earlier time changes nothing.

@@ -1,6 +1,8 @@
 """A running model, and how checked rows get into it."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -29,32 +31,23 @@ class Stream:
         if not len(batch.times):
             return
         engine, rows = self.engine, (batch.times, batch.indices, batch.values)
-        try:
-            self._accept(batch.new_labels, batch.kind)
+        with self.accepting(batch.new_labels, batch.kind):
             if not verbose:
                 return engine.feed(*rows, scores)
             with tqdm(total=len(batch.times), unit="row", unit_scale=True) as bar:
                 engine.feed(*rows, scores, lambda n_done: bar.update(n_done - bar.n))
                 bar.update(bar.total - bar.n)
-        except BaseException:
-            self.intake.forget_after(engine.shape)
-            raise
 
-    def feed_with_new_labels(
-        self, time: Time, indices: list[int], value: float, new_labels: list[list[Any]], kind: str
-    ) -> float:
-        """Process one row, and return its score."""
+    @contextmanager
+    def accepting(self, new_labels: list[list[Any]], kind: str | None) -> Iterator[None]:
+        """Take on the labels and the kind of time of checked rows. If feeding them fails, keep only those reached."""
         try:
-            self._accept(new_labels, kind)
-            return self.engine.feed_one(*time, indices, value)
+            self.intake.accept(new_labels, kind)
+            self.engine.allot(self.intake.sizes())
+            yield
         except BaseException:
             self.intake.forget_after(self.engine.shape)
             raise
-
-    def _accept(self, new_labels: list[list[Any]], kind: str | None) -> None:
-        """Take on the labels and the kind of time of rows that passed every check."""
-        self.intake.accept(new_labels, kind)
-        self.engine.allot(self.intake.sizes())
 
     def admits(self, given: Any, time: Time) -> bool:
         """Check the time of one row against the clock. False means that the row was dropped."""

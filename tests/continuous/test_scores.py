@@ -72,3 +72,13 @@ def test_a_series_of_totals_is_measured_by_its_own_scatter(a, times):
 
 def test_totals_that_come_a_little_early_or_late_raise_no_alarm():
     assert np.nanmax(new_model(period=1, n_periods=10).partial_fit_score(totals(jitter=0.01))) < 4
+
+
+def test_intermittent_totals_are_no_series_even_with_rows_of_zero():
+    events = totals()
+    events["value"] *= np.random.default_rng(0).random(len(events)) < 0.3
+    found = [
+        new_model(period=1, n_periods=10).partial_fit(rows).anomalies(1)["score"][0]
+        for rows in (events, events[events["value"] > 0])
+    ]
+    assert max(found) < 4

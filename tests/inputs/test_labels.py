@@ -86,6 +86,13 @@ def test_identifiers_too_long_for_float32_are_refused(copies, wrap):
         learn(Labels("id"), wrap(np.array([5, 20_000_001] * copies, np.float32)))
 
 
+def test_half_floats_stay_numbers_when_threads_read_them(monkeypatch):
+    monkeypatch.setattr(encoding, "n_threads_for", lambda work: 3)
+    labels = Labels("m")
+    learn(labels, pa.array(np.repeat(np.float16([1, 2, 3]), 400)))
+    assert labels.values == [1, 2, 3]
+
+
 @every_kind
 @pytest.mark.parametrize("spell", [str, int, float])
 def test_threads_number_labels_as_one_would(convert, spell, monkeypatch):
@@ -94,6 +101,14 @@ def test_threads_number_labels_as_one_would(convert, spell, monkeypatch):
     rows, new = Labels("m").plan(Table(convert(pd.DataFrame({"m": column}))), "m")
     codes, distinct = pd.factorize(column)
     assert (rows.tolist(), new) == (codes.tolist(), distinct.tolist())
+
+
+@short_and_long
+@pytest.mark.parametrize("wrap", [lambda hours: hours, pa.array, lambda hours: list(hours.to_pydatetime())])
+def test_the_two_hours_of_a_clock_change_are_two_labels(copies, wrap):
+    hours, labels = pd.date_range("2024-11-03", periods=4, freq="h", tz="America/New_York"), Labels("hour")
+    for _ in range(2):
+        assert learn(labels, wrap(hours[[0, 1, 2, 3] * copies])) == [0, 1, 2, 3] * copies
 
 
 def test_text_against_numbers_is_refused():

@@ -55,7 +55,9 @@ class Claims(State):
                 for label in range(first, first + _N_LABELS):
                     loadings = load(rows, self.labels.ids[label, mode], draft.front + column, LANES)
                     score += self.loadings[label, mode] * loadings
-                product *= minimum(maximum(score, -1.0 * score) * load(self.scales, mode, column, LANES), 1.0)
+                score = maximum(score, -1.0 * score) * load(self.scales, mode, column, LANES)
+                # Above 1, the lane is a narrower pattern on the same labels.
+                product *= maximum(minimum(score, 2.0 - score), 0.0)
             store(self.likeness, row, column, product)
 
     @compiled
@@ -94,7 +96,7 @@ class Claims(State):
         for candidate, lane in enumerate(lanes):
             if likeness[0, lane] > 1e-6 + max(likeness[0, lanes[other]], _SAME):
                 other = candidate
-        if other != position:
+        if other != position and likeness[0, lanes[position]] < _SAME:
             self.compare(draft, other, 1)
             mine, theirs = lanes[position], lanes[other]
             swapped = likeness[0, theirs] ** 2 + likeness[1, mine] ** 2

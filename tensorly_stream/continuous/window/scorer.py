@@ -154,14 +154,14 @@ class Scorer(State):
     def off_series(self, n_periods: int, observed: float) -> float:
         """Return signed deviations from a series, or 0 if the cell is none.
 
-        A series has as many rows in every period, with values that vary, as totals and readings do. It is far
-        steadier than a count of so few rows, so its own scatter measures it, through Student's t.
+        A series has as many rows in every period, with sums that vary and are never zero, as totals and readings
+        do. It is far steadier than a count of so few rows, so its own scatter measures it, through Student's t.
         """
-        if n_periods < _SHORTEST_SERIES or not self.counts[0]:
+        if n_periods < _SHORTEST_SERIES:
             return 0.0
         mean, square, scale = 0.0, 0.0, 0.0
         for k in range(n_periods):
-            if self.counts[k] != self.counts[0]:
+            if self.counts[k] != self.counts[0] or not self.history[k]:
                 return 0.0
             mean += self.history[k] / n_periods
             scale = max(scale, abs(self.history[k]))
