@@ -15,6 +15,8 @@ from tensorly_stream.continuous.window.events import LEFT, Window
 CLEAR, GATHER, SOLVE = range(3)
 # Entries this far below their column's norm are dropped.
 _FLOOR = 1e-20
+#: The ridge, per unit of unexplained energy: it keeps components from cancelling each other.
+RIDGE = 0.02
 # The lightest components get this many times the ridge of one of mean weight.
 _MOST_RIDGE = 2.0
 
@@ -214,6 +216,18 @@ class Draft(State):
             solver.solve(rows, n_rows, rhs, old, new, n_passes)
             solver.add_gram(self.grams, time, rows, n_rows, new)
         self.grams.mirror(time)
+
+    @compiled
+    def plant(self, cells: Entries, cell: int, lane: int, size: float) -> None:
+        """Make a published lane of zeros one cell with the value `size`. It stays zero if `cell` is -1."""
+        rows, grams = self.factors.rows, self.grams
+        for mode in range(grams.order):
+            loading = 0.0 if cell < 0 else size if mode == grams.order - 1 else 1.0
+            row, start = cells.ids[cell, mode] if cell >= 0 else 0, grams.start(mode)
+            rows[row, self.front + lane] = loading
+            for other in range(self.factors.width):
+                product = loading * rows[row, self.front + other]
+                grams.stack[start + lane, other] = grams.stack[start + other, lane] = product
 
     @compiled
     def flip(self) -> None:

@@ -123,8 +123,8 @@ class Scouts(State):
     @compiled
     def seed(self, window: Window, draft: Draft, published: Factors, activity: np.ndarray) -> None:
         """Start each dismissed scout, whose lane has been cleared, from a cell."""
-        cells, rows, grams = window.cells, draft.factors.rows, draft.grams
-        ids, time = cells.entries.ids, grams.order - 1
+        cells, time = window.cells, draft.grams.order - 1
+        ids = cells.entries.ids
         for k in range(len(self.worth)):
             if self.kept[0, k]:
                 continue
@@ -135,16 +135,10 @@ class Scouts(State):
                 self.leads.values[slot] = 0.0
             for _ in range(1 if lead >= 0 else min(_N_CANDIDATES, cells.size)):
                 cell = lead if lead >= 0 else self.random.below(cells.size)
-                error = cells.entries.values[cell] - published.value(
-                    cells.entries, cell, activity, ids[cell, time]
-                )
-                if abs(max(error, draft.solver.lower)) > _TIE * abs(worst) + 1e-9 * abs(
-                    cells.entries.values[cell]
-                ):
+                value = cells.entries.values[cell]
+                error = value - published.value(cells.entries, cell, activity, ids[cell, time])
+                # A seed that vanishes beside the window would have to grow by more than a float can hold.
+                noise = 1e-9 * abs(value) + draft.solver.floor
+                if abs(max(error, draft.solver.lower)) > _TIE * abs(worst) + noise:
                     seed, worst = cell, error
-            for mode in range(grams.order):
-                size = 0.0 if seed < 0 else worst if mode == time else 1.0
-                row, start = ids[seed, mode] if seed >= 0 else 0, grams.start(mode)
-                rows[row, draft.front + k] = size
-                for r in range(len(self.worth)):
-                    grams.stack[start + k, r] = grams.stack[start + r, k] = size * rows[row, draft.front + r]
+            draft.plant(cells.entries, seed, k, worst)

@@ -19,8 +19,9 @@ from tensorly_stream._core.lanes import (
 from tensorly_stream._core.state import Ints, Matrix, State, compiled, expanded, resized
 from tensorly_stream.continuous.arithmetic.products import Factors
 from tensorly_stream.continuous.arithmetic.randomness import Random
+from tensorly_stream.continuous.refresh import shocks
 from tensorly_stream.continuous.refresh.claims import Claims
-from tensorly_stream.continuous.refresh.draft import CLEAR, GATHER, Draft
+from tensorly_stream.continuous.refresh.draft import CLEAR, GATHER, RIDGE, Draft
 from tensorly_stream.continuous.refresh.scouts import Scouts
 from tensorly_stream.continuous.window.events import ENTERED, Window
 
@@ -31,8 +32,6 @@ _SWEEPS_PER_PERIOD = 10 * math.pi
 _LUMP = 1e5
 # A longer sweep proceeds in steps of this much work.
 _STEP = 2e4
-# The ridge, per unit of unexplained energy: it keeps components from cancelling each other.
-_RIDGE = 0.02
 # Without cancelling, a component's share of the energy times the unexplained share is at most half of this.
 _RUNAWAY = 0.5
 # How far arrivals may move an entry of a unit column between two sweeps.
@@ -66,6 +65,7 @@ class Refresh(State):
     energy: float
     impact: float
     error: float
+    is_absorbed: int
 
     def __init__(self, window: Window, rank: int, effort: float, non_negative: bool, random: Random) -> None:
         order, width = len(window.roster.sizes), padded(rank + _LEAST_SCOUTS)
@@ -98,7 +98,6 @@ class Refresh(State):
             versions[ids, 1, : self.rank] = factor[used]
             draft.grams.assign(mode, versions[ids, 1])
             window.roster.enlist(mode, ids)
-        draft.factors.starts[:] = draft.back
         _adopt(self, window)
         self.is_untouched = 1
 
@@ -130,9 +129,13 @@ class Refresh(State):
 
     @expanded
     def cell_changed(self, window: Window, cell: int, side: int, before: float, is_new: bool) -> None:
-        self.draft.amend(window, cell, side)
         after = window.cells.entries.values[np.uint64(cell)]
-        self.impact = max(self.impact, abs(after - before) * max(abs(after), abs(before)))
+        impact = abs(after - before) * max(abs(after), abs(before))
+        is_shock = impact > (shocks.FACTOR / RIDGE) * self.draft.ridge * self.energy
+        if is_shock and side == window.first_change and window.learning:
+            self.is_absorbed = shocks.absorb(self, window, cell, before)
+        self.draft.amend(window, cell, side)
+        self.impact = max(self.impact, impact)
         self.error = after
 
     @expanded
@@ -146,12 +149,12 @@ class Refresh(State):
         width, time = self.factors.width, draft.grams.order - 1
         self.factors.scatter(change, window.first_change, window.last_change, time, 2 * width)
         self.is_untouched = 0
-        impact, self.impact = self.impact, 0.0
-        if n_rows == 0:
-            self.fall_silent(window)
+        impact, is_absorbed, self.impact, self.is_absorbed = self.impact, self.is_absorbed, 0.0, 0
+        if n_rows == 0 or (is_absorbed and window.last_change == ENTERED):
+            self.recount(window)
         if n_rows == 0 or not window.learning:
             return 0.0
-        if window.first_change == ENTERED:
+        if window.first_change == ENTERED and not is_absorbed:
             self.nudge(window)
         # A sweep is due each time that a fixed share of the window has changed, by rows or by energy.
         by_energy = min(self.price * (impact / (self.energy + impact)), _LUMP) if impact > 0 else 0.0
@@ -160,13 +163,15 @@ class Refresh(State):
         return work + width
 
     @compiled
-    def fall_silent(self, window: Window) -> None:
-        """Remove what rounding has left in the sums of a window that is now empty."""
-        rows, width = self.factors.rows, self.factors.width
+    def recount(self, window: Window) -> None:
+        """Compute the periods' sums and the energy afresh, without the rounding error of values that have left."""
+        rows, width, cells = self.factors.rows, self.factors.width, window.cells
         for period in range(window.n_periods):
             for column in range(0, width, LANES):
                 store(rows, period, 2 * width + column, splat(0.0, LANES))
-        self.energy = 0.0
+        self.energy = self.factors.scatter(
+            cells.entries, 0, cells.size, self.draft.grams.order - 1, 2 * width
+        )
 
     @compiled
     def nudge(self, window: Window) -> None:
@@ -204,36 +209,42 @@ class Refresh(State):
     @compiled
     def spend(self, window: Window) -> float:
         """Work on the draft until the credit is used up, and return the work done."""
-        draft, rows, width = self.draft, self.factors.rows, self.factors.width
-        time, granted = draft.grams.order - 1, self.credit
+        draft, granted = self.draft, self.credit
         self.cost = draft.cost(window)
         # Sweeps that are cheap for the number of rows come more often, and dear ones less.
         cheapness = math.sqrt(draft.cost_of_entry() * window.schedule.n_rows() / self.cost)
         self.price = self.effort * _SWEEPS_PER_PERIOD * self.cost * min(max(cheapness, 0.65), 3.0)
         slack = _LUMP if self.cost < _LUMP else 0.0
-        while self.credit + slack > 0:
-            budget = self.credit + slack
-            if draft.stage == CLEAR:
-                self.credit -= draft.clear(window, self.scouts.kept, budget)
-                if draft.stage == GATHER:
-                    self.begin(window)
-            elif draft.stage == GATHER:
-                self.credit -= draft.gather(window, budget)
-            elif draft.mode < time:
-                self.credit -= draft.solve(window, budget)
-            # The time mode is solved as soon as it is gathered, so that no event falls in between.
-            if draft.stage > GATHER and draft.mode == time:
-                _copy(rows, draft.back, rows, 2 * width, window.n_periods, width)
-                draft.grams.product(time, 0, draft.system)
-                draft.solve_periods(window.n_periods, draft.back, draft.front, draft.back, 2, time)
-                self.scouts.review(window, draft)
-                self.publish(window)
-                self.drop_runaways(window)
-                self.claims.settle(window, draft, self.scouts.lanes, self.scouts.evenness, self.n_sweeps)
-                self.credit -= (window.n_periods + 32) * draft.cost_of_row()
-                if slack:
-                    break
+        n_sweeps = self.n_sweeps
+        while self.credit + slack > 0 and not (slack and self.n_sweeps > n_sweeps):
+            self.credit -= self.proceed(window, self.credit + slack)
         work, self.credit = granted - self.credit, min(self.credit, self.cost, _LUMP)
+        return work
+
+    @compiled
+    def proceed(self, window: Window, budget: float) -> float:
+        """Go on with the draft's current stage, and publish it if that finishes it. Returns the work done."""
+        draft, rows, width = self.draft, self.factors.rows, self.factors.width
+        time, work = draft.grams.order - 1, 0.0
+        if draft.stage == CLEAR:
+            work = draft.clear(window, self.scouts.kept, budget)
+            if draft.stage == GATHER:
+                self.begin(window)
+        elif draft.stage == GATHER:
+            work = draft.gather(window, budget)
+        elif draft.mode < time:
+            work = draft.solve(window, budget)
+        # The time mode is solved as soon as it is gathered, so that no event falls in between.
+        if draft.stage > GATHER and draft.mode == time:
+            _copy(rows, draft.back, rows, 2 * width, window.n_periods, width)
+            draft.grams.product(time, 0, draft.system)
+            draft.solve_periods(window.n_periods, draft.back, draft.front, draft.back, 2, time)
+            self.scouts.review(window, draft)
+            self.publish()
+            self.serve(window)
+            self.drop_runaways(window)
+            self.claims.settle(window, draft, self.scouts.lanes, self.scouts.evenness, self.n_sweeps)
+            work += (window.n_periods + 32) * draft.cost_of_row()
         return work
 
     @compiled
@@ -249,15 +260,20 @@ class Refresh(State):
         draft.energy = 0.0
 
     @compiled
-    def publish(self, window: Window) -> None:
-        """Serve the finished draft."""
+    def publish(self) -> None:
+        """Make the finished draft the published model."""
+        self.draft.flip()
+        self.energy = self.draft.energy
+        for mode in range(self.draft.grams.order):
+            self.factors.starts[mode] = self.draft.front
+
+    @compiled
+    def serve(self, window: Window) -> None:
+        """Derive what events and readers need from the published model, and forget the moves since the last."""
         draft, grams, width = self.draft, self.draft.grams, self.factors.width
-        draft.flip()
         self.n_sweeps += 1
-        self.energy = draft.energy
         self.note_activity(window)
         for mode in range(grams.order):
-            self.factors.starts[mode] = draft.front
             # The time mode comes last, and its matrix stays.
             grams.product(mode, 0, self.system)
             self.set_steps(mode)
@@ -266,7 +282,7 @@ class Refresh(State):
             for column in range(0, width, LANES):
                 sums = load(self.factors.rows, period, 2 * width + column, LANES)
                 explained += total(load(self.activity, period, column, LANES) * sums)
-        draft.ridge = _RIDGE * min(max(1.0 - explained / self.energy, 0.0), 1.0) if self.energy > 0 else 0.0
+        draft.ridge = RIDGE * min(max(1.0 - explained / self.energy, 0.0), 1.0) if self.energy > 0 else 0.0
 
     @compiled
     def drop_runaways(self, window: Window) -> None:
@@ -277,12 +293,12 @@ class Refresh(State):
         draft, system = self.draft, self.system
         for k in self.scouts.lanes:
             energy = draft.grams.square(draft.grams.order - 1, k) * system[k, k]
-            if energy * (draft.ridge / _RIDGE) > _RUNAWAY * self.energy:
+            if energy * (draft.ridge / RIDGE) > _RUNAWAY * self.energy:
                 self.scouts.kept[0, k] = 0.0
                 for other in range(len(system)):
                     system[k, other] = system[other, k] = 0.0
                 for period in range(window.n_periods):
-                    self.activity[period, k] = 0.0
+                    self.activity[period, k] = self.factors.rows[period, draft.front + k] = 0.0
 
     @compiled
     def set_steps(self, mode: int) -> None:
@@ -324,11 +340,9 @@ def _copy(
 
 @entry
 def _adopt(solver: Refresh, window: Window) -> None:
-    draft, cells = solver.draft, window.cells
-    draft.energy = draft.factors.scatter(
-        cells.entries, 0, cells.size, draft.grams.order - 1, 2 * len(draft.system)
-    )
-    solver.publish(window)
+    solver.publish()
+    solver.recount(window)
+    solver.serve(window)
 
 
 @entry

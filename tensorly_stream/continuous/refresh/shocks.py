@@ -1,0 +1,83 @@
+"""Values that dwarf all that the model leaves unexplained, such as a placeholder of 99999 among counts.
+
+Descent takes the components in turn, so each would reach for such a value and lose its own pattern. It therefore gets
+a component to itself as it arrives, whose activity then moves with it. No sweep ever finds it unexplained.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from tensorly_stream._core.jit import kernel
+from tensorly_stream.continuous.refresh.draft import CLEAR, RIDGE
+from tensorly_stream.continuous.window.events import ENTERED, Window
+
+#: How far a value must stand out. Not a round number, so that counts never tie with it.
+FACTOR = 9.7
+# A component is a cell's own if this share of its energy lies there.
+_OWN = 0.9
+
+
+@kernel
+def absorb(solver: Any, window: Window, cell: int, before: float) -> bool:
+    """Give the current event, which has just changed a cell from `before`, to one component, if it calls for that."""
+    draft, change, values = solver.draft, window.change, window.cells.entries.values
+    if _choose(solver, window)[0] < 0:
+        return False
+    # A sweep that is under way ends on the window as it was.
+    after, values[cell] = values[cell], before
+    while draft.stage != CLEAR:
+        solver.credit -= solver.proceed(window, 1e15)
+    lane, loading = _choose(solver, window)
+    if lane >= 0 and not loading:
+        loading = 1.0
+        _dedicate(solver, window, lane)
+    values[cell] = after
+    if lane < 0:
+        return False
+    for side in range(window.first_change, window.last_change):
+        period = change.ids[side, -1]
+        activity = max(solver.activity[period, lane] + change.values[side] / loading, draft.solver.lower)
+        solver.activity[period, lane] = solver.factors.rows[period, draft.front + lane] = activity
+    if window.first_change == ENTERED:
+        energy = max(solver.energy + change.values[ENTERED] ** 2, 1e-300)
+        draft.ridge *= solver.energy / energy
+        solver.energy = draft.energy = energy
+    return True
+
+
+@kernel
+def _choose(solver: Any, window: Window) -> tuple[int, float]:
+    """Return the lane of the cell's own component and its loading there, or a lane to give up and 0, or -1."""
+    change, side, draft, system = window.change, window.first_change, solver.draft, solver.system
+    value, weakest, least = change.values[side], -1, np.inf
+    for lane in solver.scouts.lanes:
+        loading, energy = 1.0, 0.0
+        for mode in range(change.ids.shape[1] - 1):
+            loading *= solver.factors.rows[change.ids[side, mode], draft.front + lane]
+        if loading * loading > _OWN * system[lane, lane] > 1e-280:
+            return lane, loading
+        for period in range(window.n_periods):
+            energy += solver.activity[period, lane] ** 2 * system[lane, lane]
+        if 1.000001 * max(energy, 1e-9 * value * value) < least:
+            weakest, least = lane, max(energy, 1e-9 * value * value)
+    unexplained = solver.energy * (draft.ridge / RIDGE)
+    if side != ENTERED or value < draft.solver.lower or not value * value > FACTOR * (unexplained + least):
+        return -1, 0.0
+    for period in range(window.n_periods):
+        if FACTOR * abs(solver.factors.value(change, side, solver.activity, period)) > abs(value):
+            return -1, 0.0
+    return weakest, 0.0
+
+
+@kernel
+def _dedicate(solver: Any, window: Window, lane: int) -> None:
+    """Make a published component the cell of the current arrival, with no activity yet."""
+    draft, roster = solver.draft, window.roster
+    for mode in range(draft.grams.order):
+        for place in range(roster.n_live[mode]):
+            solver.factors.rows[roster.live[mode, place], draft.front + lane] = 0.0
+    draft.plant(window.change, ENTERED, lane, 0.0)
+    solver.scouts.kept[0, lane] = 1.0
+    solver.recount(window)
+    solver.serve(window)
