@@ -108,7 +108,8 @@ def _singular_vectors(
         sketch.fill(0.0)
         tensor.add_mttkrp(sketch, probes, mode)
         values, vectors = np.linalg.eigh(inner(sketch, sketch))
-        vectors = vectors[:, values > 1e-10 * values[-1]][:, ::-1][:, :rank]
+        is_sound = values > 1e-10 * values[-1]
+        vectors = (vectors[:, is_sound] / np.sqrt(values[is_sound]))[:, ::-1][:, :rank]
         n_found = vectors.shape[1]
         rows = multiply(sketch, pad(vectors * np.copysign(1.0, vectors[0]), padded(rank)))[:, :rank]
         rows[:, n_found:] = rng.random((len(rows), rank - n_found))

@@ -48,6 +48,14 @@ def first_step(
     return Step(replace(step.model, view=showing(step.model, np.arange(settings.rank))), step.changes)
 
 
+def _refuse_overflow(kind: str, flag: int) -> None:
+    raise ValueError(
+        "The values of X and those before them differ by too many orders of magnitude to compute with. Look for a "
+        "placeholder such as 1e99, and drop or correct it."
+    )
+
+
+@np.errstate(over="call", call=_refuse_overflow)
 def next_step(model: Model, tensor: Tensor, shape: Sequence[int], overlaps: bool, verbose: bool) -> Step:
     """Fit the sum of the old model and `tensor`. `overlaps` tells if that has entries in the old block."""
     settings, rng = model.settings, np.random.default_rng([model.seed, model.n_updates])

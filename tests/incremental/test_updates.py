@@ -273,3 +273,17 @@ def test_the_least_missed_components_are_those_of_a_plain_search(seed, count):
         rows = without(gone)[0].T
         left.remove(gone)
     assert least_missed(grams, 0, 6, count, 0.0).tolist() == sorted({*range(6)} - {*left})
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_values_of_every_magnitude_are_fitted_or_refused_by_name(seed):
+    rng = np.random.default_rng(seed)
+    table = pd.DataFrame(rng.integers([2000, 10], size=(80, 2))).assign(x=10.0 ** rng.uniform(-90, 90, 80))
+    model, messages = IncrementalParafac(8, modes=[0, 1], value="x", non_negative=True, random_state=0), []
+    for start in range(0, 80, 2):
+        try:
+            model.partial_fit(table[start : start + 2])
+        except ValueError as error:
+            messages.append(str(error))
+        assert np.isfinite(model.decomposition_.weights).all()
+    assert all("orders of magnitude" in message for message in messages)
