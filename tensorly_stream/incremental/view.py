@@ -8,7 +8,27 @@ from scipy.optimize import linear_sum_assignment
 from tensorly_stream.als.algebra import hadamard, norms_of, pad, reciprocal, solve, squared_norm
 from tensorly_stream.als.loop import ALS, ROUNDING, Past
 from tensorly_stream.incremental.model import Model, View
-from tensorly_stream.incremental.pruning import least_missed
+from tensorly_stream.incremental.pruning import SPARE, least_missed
+
+_RIDGE = 0.01
+
+
+class _Restrained(ALS):
+    """ALS that also pays for each component's squared norm, in proportion to the share that it leaves unexplained.
+
+    Over many updates, components would otherwise drift into groups that grow without bound and cancel each other.
+    """
+
+    total: float
+    ridge = 0.0
+
+    def sweep(self, modes: Sequence[int]) -> float:
+        explained = super().sweep(modes)
+        self.ridge = _RIDGE * min(max(1 - explained / self.total, 0.0), 1.0)
+        return explained - self.ridge * hadamard(self.grams).trace()
+
+    def _solve_rows(self, mode: int, target: np.ndarray, gram: np.ndarray) -> None:
+        super()._solve_rows(mode, target, gram + np.diag(self.ridge * gram.diagonal()))
 
 
 def showing(model: Model, components: np.ndarray) -> View:
@@ -31,7 +51,8 @@ def compress(model: Model, crosses: Sequence[np.ndarray], time: int, is_upset: b
     def converged(view: View) -> tuple[float, ALS]:
         mixes = [mix * (view.weights if mode == time else 1.0) for mode, mix in enumerate(view.mixes)]
         held = [np.empty((0, mix.shape[1])) for mix in mixes]
-        als = ALS(None, held, settings.rank, settings.non_negative, past, mixes)
+        als = _Restrained(None, held, settings.rank, settings.non_negative, past, mixes)
+        als.total = total
         als.measure(order[1:])
         return als.converge(order, total, max(settings.n_iter_max, 1), settings.update_tol / 30), als
 
@@ -43,7 +64,8 @@ def compress(model: Model, crosses: Sequence[np.ndarray], time: int, is_upset: b
     residual, best = converged(old)
     if is_upset:
         remainder, rival = converged(showing(model, _main_components(model, time)))
-        if remainder < residual:
+        # Beside a huge value, both residuals are lost in rounding.
+        if remainder < residual or old.weights @ old.weights < SPARE * total:
             residual, best = remainder, rival
     # A new pattern cannot grow out of an old one, so it is tried in the place of the weakest.
     for _ in range(settings.rank):

@@ -195,7 +195,7 @@ def test_a_small_addition_never_erases_the_past(solver):
     )
 
 
-@pytest.mark.parametrize(("solver", "gap"), [("summary", 0.05), ("inparten2", 0.35)])
+@pytest.mark.parametrize(("solver", "gap"), [("summary", 0.05), ("inparten2", 0.5)])
 @pytest.mark.parametrize("modes", [["carrier", "dest"], ["origin", "carrier", "dest"]])
 @pytest.mark.parametrize("by", ["row", "carrier", "dest"])
 def test_any_way_of_cutting_a_table_comes_close_to_one_fit(solver, gap, modes, by):
@@ -228,7 +228,7 @@ def test_a_large_batch_on_new_rows_gets_all_the_components_that_it_needs(non_neg
 
 
 @pytest.mark.parametrize("non_negative", [False, True])
-@pytest.mark.parametrize("size", [1e4, 1e9])
+@pytest.mark.parametrize("size", [1e4, 1e9, 1e12])
 def test_one_huge_value_costs_one_component(size, non_negative):
     table = FLIGHTS[:60_000].assign(week=FLIGHTS["time"].dt.day_of_year // 7, value=1.0)
     usual, params = table.copy(), {"modes": ["carrier", "dest", "week"], "value": "value", "random_state": 0}
@@ -287,3 +287,14 @@ def test_values_of_every_magnitude_are_fitted_or_refused_by_name(seed):
             messages.append(str(error))
         assert np.isfinite(model.decomposition_.weights).all()
     assert all("orders of magnitude" in message for message in messages)
+
+
+def test_the_public_components_never_grow_to_cancel_each_other():
+    a, b = np.eye(4)[:2]
+    # No best fit of rank 2 exists: ALS approaches this tensor with two components that grow for ever.
+    X = sum(np.einsum("i,j,k", *vectors) for vectors in ((a, a, b), (a, b, a), (b, a, a)))
+    X[3, 3, 3] = X[2, 2, 2] = 0.3
+    model = IncrementalParafac(2, n_iter_max=20, update_tol=0, random_state=0).fit(X)
+    for _ in range(60):
+        model.partial_fit(X, accumulate=True)
+    assert model.decomposition_.weights.max() < 2 * np.linalg.norm(61 * X)
