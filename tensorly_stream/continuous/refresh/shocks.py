@@ -8,14 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from tensorly_stream._core.jit import kernel
+from tensorly_stream._core.jit import inlined, kernel
 from tensorly_stream.continuous.refresh.draft import CLEAR, RIDGE
 from tensorly_stream.continuous.window.events import ENTERED, Window
 
-#: How far a value must stand out. Not a round number, so that counts never tie with it.
-FACTOR = 9.7
+# How far a value must stand out. Not a round number, so that counts never tie with it.
+_FACTOR = 9.7
 # A component is a cell's own if this share of its energy lies there.
 _OWN = 0.9
+
+
+@inlined
+def is_possible(solver: Any, step: float, peak: float) -> bool:
+    """Tell whether a change dwarfs what is unexplained, and is much of its cell, whose size is at most `peak`."""
+    return step * step > _FACTOR * _unexplained(solver) and _FACTOR * step > peak
+
+
+@inlined
+def _unexplained(solver: Any) -> float:
+    return solver.energy * (solver.draft.ridge * (1.0 / RIDGE))
 
 
 @kernel
@@ -61,11 +72,14 @@ def _choose(solver: Any, window: Window) -> tuple[int, float]:
             energy += solver.activity[period, lane] ** 2 * system[lane, lane]
         if 1.000001 * max(energy, 1e-9 * value * value) < least:
             weakest, least = lane, max(energy, 1e-9 * value * value)
-    unexplained = solver.energy * (draft.ridge / RIDGE)
-    if side != ENTERED or value < draft.solver.lower or not value * value > FACTOR * (unexplained + least):
+    if (
+        side != ENTERED
+        or value < draft.solver.lower
+        or not value * value > _FACTOR * (_unexplained(solver) + least)
+    ):
         return -1, 0.0
     for period in range(window.n_periods):
-        if FACTOR * abs(solver.factors.value(change, side, solver.activity, period)) > abs(value):
+        if _FACTOR * abs(solver.factors.value(change, side, solver.activity, period)) > abs(value):
             return -1, 0.0
     return weakest, 0.0
 

@@ -130,12 +130,11 @@ class Refresh(State):
     @expanded
     def cell_changed(self, window: Window, cell: int, side: int, before: float, is_new: bool) -> None:
         after = window.cells.entries.values[np.uint64(cell)]
-        impact = abs(after - before) * max(abs(after), abs(before))
-        is_shock = impact > (shocks.FACTOR / RIDGE) * self.draft.ridge * self.energy
-        if is_shock and side == window.first_change and window.learning:
+        step, peak = abs(after - before), max(abs(after), abs(before))
+        if shocks.is_possible(self, step, peak) and side == window.first_change and window.learning:
             self.is_absorbed = shocks.absorb(self, window, cell, before)
         self.draft.amend(window, cell, side)
-        self.impact = max(self.impact, impact)
+        self.impact = max(self.impact, step * peak)
         self.error = after
 
     @expanded
