@@ -142,7 +142,7 @@ class Estimator(ABC):
             modes = list(zip(factors, self._axes(), strict=True))
             for factor, (name, labels) in modes[:-1] if self._ends_with_window else modes:
                 names.append(name)
-                columns.append([[labels[row] for row in _members(column, top)] for column in factor.T])
+                columns.append([[labels[row] for row in _members(column, top)] for column in factor.T.copy()])
             activity = np.abs(factors[-1]) * (weights != 0)
         total = activity.sum(axis=0)
         columns.append(activity[-1:].sum(axis=0) * len(activity) / np.where(total > 0, total, 1))

@@ -290,7 +290,8 @@ def names_for(axis: str) -> list[str]:
 def sweep(base: Case, axis: str, values: list, names: list[str], budget: float, memory: bool) -> pd.DataFrame:
     """Return milliseconds, or megabytes, by call and by value of the axis."""
     results = {}
-    for value in values:
+    # The first value runs twice, since a process's first large arrays and kernels cost more.
+    for value in [values[0], *values]:
         case = replace(base, **{axis: value})
         results[value] = {
             name: peak_bytes(*prepare(case)) / 1e6 if memory else mean_time(*prepare(case), budget) * 1e3
