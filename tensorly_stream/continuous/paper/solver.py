@@ -267,6 +267,14 @@ class SliceNStitch(State):
     def is_behind(self, window: Window) -> bool:
         return self.sweeps_due > 0 and window.learning != 0
 
+    @expanded
+    def is_startled(self, window: Window) -> bool:
+        return False
+
+    @expanded
+    def brace(self, window: Window) -> None:
+        pass
+
     @compiled
     def catch_up(self, window: Window) -> float:
         """Algorithm 2: make one ALS sweep, by solving every live row against its slice."""

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from tensorly_stream._core.jit import inlined, kernel
-from tensorly_stream.continuous.refresh.draft import CLEAR, RIDGE
+from tensorly_stream.continuous.refresh.draft import RIDGE
+from tensorly_stream.continuous.window.cells import fingerprint
 from tensorly_stream.continuous.window.events import ENTERED, Window
 
 # How far a value must stand out. Not a round number, so that counts never tie with it.
@@ -19,9 +20,10 @@ _OWN = 0.9
 
 
 @inlined
-def is_possible(solver: Any, step: float, peak: float) -> bool:
-    """Tell whether a change dwarfs what is unexplained, and is much of its cell, whose size is at most `peak`."""
-    return step * step > _FACTOR * _unexplained(solver) and _FACTOR * step > peak
+def is_shock(solver: Any, window: Window) -> bool:
+    """Tell whether the current event, which is not yet in its cells, should go to one component."""
+    value = window.change.values[np.uint64(window.first_change)]
+    return value * value > _FACTOR * _unexplained(solver) and _choose(solver, window)[0] >= 0
 
 
 @inlined
@@ -30,22 +32,15 @@ def _unexplained(solver: Any) -> float:
 
 
 @kernel
-def absorb(solver: Any, window: Window, cell: int, before: float) -> bool:
-    """Give the current event, which has just changed a cell from `before`, to one component, if it calls for that."""
-    draft, change, values = solver.draft, window.change, window.cells.entries.values
-    if _choose(solver, window)[0] < 0:
-        return False
-    # A sweep that is under way ends on the window as it was.
-    after, values[cell] = values[cell], before
-    while draft.stage != CLEAR:
-        solver.credit -= solver.proceed(window, 1e15)
+def absorb(solver: Any, window: Window) -> bool:
+    """Give the current event to one component, if it still calls for that. No sweep may be under way."""
+    draft, change = solver.draft, window.change
     lane, loading = _choose(solver, window)
-    if lane >= 0 and not loading:
-        loading = 1.0
-        _dedicate(solver, window, lane)
-    values[cell] = after
     if lane < 0:
         return False
+    if not loading:
+        loading = 1.0
+        _dedicate(solver, window, lane)
     for side in range(window.first_change, window.last_change):
         period = change.ids[side, -1]
         activity = max(solver.activity[period, lane] + change.values[side] / loading, draft.solver.lower)
@@ -62,6 +57,9 @@ def _choose(solver: Any, window: Window) -> tuple[int, float]:
     """Return the lane of the cell's own component and its loading there, or a lane to give up and 0, or -1."""
     change, side, draft, system = window.change, window.first_change, solver.draft, solver.system
     value, weakest, least = change.values[side], -1, np.inf
+    cell = window.cells.find(change.ids, side, fingerprint(change.ids, side))
+    if cell >= 0 and abs(window.cells.entries.values[cell]) > _FACTOR * abs(value):
+        return -1, 0.0  # One row of many.
     for lane in solver.scouts.lanes:
         loading, energy = 1.0, 0.0
         for mode in range(change.ids.shape[1] - 1):

@@ -65,7 +65,8 @@ class Refresh(State):
     energy: float
     impact: float
     error: float
-    is_absorbed: int
+    is_due: int
+    is_shocked: int
 
     def __init__(self, window: Window, rank: int, effort: float, non_negative: bool, random: Random) -> None:
         order, width = len(window.roster.sizes), padded(rank + _LEAST_SCOUTS)
@@ -121,20 +122,22 @@ class Refresh(State):
 
     @expanded
     def is_behind(self, window: Window) -> bool:
-        return False
+        return self.is_due != 0
 
     @expanded
-    def catch_up(self, window: Window) -> float:
-        return 0.0
+    def is_startled(self, window: Window) -> bool:
+        self.is_shocked = window.learning and shocks.is_shock(self, window)
+        return self.is_shocked != 0
+
+    @expanded
+    def brace(self, window: Window) -> None:
+        self.is_shocked = shocks.absorb(self, window)
 
     @expanded
     def cell_changed(self, window: Window, cell: int, side: int, before: float, is_new: bool) -> None:
         after = window.cells.entries.values[np.uint64(cell)]
-        step, peak = abs(after - before), max(abs(after), abs(before))
-        if shocks.is_possible(self, step, peak) and side == window.first_change and window.learning:
-            self.is_absorbed = shocks.absorb(self, window, cell, before)
         self.draft.amend(window, cell, side)
-        self.impact = max(self.impact, step * peak)
+        self.impact = max(self.impact, abs(after - before) * max(abs(after), abs(before)))
         self.error = after
 
     @expanded
@@ -148,7 +151,7 @@ class Refresh(State):
         width, time = self.factors.width, draft.grams.order - 1
         self.factors.scatter(change, window.first_change, window.last_change, time, 2 * width)
         self.is_untouched = 0
-        impact, is_absorbed, self.impact, self.is_absorbed = self.impact, self.is_absorbed, 0.0, 0
+        impact, is_absorbed, self.impact, self.is_shocked = self.impact, self.is_shocked, 0.0, 0
         if n_rows == 0 or (is_absorbed and window.last_change == ENTERED):
             self.recount(window)
         if n_rows == 0 or not window.learning:
@@ -158,8 +161,8 @@ class Refresh(State):
         # A sweep is due each time that a fixed share of the window has changed, by rows or by energy.
         by_energy = min(self.price * (impact / (self.energy + impact)), _LUMP) if impact > 0 else 0.0
         self.credit += min(max(self.price / n_rows, by_energy), 1.5 * self.cost)
-        work = self.spend(window) if self.credit >= (self.cost if self.cost < _LUMP else _STEP) else 0.0
-        return work + width
+        self.is_due = self.credit >= (self.cost if self.cost < _LUMP else _STEP)
+        return float(width)
 
     @compiled
     def recount(self, window: Window) -> None:
@@ -206,44 +209,42 @@ class Refresh(State):
             left *= 1.0 - min(total(explained), 0.5)
 
     @compiled
-    def spend(self, window: Window) -> float:
-        """Work on the draft until the credit is used up, and return the work done."""
-        draft, granted = self.draft, self.credit
+    def catch_up(self, window: Window) -> float:
+        """Work on the draft until the credit is used up or, before a shock, until no sweep is under way.
+
+        Returns the work done.
+        """
+        draft, granted, self.is_due = self.draft, self.credit, 0
+        rows, width, time = self.factors.rows, self.factors.width, self.draft.grams.order - 1
         self.cost = draft.cost(window)
         # Sweeps that are cheap for the number of rows come more often, and dear ones less.
         cheapness = math.sqrt(draft.cost_of_entry() * window.schedule.n_rows() / self.cost)
         self.price = self.effort * _SWEEPS_PER_PERIOD * self.cost * min(max(cheapness, 0.65), 3.0)
         slack = _LUMP if self.cost < _LUMP else 0.0
-        n_sweeps = self.n_sweeps
-        while self.credit + slack > 0 and not (slack and self.n_sweeps > n_sweeps):
-            self.credit -= self.proceed(window, self.credit + slack)
+        while draft.stage != CLEAR if self.is_shocked else self.credit + slack > 0:
+            budget = 1e15 if self.is_shocked else self.credit + slack
+            if draft.stage == CLEAR:
+                self.credit -= draft.clear(window, self.scouts.kept, budget)
+                if draft.stage == GATHER:
+                    self.begin(window)
+            elif draft.stage == GATHER:
+                self.credit -= draft.gather(window, budget)
+            elif draft.mode < time:
+                self.credit -= draft.solve(window, budget)
+            # The time mode is solved as soon as it is gathered, so that no event falls in between.
+            if draft.stage > GATHER and draft.mode == time:
+                _copy(rows, draft.back, rows, 2 * width, window.n_periods, width)
+                draft.grams.product(time, 0, draft.system)
+                draft.solve_periods(window.n_periods, draft.back, draft.front, draft.back, 2, time)
+                self.scouts.review(window, draft)
+                self.publish()
+                self.serve(window)
+                self.drop_runaways(window)
+                self.claims.settle(window, draft, self.scouts.lanes, self.scouts.evenness, self.n_sweeps)
+                self.credit -= (window.n_periods + 32) * draft.cost_of_row()
+                if slack:
+                    break
         work, self.credit = granted - self.credit, min(self.credit, self.cost, _LUMP)
-        return work
-
-    @compiled
-    def proceed(self, window: Window, budget: float) -> float:
-        """Go on with the draft's current stage, and publish it if that finishes it. Returns the work done."""
-        draft, rows, width = self.draft, self.factors.rows, self.factors.width
-        time, work = draft.grams.order - 1, 0.0
-        if draft.stage == CLEAR:
-            work = draft.clear(window, self.scouts.kept, budget)
-            if draft.stage == GATHER:
-                self.begin(window)
-        elif draft.stage == GATHER:
-            work = draft.gather(window, budget)
-        elif draft.mode < time:
-            work = draft.solve(window, budget)
-        # The time mode is solved as soon as it is gathered, so that no event falls in between.
-        if draft.stage > GATHER and draft.mode == time:
-            _copy(rows, draft.back, rows, 2 * width, window.n_periods, width)
-            draft.grams.product(time, 0, draft.system)
-            draft.solve_periods(window.n_periods, draft.back, draft.front, draft.back, 2, time)
-            self.scouts.review(window, draft)
-            self.publish()
-            self.serve(window)
-            self.drop_runaways(window)
-            self.claims.settle(window, draft, self.scouts.lanes, self.scouts.evenness, self.n_sweeps)
-            work += (window.n_periods + 32) * draft.cost_of_row()
         return work
 
     @compiled

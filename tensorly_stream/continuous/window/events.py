@@ -155,6 +155,9 @@ def run(window: Window, solver: Any) -> int:
             window.take_due_row()
         else:
             window.take_next_row()
+        if solver.is_startled(window):
+            work += solver.catch_up(window)
+            solver.brace(window)
         window.apply(solver)
         spent = solver.react(window)
         if spent < 0:
