@@ -2,6 +2,7 @@
 
 Descent takes the components in turn, so each would reach for such a value and lose its own pattern. It therefore gets
 a component to itself as it arrives, whose activity then moves with it. No sweep ever finds it unexplained.
+`foresee` and `absorb` are compiled as methods of `Refresh`.
 """
 
 from typing import Any
@@ -19,11 +20,12 @@ _FACTOR = 9.7
 _OWN = 0.9
 
 
-@inlined
-def is_shock(solver: Any, window: Window) -> bool:
+def foresee(solver: Any, window: Window) -> bool:
     """Tell whether the current event, which is not yet in its cells, should go to one component."""
     value = window.change.values[np.uint64(window.first_change)]
-    return value * value > _FACTOR * _unexplained(solver) and _choose(solver, window)[0] >= 0
+    if value * value > _FACTOR * _unexplained(solver) and window.learning:
+        solver.is_shocked = _choose(solver, window)[0] >= 0
+    return solver.is_shocked != 0
 
 
 @inlined
@@ -31,13 +33,13 @@ def _unexplained(solver: Any) -> float:
     return solver.energy * (solver.draft.ridge * (1.0 / RIDGE))
 
 
-@kernel
-def absorb(solver: Any, window: Window) -> bool:
+def absorb(solver: Any, window: Window) -> None:
     """Give the current event to one component, if it still calls for that. No sweep may be under way."""
     draft, change = solver.draft, window.change
     lane, loading = _choose(solver, window)
     if lane < 0:
-        return False
+        solver.is_shocked = 0
+        return
     if not loading:
         loading = 1.0
         _dedicate(solver, window, lane)
@@ -49,7 +51,6 @@ def absorb(solver: Any, window: Window) -> bool:
         energy = max(solver.energy + change.values[ENTERED] ** 2, 1e-300)
         draft.ridge *= solver.energy / energy
         solver.energy = draft.energy = energy
-    return True
 
 
 @kernel

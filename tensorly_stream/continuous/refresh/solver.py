@@ -124,14 +124,7 @@ class Refresh(State):
     def is_behind(self, window: Window) -> bool:
         return self.is_due != 0
 
-    @expanded
-    def is_startled(self, window: Window) -> bool:
-        self.is_shocked = window.learning and shocks.is_shock(self, window)
-        return self.is_shocked != 0
-
-    @expanded
-    def brace(self, window: Window) -> None:
-        self.is_shocked = shocks.absorb(self, window)
+    is_startled, brace = expanded(shocks.foresee), compiled(shocks.absorb)
 
     @expanded
     def cell_changed(self, window: Window, cell: int, side: int, before: float, is_new: bool) -> None:
