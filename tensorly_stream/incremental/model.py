@@ -35,6 +35,16 @@ class Settings:
     tol: float
     update_tol: float
 
+    @property
+    def most_sweeps(self) -> int:
+        """The most sweeps of an update, which makes one even where `n_iter_max` is 0."""
+        return max(self.n_iter_max, 1)
+
+    @property
+    def fine_tol(self) -> float:
+        """The tolerance of the smaller fits that an update or a `fit` relies on."""
+        return self.update_tol / 30
+
     @classmethod
     def check(cls, params: Mapping[str, Any]) -> Self:
         """Return the settings for an estimator's parameters, or for saved settings."""

@@ -35,7 +35,7 @@ def fit_residual(
         start[0].fill(0.0)
         als = ALS(tensor, start, n_extra, settings.non_negative, past)
         als.measure(range(len(rows)))
-        als.converge(range(len(rows)), total, settings.n_iter_max, settings.update_tol / 30)
+        als.converge(range(len(rows)), total, settings.n_iter_max, settings.fine_tol)
         als.orient(slice(n_extra), len(rows) - 1)
         for factor, extra in zip(factors, als.factors, strict=True):
             factor[:, rank : rank + n_extra] = extra[:, :n_extra]
@@ -78,7 +78,7 @@ def refit(
                 rows[: len(used), fresh] = rng.random((len(used), len(fresh)))
     if len(fresh):
         als.measure(order[1:])
-    als.converge(order, total, max(settings.n_iter_max, 1), settings.update_tol)
+    als.converge(order, total, settings.most_sweeps, settings.update_tol)
     als.orient(fresh, time)
     return als
 
@@ -91,9 +91,7 @@ def _merge(
     This is for a tensor that outweighs the past. Old components would be drawn to it and lose their own patterns.
     """
     kept, alone = settings.summary_rank, start(tensor, count, "svd", settings.non_negative, rng)
-    alone.converge(
-        range(len(als.factors)), tensor.squared_norm, max(settings.n_iter_max, 1), settings.update_tol / 30
-    )
+    alone.converge(range(len(als.factors)), tensor.squared_norm, settings.most_sweeps, settings.fine_tol)
     grams = []
     for mode, rows in enumerate(alone.factors):
         cross = inner(als.factors[mode][: len(rows)], rows)[:kept, :count]

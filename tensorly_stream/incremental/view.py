@@ -54,7 +54,7 @@ def compress(model: Model, crosses: Sequence[np.ndarray], time: int, is_upset: b
         als = _Restrained(None, held, settings.rank, settings.non_negative, past, mixes)
         als.total = total
         als.measure(order[1:])
-        return als.converge(order, total, max(settings.n_iter_max, 1), settings.update_tol / 30), als
+        return als.converge(order, total, settings.most_sweeps, settings.fine_tol), als
 
     old = View(model.view.weights, [])
     for mix, cross, gram in zip(model.view.mixes, crosses, grams, strict=True):

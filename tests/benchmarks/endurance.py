@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy.optimize import linear_sum_assignment
 
 from tensorly_stream import ContinuousCP, datasets, metrics, sparse_parafac
+from tests.reference.planted import matches
 
 MODES = ["mode_0", "mode_1"]
 
@@ -116,16 +116,6 @@ def scoring():
         print(f"{name:8} {plain:.3f} µs an event, {scored:.3f} with scores: {scored / plain - 1:+.1%}")
 
 
-def match(model, planted):
-    """Return the mean product of cosines between planted and fitted components, and their fitted positions."""
-    cosines = np.prod(
-        [np.abs(true.T @ found) for true, found in zip(planted, model.decomposition_.factors, strict=False)],
-        0,
-    )
-    rows, positions = linear_sum_assignment(-cosines)
-    return cosines[rows, positions].mean(), positions
-
-
 def regime():
     for rank, n_planted, changed in (
         (5, 5, 5),
@@ -150,9 +140,9 @@ def regime():
                 return_factors=True,
             )
             model = ContinuousCP(rank, 1, modes=MODES, shape=(200, 150), random_state=seed)
-            first, positions = match(model.partial_fit(rows[rows["time"] < 30]), before)
-            second, later = match(model.partial_fit(rows[rows["time"] >= 30]), after)
-            results.append([first, second, (positions != later)[changed:].sum()])
+            positions, first = matches(model.partial_fit(rows[rows["time"] < 30]), before)
+            later, second = matches(model.partial_fit(rows[rows["time"] >= 30]), after)
+            results.append([first.mean(), second.mean(), (positions != later)[changed:].sum()])
         table = pd.DataFrame(results)
         print(
             f"rank {rank}, {changed} of {n_planted} planted change: least match {table[0].min():.3f} before and "

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from hypothesis import given
-from scipy.optimize import linear_sum_assignment
 
 from tensorly_stream import ContinuousCP, metrics, sparse_parafac
 from tensorly_stream.continuous.refresh.draft import CLEAR, GATHER
@@ -17,6 +16,7 @@ from tests.continuous.common import (
     rows_from,
     table,
 )
+from tests.reference.planted import matches
 from tests.reference.refresh import hals_sweep, mttkrp, normal_matrix
 
 both_signs = pytest.mark.parametrize("non_negative", [False, True])
@@ -150,15 +150,6 @@ def test_fitness_is_never_negative(kind, seed, rank, n_periods, non_negative):
         model.update((a, b), time, value)
         assert not model.fitness() < -1e-6
         assert not non_negative or min(factor.min() for factor in model.decomposition_.factors) >= 0
-
-
-def matches(model, planted):
-    """Return the position and the match score of each planted component."""
-    scores = np.prod(
-        [np.abs(p.T @ f) for p, f in zip(planted, model.decomposition_.factors, strict=False)], axis=0
-    )
-    components, positions = linear_sum_assignment(-scores)
-    return positions, scores[components, positions]
 
 
 def planted_model(**params):
