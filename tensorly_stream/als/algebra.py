@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorly_stream._core.lanes import aligned_zeros, padded
+from tensorly_stream._compiled.lanes import aligned_zeros, padded
 from tensorly_stream._core.threads import in_parallel, n_threads_for
 from tensorly_stream.als import kernels
 

@@ -10,13 +10,11 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import numba
 import numpy as np
-from numba.core.codegen import get_host_cpu_features
 
-from tensorly_stream._core.jit import entry, inlined
-from tensorly_stream._core.lanes import LANES, flush, load, splat, store, total
-from tensorly_stream.als.hints import keep_rolled, prefetch
+from tensorly_stream._compiled.hints import keep_rolled, prefetch
+from tensorly_stream._compiled.jit import HAS_AVX512, entry, inlined
+from tensorly_stream._compiled.lanes import LANES, flush, load, splat, store, total
 
 Arrays = tuple[np.ndarray, ...]
 Kernel = Callable[..., Any]
@@ -26,7 +24,7 @@ NEGLIGIBLE = 1e-140
 #: A column whose squared norm is at most this counts as zero, since its inverse could overflow.
 VANISHED = NEGLIGIBLE**2
 #: The widest strip of a kernel that holds four rows at once: they must fit the vector registers.
-TILE = 32 if "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features()) else LANES
+TILE = 32 if HAS_AVX512 else LANES
 
 
 @cache

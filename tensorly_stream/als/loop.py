@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from tensorly_stream._core.lanes import aligned_zeros
+from tensorly_stream._compiled.lanes import aligned_zeros
 from tensorly_stream.als.algebra import QUICK, hadamard, inner, multiply, solve, solve_mix
 
 #: A squared residual below this share of the data's squared norm is lost in rounding.

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 from pyspark import StorageLevel
 
-from tensorly_stream._core.lanes import aligned_zeros
+from tensorly_stream._compiled.lanes import aligned_zeros
 from tensorly_stream._inputs.labels import Labels
 from tensorly_stream._inputs.spark import check_frame
 from tensorly_stream._inputs.tables import Table

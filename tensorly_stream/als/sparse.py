@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from tensorly_stream._core.lanes import aligned_zeros
+from tensorly_stream._compiled.lanes import aligned_zeros
 from tensorly_stream._core.threads import in_parallel, n_threads_for
 from tensorly_stream.als import kernels
 from tensorly_stream.als.packing import index_type, renumber, sorted_cells, starts_of_runs

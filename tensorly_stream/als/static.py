@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from tqdm import trange
 
+from tensorly_stream._compiled.lanes import aligned_zeros, padded
 from tensorly_stream._core.backend import check_init
 from tensorly_stream._core.checks import check_choice
-from tensorly_stream._core.lanes import aligned_zeros, padded
 from tensorly_stream.als.algebra import hadamard, inner, multiply, normalize, pad
 from tensorly_stream.als.loop import ALS, Tensor, overlap
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numba import typeof
 
+from tensorly_stream._compiled.lanes import LANES, padded
 from tensorly_stream._core.interrupts import uninterrupted
-from tensorly_stream._core.lanes import LANES, padded
 from tensorly_stream._inputs.times import Timeline
 from tensorly_stream.als.algebra import normalize
 from tensorly_stream.continuous.arithmetic.randomness import Random

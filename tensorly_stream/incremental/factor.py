@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
+from tensorly_stream._compiled.lanes import aligned_zeros, padded
 from tensorly_stream._core.archive import take_array
-from tensorly_stream._core.lanes import aligned_zeros, padded
 from tensorly_stream.als import kernels
 from tensorly_stream.als.algebra import pad
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorly_stream._core.lanes import aligned_zeros
+from tensorly_stream._compiled.lanes import aligned_zeros
 from tensorly_stream.als.algebra import QUICK, THOROUGH, hadamard, inner, pad, solve
 from tensorly_stream.als.loop import ALS, ROUNDING, Past, Tensor
 from tensorly_stream.incremental.model import Settings

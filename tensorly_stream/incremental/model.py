@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from tensorly_stream._compiled.lanes import padded
 from tensorly_stream._core.archive import take_array
 from tensorly_stream._core.checks import (
     check_choice,
@@ -16,7 +17,6 @@ from tensorly_stream._core.checks import (
     check_real,
     check_tol,
 )
-from tensorly_stream._core.lanes import padded
 from tensorly_stream._core.limits import MAX_MODES, MAX_RANK
 from tensorly_stream.incremental.factor import Factor
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorly_stream._core.lanes import aligned_zeros
+from tensorly_stream._compiled.lanes import aligned_zeros
 from tensorly_stream._inputs.tables import Table, is_table
 from tensorly_stream._inputs.tensors import Schema, is_tensor
 from tensorly_stream._inputs.values import read_indices

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorly_stream._core.lanes import padded
+from tensorly_stream._compiled.lanes import padded
 from tensorly_stream.als.algebra import inner, norms_of, pad, reciprocal, squared_norm
 from tensorly_stream.als.loop import ALS, Past, Tensor, overlap
 from tensorly_stream.als.static import Init, fit

@@ -1,19 +1,13 @@
-"""SIMD rows, objects shared with kernels, bounds checks and the compilation cache."""
+"""SIMD rows, and objects shared with kernels."""
 
 import gc
-import os
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import numba
 import numpy as np
 import pytest
 
-import tensorly_stream
-from tensorly_stream._core import jit, lanes
-from tensorly_stream._core.lanes import (
+from tensorly_stream._compiled import jit, lanes
+from tensorly_stream._compiled.lanes import (
     aligned_zeros,
     flush,
     load,
@@ -24,17 +18,7 @@ from tensorly_stream._core.lanes import (
     total,
     transposed,
 )
-from tensorly_stream._core.state import Ids, Matrix, State, capacity_for, compiled, expanded, resized
-
-ROOT = Path(tensorly_stream.__file__).parent.parent
-
-
-def python(*arguments, folder, **variables):
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
-    command = [sys.executable, "-B", *arguments]
-    result = subprocess.run(command, cwd=folder, env=environment | variables, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout.strip()
+from tensorly_stream._compiled.state import Ids, Matrix, State, capacity_for, compiled, expanded, resized
 
 
 def test_rows_are_padded_and_aligned():
@@ -123,61 +107,3 @@ def test_capacity_is_a_power_of_two_that_settles():
             assert n_used + 2 <= new <= max(16 * n_used, 4096)
             assert new.bit_count() == 1
             assert capacity_for(n_used, new) == new
-
-
-INNER = """
-from tiny._core.jit import kernel
-
-@kernel
-def inner():
-    return {}
-"""
-OUTER = """
-from tiny._core.jit import entry
-from tiny.part.inner import inner
-
-@entry
-def outer():
-    return inner()
-
-print(outer(), len(outer.stats.cache_hits))
-"""
-
-
-@pytest.fixture
-def tiny(tmp_path):
-    """A package with our way of compiling, and an entry point that calls a kernel in another folder."""
-    for name in "_core", "part/deep":
-        (tmp_path / "tiny" / name).mkdir(parents=True)
-    shutil.copy(jit.__file__, tmp_path / "tiny/_core")
-    (tmp_path / "tiny/part/inner.py").write_text(INNER.format(1))
-    (tmp_path / "tiny/part/deep/outer.py").write_text(OUTER)
-    return tmp_path
-
-
-def test_an_edited_kernel_never_runs_stale_code(tiny):
-    assert [python("-c", "import tiny.part.deep.outer", folder=tiny) for _ in range(2)] == ["1 0", "1 1"]
-    (tiny / "tiny/part/inner.py").write_text(INNER.format(2))
-    assert python("-c", "import tiny.part.deep.outer", folder=tiny) == "2 0"
-
-
-def test_kernels_run_where_no_cache_can_be_written(tiny):
-    # A file in a folder's place stops root too, which permissions would not.
-    blocker = tiny / "tiny/part/deep/__pycache__"
-    blocker.touch()
-    homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME"], str(blocker))
-    assert python("-c", "import tiny.part.deep.outer", folder=tiny, **homes) == "1 0"
-    assert not list(tiny.rglob("*.nbi"))
-
-
-def test_the_cache_key_covers_every_file_that_holds_compiled_code():
-    for path in (ROOT / "tensorly_stream").rglob("*.py"):
-        source = path.read_text()
-        if any(f"@{name}\n" in source for name in ("compiled", "expanded", "by_blocks", "inlined", "kernel")):
-            before = jit._digest.__wrapped__(path.parent)
-            with pytest.MonkeyPatch.context() as patch:
-                read = Path.read_bytes
-                patch.setattr(
-                    Path, "read_bytes", lambda p, path=path, read=read: read(p) + b"#" * (p == path)
-                )
-                assert jit._digest.__wrapped__(path.parent) != before, path

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorly_stream._core.lanes import LANES, aligned_zeros, load, splat, store
-from tensorly_stream._core.state import Matrix, State, compiled, expanded
+from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, splat, store
+from tensorly_stream._compiled.state import Matrix, State, compiled, expanded
 from tensorly_stream.continuous.arithmetic.products import STRIP, by_blocks
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorly_stream._core.jit import inlined
-from tensorly_stream._core.lanes import LANES, aligned_zeros, load, splat, store, total, transposed
-from tensorly_stream._core.state import Floats, IdMatrix, Ints, Matrix, State, compiled
+from tensorly_stream._compiled.jit import inlined
+from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, splat, store, total, transposed
+from tensorly_stream._compiled.state import Floats, IdMatrix, Ints, Matrix, State, compiled
 
 # The widest block of `by_blocks`.
 STRIP = 24

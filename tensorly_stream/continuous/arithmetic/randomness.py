@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tensorly_stream._core.jit import inlined, signed
-from tensorly_stream._core.state import State, expanded
+from tensorly_stream._compiled.jit import inlined, signed
+from tensorly_stream._compiled.state import State, expanded
 
 # Its powers spread whole-number lattices evenly, which suits both hashing and random numbers.
 MULTIPLIER = np.uint64(0xD1342543DE82EF95)

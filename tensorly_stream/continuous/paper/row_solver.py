@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorly_stream._core.jit import inlined
-from tensorly_stream._core.lanes import LANES, aligned_zeros, load, splat, store
-from tensorly_stream._core.state import Ids, Matrix, State, compiled, expanded
+from tensorly_stream._compiled.jit import inlined
+from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, splat, store
+from tensorly_stream._compiled.state import Ids, Matrix, State, compiled, expanded
 from tensorly_stream.continuous.arithmetic.products import add_product, by_blocks, load_transposed
 
 # Rows of `RowSolver.rows`.

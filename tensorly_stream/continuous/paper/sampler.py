@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensorly_stream._core.state import IntMatrix, Keys, State, compiled, expanded
+from tensorly_stream._compiled.state import IntMatrix, Keys, State, compiled, expanded
 from tensorly_stream.continuous.arithmetic.products import Entries
 from tensorly_stream.continuous.arithmetic.randomness import Random, draw
 from tensorly_stream.continuous.window.cells import fingerprint, stir

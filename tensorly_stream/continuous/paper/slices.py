@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensorly_stream._core.state import IdMatrix, Ids, IntMatrix, State, compiled, expanded, resized
+from tensorly_stream._compiled.state import IdMatrix, Ids, IntMatrix, State, compiled, expanded, resized
 from tensorly_stream.continuous.window.cells import Cells
 
 # Columns of `Slices.segments`.

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from tensorly_stream._core.jit import inlined, signed
-from tensorly_stream._core.lanes import LANES, aligned_zeros, load, padded, store, total
-from tensorly_stream._core.state import Ids, Ints, Matrix, State, compiled, expanded
+from tensorly_stream._compiled.jit import inlined, signed
+from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, padded, store, total
+from tensorly_stream._compiled.state import Ids, Ints, Matrix, State, compiled, expanded
 from tensorly_stream.continuous.arithmetic.grams import Grams
 from tensorly_stream.continuous.arithmetic.products import Entries, Factors, add_product
 from tensorly_stream.continuous.arithmetic.randomness import Random

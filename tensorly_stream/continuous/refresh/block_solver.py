@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorly_stream._core.lanes import LANES, aligned_zeros, flush, load, maximum, splat, store
-from tensorly_stream._core.state import Floats, Ids, Matrix, State, compiled
+from tensorly_stream._compiled.lanes import LANES, aligned_zeros, flush, load, maximum, splat, store
+from tensorly_stream._compiled.state import Floats, Ids, Matrix, State, compiled
 from tensorly_stream.continuous.arithmetic.grams import Grams
 from tensorly_stream.continuous.arithmetic.products import by_blocks, load_transposed
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tensorly_stream._core.lanes import LANES, aligned_zeros, load, maximum, splat, store
-from tensorly_stream._core.state import Floats, Ints, Matrix, State, compiled, expanded
+from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, maximum, splat, store
+from tensorly_stream._compiled.state import Floats, Ints, Matrix, State, compiled, expanded
 from tensorly_stream.continuous.arithmetic.grams import Grams
 from tensorly_stream.continuous.arithmetic.products import Entries, Factors
 from tensorly_stream.continuous.arithmetic.randomness import Random

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorly_stream._core.jit import inlined, kernel
+from tensorly_stream._compiled.jit import inlined, kernel
 from tensorly_stream.continuous.refresh.draft import RIDGE
 from tensorly_stream.continuous.window.cells import fingerprint
 from tensorly_stream.continuous.window.events import ENTERED, Window

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from tensorly_stream._core.jit import entry, inlined
-from tensorly_stream._core.lanes import (
+from tensorly_stream._compiled.jit import entry, inlined
+from tensorly_stream._compiled.lanes import (
     LANES,
     aligned_zeros,
     load,
@@ -16,7 +16,7 @@ from tensorly_stream._core.lanes import (
     store,
     total,
 )
-from tensorly_stream._core.state import Ints, Matrix, State, compiled, expanded, resized
+from tensorly_stream._compiled.state import Ints, Matrix, State, compiled, expanded, resized
 from tensorly_stream.continuous.arithmetic.products import Factors
 from tensorly_stream.continuous.arithmetic.randomness import Random
 from tensorly_stream.continuous.refresh import shocks

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tensorly_stream._core.jit import entry, inlined, signed
-from tensorly_stream._core.state import (
+from tensorly_stream._compiled.jit import entry, inlined, signed
+from tensorly_stream._compiled.state import (
     Floats,
     IdMatrix,
     Ids,

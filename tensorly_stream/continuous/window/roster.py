@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorly_stream._core.lanes import aligned_zeros
-from tensorly_stream._core.state import IdMatrix, Ids, Ints, State, expanded, resized
+from tensorly_stream._compiled.lanes import aligned_zeros
+from tensorly_stream._compiled.state import IdMatrix, Ids, Ints, State, expanded, resized
 
 
 class Roster(State):

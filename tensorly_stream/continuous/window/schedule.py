@@ -7,8 +7,8 @@ cost. A late row does not fit at the back of the ring; it waits in a heap until 
 
 import numpy as np
 
-from tensorly_stream._core.jit import inlined
-from tensorly_stream._core.state import (
+from tensorly_stream._compiled.jit import inlined
+from tensorly_stream._compiled.state import (
     Floats,
     IdMatrix,
     IntMatrix,

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorly_stream._core.jit import entry, inlined
-from tensorly_stream._core.lanes import LANES, aligned_zeros, load, splat, store
-from tensorly_stream._core.state import Floats, Matrix, State, compiled, expanded
+from tensorly_stream._compiled.jit import entry, inlined
+from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, splat, store
+from tensorly_stream._compiled.state import Floats, Matrix, State, compiled, expanded
 from tensorly_stream.continuous.arithmetic.randomness import MULTIPLIER
 from tensorly_stream.continuous.window.cells import COUNT
 

@@ -2,7 +2,8 @@
 
 A `State` subclass declares its fields by annotation: ``int``, ``float``, an array kind from this module, or
 another `State`. Kernels receive the object as one pointer, so a call costs the same however many arrays it
-holds; a NamedTuple of twenty arrays costs more than a whole event. Unlike a jitclass, it can be cached.
+holds; a NamedTuple of twenty arrays costs more than a whole event. Unlike a jitclass, it can be cached. numba's
+structref can be too, but it counts references, and Python needs a compiled function to read or write each field.
 Kernels may assign numbers and write into arrays. Only Python replaces an array.
 """
 
@@ -25,8 +26,9 @@ from numba.extending import (
 )
 from numba.np.arrayobj import populate_array
 
-from tensorly_stream._core.jit import Function, inlined, kernel
-from tensorly_stream._core.lanes import aligned_zeros
+from tensorly_stream._compiled.cache import fingerprint
+from tensorly_stream._compiled.jit import Function, inlined, kernel
+from tensorly_stream._compiled.lanes import aligned_zeros
 
 Floats = Annotated[np.ndarray, types.float64[::1]]
 Matrix = Annotated[np.ndarray, types.float64[:, ::1]]
@@ -129,7 +131,7 @@ class _Reference:
 
 class _StateType(types.Type):
     def __init__(self, cls: type[State]) -> None:
-        self.cls = cls
+        self.cls, self.sources = cls, fingerprint(cls.__module__)
         super().__init__(f"{cls.__module__}.{cls.__name__}")
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,0 +1,46 @@
+"""How kernels are compiled.
+
+Compiled code neither allocates nor counts references: Python owns all storage. That takes numba's private option
+``_nrt``; with reference counts, every call that passes an array would pay for two atomic operations.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numba.core.codegen import get_host_cpu_features
+
+from tensorly_stream._compiled.cache import DigestCache
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+#: Whether kernels have 32 vector registers of eight lanes.
+HAS_AVX512 = "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features())
+
+#: Converts an integer inside a kernel, where ``int`` would leave an unsigned one unsigned.
+signed = cast(Callable[[Any], int], np.int64)
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that only other compiled functions call."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=False, **OPTIONS)(function))
+
+
+def inlined(function: Function) -> Function:
+    """Compile a `kernel` that is always expanded in its callers, so its vectors stay in registers."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **OPTIONS)(function))
+
+
+def entry(function: Function) -> Function:
+    """Compile a function that Python calls. It releases the GIL and is cached on disk.
+
+    It should return scalars only: Ctrl-C during a call that returns arrays becomes a ``SystemError``.
+    """
+    dispatcher = numba.njit(nogil=True, **OPTIONS)(function)
+    with suppress(RuntimeError):  # No folder is writable.
+        dispatcher._cache = DigestCache(function)
+    return cast(Function, dispatcher)
