@@ -76,6 +76,25 @@ class Engine:
         return self.window.schedule.ring.size + self.window.schedule.late.size
 
     @property
+    def n_done(self) -> int:
+        """How many rows of the latest `feed` or `feed_one` are in. Zero it first, to be sure after any exception."""
+        return self.window.n_done
+
+    @n_done.setter
+    def n_done(self, n_rows: int) -> None:
+        self.window.n_done = n_rows
+
+    def idle(self, mode: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the indices of a mode that have no row in the window, and the clock when each last had an arrival."""
+        ids = self.window.roster.of_mode(mode)
+        indices = np.flatnonzero(self.window.roster.support[ids] == 0)
+        return indices, self.window.roster.last_times[ids[indices]]
+
+    def forget(self, mode: int, indices: np.ndarray) -> None:
+        """Zero the factor rows of idle indices, so that new labels can take them."""
+        self.solver.factors.rows[self.window.roster.of_mode(mode)[indices]] = 0.0
+
+    @property
     def n_at_stake(self) -> int:
         """How many rows a jump in time leaves behind. A lone row never outweighs a stream that is merely quiet."""
         n_rows, has_had_several = self.n_rows, self.window.n_events > self.layout.n_periods + 1

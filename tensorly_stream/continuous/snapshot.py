@@ -48,6 +48,7 @@ def take(stream: Stream) -> tuple[dict[str, Any], Arrays]:
         arrays[f"{name}.indices"] = roster.to_indices(records.ids[chosen])
     for mode in range(len(engine.shape)):
         live = roster.live[mode, : roster.n_live[mode]]
+        arrays[f"last_times.{mode}"] = roster.last_times[roster.of_mode(mode)]
         arrays[f"live.{mode}"] = np.searchsorted(roster.of_mode(mode), live).astype(np.int64)
         arrays.update({f"{name}.{mode}": array[live] for name, array in _by_id(engine).items()})
     if isinstance(solver, Refresh):
@@ -219,6 +220,10 @@ def _restore_rows(engine: Engine, arrays: Arrays) -> None:
         _require(len(np.unique(indices)) == len(indices), f"mode {mode} lists a row twice")
         live = roster.of_mode(mode)[indices]
         roster.enlist(mode, live)
+        if f"last_times.{mode}" in arrays:
+            roster.last_times[roster.of_mode(mode)] = take_array(
+                arrays, f"last_times.{mode}", np.int64, (size, 2)
+            )
         for name, array in _by_id(engine).items():
             array[live] = take_array(arrays, f"{name}.{mode}", array.dtype, (len(live), *array.shape[1:]))
     _require(roster.listed[roster.support > 0].all(), "a row in use is missing")

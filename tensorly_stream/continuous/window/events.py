@@ -69,6 +69,8 @@ class Window(State):
         last = batch.ids.shape[1]
         for mode in range(last):
             row.ids[0, mode] = change.ids[ENTERED, mode] = self.roster.enter(mode, batch.ids[n, mode])
+            self.roster.last_times[row.ids[0, mode], 0] = self.lap
+            self.roster.last_times[row.ids[0, mode], 1] = self.phase
         row.ids[0, last] = change.ids[ENTERED, last] = self.n_periods - 1 - age
         row.values[0] = change.values[ENTERED] = batch.values[n]
         row.times[0, 0], row.times[0, 1] = lap + age + 1, phase

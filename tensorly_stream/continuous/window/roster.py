@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorly_stream._compiled.lanes import aligned_zeros
-from tensorly_stream._compiled.state import IdMatrix, Ids, Ints, State, expanded, resized
+from tensorly_stream._compiled.state import IdMatrix, Ids, IntMatrix, Ints, State, expanded, resized
 
 
 class Roster(State):
@@ -25,6 +25,7 @@ class Roster(State):
     n_live: Ints
     listed: Ids
     support: Ids
+    last_times: IntMatrix
 
     def __init__(self, n_modes: int, n_periods: int) -> None:
         self.ids = np.tile(np.arange(n_periods, dtype=np.uint32), (n_modes + 1, 1))
@@ -32,6 +33,7 @@ class Roster(State):
         self.sizes = np.array([0] * n_modes + [n_periods], np.int64)
         self.n_live = self.sizes.copy()
         self.listed, self.support = np.ones(n_periods, np.uint32), np.ones(n_periods, np.uint32)
+        self.last_times = np.zeros((n_periods, 2), np.int64)
         self.allotted: list[int] = self.sizes.tolist()
         self.n_ids = n_periods
 
@@ -51,6 +53,7 @@ class Roster(State):
         if self.n_ids > len(self.listed):
             capacity = max(self.n_ids, len(self.listed) * 3 // 2)
             self.listed, self.support = resized(self.listed, capacity), resized(self.support, capacity)
+            self.last_times = resized(self.last_times, capacity)
 
     def grown(self, rows: np.ndarray) -> np.ndarray:
         """Return `rows` with one for each id. Only live ones are copied, so the cost follows the window."""
