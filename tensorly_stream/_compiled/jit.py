@@ -13,10 +13,12 @@ import numpy as np
 from numba.core.codegen import get_host_cpu_features
 
 from tensorly_stream._compiled.cache import DigestCache
+from tensorly_stream._compiled.linking import InnerCompiler
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_INNER = {**OPTIONS, "no_cpython_wrapper": True, "pipeline_class": InnerCompiler}
 
 #: Whether kernels have 32 vector registers of eight lanes.
 HAS_AVX512 = "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features())
@@ -27,12 +29,12 @@ signed = cast(Callable[[Any], int], np.int64)
 
 def kernel(function: Function) -> Function:
     """Compile a function that only other compiled functions call."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=False, **OPTIONS)(function))
+    return cast(Function, numba.njit(forceinline=False, **_INNER)(function))
 
 
 def inlined(function: Function) -> Function:
     """Compile a `kernel` that is always expanded in its callers, so its vectors stay in registers."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **OPTIONS)(function))
+    return cast(Function, numba.njit(forceinline=True, **_INNER)(function))
 
 
 def entry(function: Function) -> Function:
