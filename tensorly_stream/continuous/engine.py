@@ -13,8 +13,8 @@ from numba import typeof
 from tensorly_stream._compiled.lanes import LANES, padded
 from tensorly_stream._core.interrupts import uninterrupted
 from tensorly_stream._inputs.times import Timeline
+from tensorly_stream._numerics.randomness import Random
 from tensorly_stream.als.algebra import normalize
-from tensorly_stream.continuous.arithmetic.randomness import Random
 from tensorly_stream.continuous.intake import Batch, Time, ages
 from tensorly_stream.continuous.paper.solver import SliceNStitch
 from tensorly_stream.continuous.refresh.solver import Refresh

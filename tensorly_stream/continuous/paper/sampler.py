@@ -3,8 +3,8 @@
 import numpy as np
 
 from tensorly_stream._compiled.state import IntMatrix, Keys, State, compiled, expanded
-from tensorly_stream.continuous.arithmetic.products import Entries
-from tensorly_stream.continuous.arithmetic.randomness import Random, draw
+from tensorly_stream._numerics.products import Entries
+from tensorly_stream._numerics.randomness import Random, draw
 from tensorly_stream.continuous.window.cells import fingerprint, stir
 from tensorly_stream.continuous.window.events import Window
 

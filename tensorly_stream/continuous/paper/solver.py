@@ -7,10 +7,10 @@ import numpy as np
 from tensorly_stream._compiled.jit import inlined, signed
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, padded, store, total
 from tensorly_stream._compiled.state import Ids, Ints, Matrix, State, compiled, expanded
-from tensorly_stream.continuous.arithmetic.grams import Grams
-from tensorly_stream.continuous.arithmetic.products import Entries, Factors, add_product
-from tensorly_stream.continuous.arithmetic.randomness import Random
-from tensorly_stream.continuous.paper.row_solver import NEW, OLD, RHS, ZERO, RowSolver
+from tensorly_stream._numerics.grams import Grams
+from tensorly_stream._numerics.products import Entries, Factors, add_product
+from tensorly_stream._numerics.randomness import Random
+from tensorly_stream._numerics.row_solver import NEW, OLD, RHS, ZERO, RowSolver
 from tensorly_stream.continuous.paper.sampler import Sampler
 from tensorly_stream.continuous.paper.slices import SIZE, START, Slices
 from tensorly_stream.continuous.window.cells import two_sum

@@ -10,8 +10,8 @@ import numpy as np
 
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, flush, load, maximum, splat, store
 from tensorly_stream._compiled.state import Floats, Ids, Matrix, State, compiled
-from tensorly_stream.continuous.arithmetic.grams import Grams
-from tensorly_stream.continuous.arithmetic.products import by_blocks, load_transposed
+from tensorly_stream._numerics.grams import Grams
+from tensorly_stream._numerics.products import by_blocks, load_transposed
 
 BLOCK = 32
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, maximum, minimum, splat, store
 from tensorly_stream._compiled.state import Floats, Ints, Matrix, State, compiled
-from tensorly_stream.continuous.arithmetic.products import Entries
+from tensorly_stream._numerics.products import Entries
 from tensorly_stream.continuous.refresh.draft import Draft
 from tensorly_stream.continuous.window.events import Window
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, splat, store, total
 from tensorly_stream._compiled.state import Floats, Matrix, State, capacity_for, compiled, expanded, resized
-from tensorly_stream.continuous.arithmetic.grams import Grams
-from tensorly_stream.continuous.arithmetic.products import Entries, Factors
+from tensorly_stream._numerics.grams import Grams
+from tensorly_stream._numerics.products import Entries, Factors
 from tensorly_stream.continuous.refresh.block_solver import BLOCK, BlockSolver
 from tensorly_stream.continuous.window.events import LEFT, Window
 

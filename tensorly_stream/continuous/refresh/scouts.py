@@ -4,9 +4,9 @@ import numpy as np
 
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, maximum, splat, store
 from tensorly_stream._compiled.state import Floats, Ints, Matrix, State, compiled, expanded
-from tensorly_stream.continuous.arithmetic.grams import Grams
-from tensorly_stream.continuous.arithmetic.products import Entries, Factors
-from tensorly_stream.continuous.arithmetic.randomness import Random
+from tensorly_stream._numerics.grams import Grams
+from tensorly_stream._numerics.products import Entries, Factors
+from tensorly_stream._numerics.randomness import Random
 from tensorly_stream.continuous.refresh.draft import Draft
 from tensorly_stream.continuous.window.cells import fingerprint
 from tensorly_stream.continuous.window.events import ENTERED, Window

@@ -17,8 +17,8 @@ from tensorly_stream._compiled.lanes import (
     total,
 )
 from tensorly_stream._compiled.state import Ints, Matrix, State, compiled, expanded, resized
-from tensorly_stream.continuous.arithmetic.products import Factors
-from tensorly_stream.continuous.arithmetic.randomness import Random
+from tensorly_stream._numerics.products import Factors
+from tensorly_stream._numerics.randomness import Random
 from tensorly_stream.continuous.refresh import shocks
 from tensorly_stream.continuous.refresh.claims import Claims
 from tensorly_stream.continuous.refresh.draft import CLEAR, GATHER, RIDGE, Draft

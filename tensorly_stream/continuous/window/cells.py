@@ -15,8 +15,8 @@ from tensorly_stream._compiled.state import (
     expanded,
     resized,
 )
-from tensorly_stream.continuous.arithmetic.products import Entries
-from tensorly_stream.continuous.arithmetic.randomness import MULTIPLIER
+from tensorly_stream._numerics.products import Entries
+from tensorly_stream._numerics.randomness import MULTIPLIER
 
 # Columns of `Cells.links`.
 _NEXT, COUNT = 0, 1

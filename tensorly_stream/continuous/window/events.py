@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorly_stream._compiled.jit import entry
 from tensorly_stream._compiled.state import Floats, State, compiled, expanded
-from tensorly_stream.continuous.arithmetic.products import Entries
+from tensorly_stream._numerics.products import Entries
 from tensorly_stream.continuous.window.cells import Cells, fingerprint
 from tensorly_stream.continuous.window.roster import Roster
 from tensorly_stream.continuous.window.schedule import Records, Schedule, earlier

@@ -13,7 +13,7 @@ import numpy as np
 from tensorly_stream._compiled.jit import entry, inlined
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, splat, store
 from tensorly_stream._compiled.state import Floats, Matrix, State, compiled, expanded
-from tensorly_stream.continuous.arithmetic.randomness import MULTIPLIER
+from tensorly_stream._numerics.randomness import MULTIPLIER
 from tensorly_stream.continuous.window.cells import COUNT
 
 # The most earlier periods that count as a cell's history, and how many periods' worth the model adds to them.

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, splat, store
 from tensorly_stream._compiled.state import Matrix, State, compiled, expanded
-from tensorly_stream.continuous.arithmetic.products import STRIP, by_blocks
+from tensorly_stream._numerics.products import STRIP, by_blocks
 
 
 @by_blocks

@@ -4,15 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from tensorly_stream._compiled.jit import inlined
+from tensorly_stream._compiled.jit import entry, inlined
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, splat, store
 from tensorly_stream._compiled.state import Ids, Matrix, State, compiled, expanded
-from tensorly_stream.continuous.arithmetic.products import add_product, by_blocks, load_transposed
+from tensorly_stream._numerics.products import add_product, by_blocks, load_transposed
+from tensorly_stream._numerics.tolerances import ROUNDING, VANISHED
 
 # Rows of `RowSolver.rows`.
 RHS, OLD, NEW, ZERO, SPARE = range(5)
-# A pivot below this share of its diagonal entry is rounding error.
-_DEPENDENT = 1e-12
 _PANEL = 4
 # Rows of `RowSolver.masks`: ones before a column, at it, and outside the panel that starts at it.
 _BEFORE, _AT, _OUTSIDE = range(3)
@@ -95,7 +94,7 @@ class RowSolver(State):
 
     @expanded
     def invert_pivot(self, k: int, pivot: float) -> float:
-        is_sound = pivot > max(_DEPENDENT * self.system[np.uint64(k), np.uint64(k)], 1e-300)
+        is_sound = pivot > max(ROUNDING * self.system[np.uint64(k), np.uint64(k)], VANISHED)
         inverse = self.inverse_pivots[0, np.uint64(k)] = 1.0 / pivot if is_sound else 0.0
         return inverse
 
@@ -150,7 +149,7 @@ class RowSolver(State):
         add_product(rows, RHS, -1.0, rows, OLD, system, self.rank)
         gradient = rows[RHS, 0]
         for k in range(self.rank):
-            inverse = 1.0 / system[k, k] if system[k, k] > 1e-300 else 0.0
+            inverse = 1.0 / system[k, k] if system[k, k] > VANISHED else 0.0
             rows[NEW, k] = min(max(rows[OLD, k] + gradient * inverse, lower), upper)
             step = rows[NEW, k] - rows[OLD, k]
             # The next coordinate is taken apart, so that it need not wait for the vectors.
@@ -160,3 +159,9 @@ class RowSolver(State):
                 store(
                     rows, RHS, column, load(rows, RHS, column, LANES) - step * load(system, k, column, LANES)
                 )
+
+
+@entry
+def factorize(solver: RowSolver) -> None:
+    """Run `RowSolver.factorize` from Python."""
+    solver.factorize()

@@ -1,0 +1,129 @@
+"""Coordinate descent on many factor rows at once.
+
+One row's descent is a chain of dependent steps. Transposed, a block of rows takes each step together in
+vector lanes, at about a tenth of the cost per row.
+"""
+
+import numpy as np
+
+from tensorly_stream._compiled.jit import entry
+from tensorly_stream._compiled.lanes import LANES, aligned_zeros, flush, load, maximum, splat, store, total
+from tensorly_stream._compiled.state import Ids, Matrix, State, compiled
+from tensorly_stream._numerics.products import load_transposed
+from tensorly_stream._numerics.tolerances import NEGLIGIBLE, VANISHED
+
+BLOCK = 32
+#: The rows of `BlockSolver.terms`, which hold a number for each component.
+RIDGE, SCALE, WARM, SEEN, _GAIN, _SIZE = range(6)
+
+
+class BlockSolver(State):
+    """Moves the rows in `chosen` towards the solution of ``x @ system = rhs``, with no entry below `lower`.
+
+    A step, for each component ``k`` of `order` in turn, is::
+
+        x[k] = (rhs[k] - sum(system[k, r] * x[r] * SEEN[r] for r != k)) / (system[k, k] * (1 + RIDGE[k]))
+
+    It starts from ``x = SCALE * WARM * old`` and writes ``x / SCALE``, with zeros for entries up to `floor` and for
+    rows whose `kept` is 0. A component whose diagonal entry has vanished stays as it is.
+    """
+
+    terms: Matrix
+    order: Ids
+    lower: float
+    floor: float
+    relaxation: float
+    chosen: Ids
+    kept: Matrix
+
+    coupling: Matrix
+    counting: Ids
+    block: Matrix
+    targets: Matrix
+
+    def __init__(self, width: int, non_negative: bool) -> None:
+        self.terms, self.coupling = aligned_zeros((6, width)), aligned_zeros((width, width))
+        self.terms[[SCALE, WARM, SEEN]] = self.relaxation = 1.0
+        self.order, self.counting = np.arange(width, dtype=np.uint32), np.arange(width, dtype=np.uint32)
+        self.lower, self.floor = 0.0 if non_negative else -np.inf, NEGLIGIBLE
+        self.chosen, self.kept = np.zeros(BLOCK, np.uint32), aligned_zeros((1, BLOCK))
+        self.block, self.targets = aligned_zeros((width, BLOCK)), aligned_zeros((width, BLOCK))
+
+    @compiled
+    def prepare(self, system: np.ndarray) -> None:
+        """Turn a system and the `terms` into steps."""
+        terms, coupling = self.terms, self.coupling
+        for k in range(len(coupling)):
+            is_sound, scale = system[k, k] > VANISHED, terms[SCALE, k]
+            gain = self.relaxation / (system[k, k] * (1.0 + terms[RIDGE, k]) * scale) if is_sound else 0.0
+            terms[_GAIN, k], terms[_SIZE, k] = gain, system[k, k] * scale * scale
+            for column in range(0, len(coupling), LANES):
+                seen = load(terms, SCALE, column, LANES) * load(terms, SEEN, column, LANES)
+                store(coupling, k, column, -gain * seen * load(system, k, column, LANES))
+            coupling[k, k] = 1.0 - self.relaxation * is_sound
+
+    @compiled
+    def choose(self, first: int, stop: int) -> int:
+        """Choose and keep the rows from `first` on, at most a block of them. Returns how many."""
+        n_rows = min(BLOCK, stop - first)
+        for i in range(n_rows):
+            self.chosen[i], self.kept[0, i] = first + i, 1.0
+        return n_rows
+
+    @compiled
+    def read(self, n_rows: int, rows: np.ndarray, old: int, targets: np.ndarray, rhs: int) -> None:
+        """Take in the first `n_rows` chosen rows from column `old`, and their right-hand sides from column `rhs`."""
+        # The last tile is filled with copies of a row. The lanes after it hold leftovers, which must not grow.
+        for i in range(n_rows, BLOCK):
+            self.chosen[i] = self.chosen[0]
+            self.kept[0, i] = self.kept[0, 0] if i < (n_rows + LANES - 1) & -LANES else 0.0
+        for i in range(0, n_rows, LANES):
+            for k in range(0, len(self.block), LANES):
+                olds = load_transposed(rows, self.chosen, i, old + k)
+                for j in range(LANES):
+                    store(self.block, k + j, i, self.terms[WARM, np.uint64(k + j)] * olds[j])
+                sums = load_transposed(targets, self.chosen, i, rhs + k)
+                for j in range(LANES):
+                    store(self.targets, k + j, i, sums[j])
+
+    @compiled
+    def descend(self, n_passes: int, tol: float) -> None:
+        """Make passes over the components, until one moves the rows by less than `tol` in relative squared norm."""
+        block, coupling, kept = self.block, self.coupling, load(self.kept, 0, 0, BLOCK)
+        for _ in range(n_passes):
+            moved = size = 0.0
+            for k in self.order:
+                even, odd = self.terms[_GAIN, k] * load(self.targets, k, 0, BLOCK), splat(0.0, BLOCK)
+                for r in range(0, len(block), 2):
+                    even += coupling[k, np.uint64(r)] * load(block, r, 0, BLOCK)
+                    odd += coupling[k, np.uint64(r + 1)] * load(block, r + 1, 0, BLOCK)
+                new = flush(kept * maximum(even + odd, self.lower), self.floor)
+                if tol:
+                    step = kept * (new - load(block, k, 0, BLOCK))
+                    moved += self.terms[_SIZE, k] * total(step * step)
+                    size += self.terms[_SIZE, k] * total(new * new)
+                store(block, k, 0, new)
+            if moved < tol * size:
+                break
+
+    @compiled
+    def write(self, n_rows: int, rows: np.ndarray, new: int) -> None:
+        """Write the rows out, from column `new`."""
+        for i in range(0, n_rows, LANES):
+            for k in range(0, len(self.block), LANES):
+                tile = load_transposed(self.block, self.counting, k, i)
+                for j in range(LANES):
+                    store(rows, self.chosen[np.uint64(i + j)], new + k, tile[j])
+
+
+@entry
+def descend_rows(
+    solver: BlockSolver, rows: np.ndarray, targets: np.ndarray, system: np.ndarray, n_passes: int, tol: float
+) -> None:
+    """Move all `rows`, in place, towards the solution of ``rows @ system = targets``."""
+    solver.prepare(system)
+    for first in range(0, len(rows), BLOCK):
+        n_rows = solver.choose(first, len(rows))
+        solver.read(n_rows, rows, 0, targets, 0)
+        solver.descend(n_passes, tol)
+        solver.write(n_rows, rows, 0)
