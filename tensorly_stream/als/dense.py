@@ -1,9 +1,12 @@
 """A dense tensor, whose MTTKRPs are two matrix products per sweep."""
 
+import copy
 import math
 from collections.abc import Sequence
 
 import numpy as np
+
+from tensorly_stream.als.packing import largest_of
 
 
 class DenseTensor:
@@ -30,6 +33,17 @@ class DenseTensor:
     def reaches_into(self, block: Sequence[int]) -> bool:
         inside = (slice(np.searchsorted(used, size)) for used, size in zip(self.used, block, strict=True))
         return bool(self._array[tuple(inside)].any())
+
+    def largest(self) -> tuple[np.ndarray, np.ndarray]:
+        at = np.unravel_index(largest_of(self._array.ravel()), np.maximum(self._array.shape, 1).tolist())
+        return np.stack(list(map(np.take, self.used, at)), axis=1), self._array[at]
+
+    def without(self, cells: np.ndarray) -> "DenseTensor":
+        rest = copy.copy(self)
+        rest._array, rest._applied = self._array.copy(), {}
+        rest._array[tuple(map(np.searchsorted, self.used, cells.T))] = 0.0
+        rest.squared_norm = float(np.vdot(rest._array, rest._array))
+        return rest
 
     def add_mttkrp(self, out: np.ndarray, factors: Sequence[np.ndarray], mode: int) -> None:
         shape, split = self._array.shape, self._split

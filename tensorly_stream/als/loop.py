@@ -28,6 +28,12 @@ class Tensor(Protocol):
     def reaches_into(self, block: Sequence[int]) -> bool:
         """Tell whether some non-zero entry has all its indices below those of `block`."""
 
+    def largest(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the indices, a row each, and values of the `packing.N_LARGEST` cells of largest magnitude."""
+
+    def without(self, cells: np.ndarray) -> "Tensor":
+        """Return a tensor with the same `used` in which some of the `largest` cells are zero."""
+
 
 class Past(NamedTuple):
     """A CP model that is part of what ALS fits.

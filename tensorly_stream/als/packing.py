@@ -1,9 +1,13 @@
 """Entries in any order, turned into sorted, distinct cells with narrow indices."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import sparse
+
+#: How many of its largest cells a tensor can name.
+N_LARGEST = 65
 
 
 def index_type(size: int) -> type[np.unsignedinteger]:
@@ -24,6 +28,21 @@ def renumber(index: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     position = np.empty(size, index_type(len(used)))
     position[used] = np.arange(len(used))
     return used, position[index]
+
+
+def largest_of(values: np.ndarray) -> np.ndarray:
+    """Return the positions of the `N_LARGEST` largest magnitudes, or of all if there are fewer."""
+    if len(values) <= N_LARGEST:
+        return np.arange(len(values))
+    step = math.isqrt(len(values) // N_LARGEST)
+    if step < 16:
+        return np.argpartition(np.abs(values), -N_LARGEST)[-N_LARGEST:]
+    # They lie in the blocks that have the largest ones.
+    starts = np.arange(0, len(values), step)
+    heights = np.maximum(np.maximum.reduceat(values, starts), -np.minimum.reduceat(values, starts))
+    near = (starts[largest_of(heights), None] + np.arange(step)).ravel()
+    near = near[near < len(values)]
+    return near[np.argpartition(np.abs(values[near]), -N_LARGEST)[-N_LARGEST:]]
 
 
 def starts_of_runs(columns: Sequence[np.ndarray]) -> np.ndarray:

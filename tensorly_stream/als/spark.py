@@ -5,6 +5,7 @@ The entries are shuffled once, so that those of a cell meet. Each partition is t
 each partition's rows, which the driver adds up in a fixed order.
 """
 
+import copy
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -21,7 +22,7 @@ from tensorly_stream._inputs.labels import Labels
 from tensorly_stream._inputs.spark import check_frame
 from tensorly_stream._inputs.tables import Table
 from tensorly_stream._inputs.tensors import Schema, read_table
-from tensorly_stream.als.packing import renumber
+from tensorly_stream.als.packing import largest_of, renumber
 from tensorly_stream.als.sparse import SparseTensor
 
 # Packing this many takes a Python worker about 400 MB.
@@ -65,6 +66,7 @@ class SparkTensor:
         self.shape = tuple(
             len(old) + len(new) for old, new in zip(schema.labels, self.new_labels, strict=True)
         )
+        self._cleanup, self._tops = cleanup, {number: summary[2] for number, summary in summaries.items()}
         self._shared_rows = self._context.broadcast(self._rows)
         cleanup.callback(self._shared_rows.destroy, blocking=True)
         self._sent: dict[int, tuple[np.ndarray, Any]] = {}
@@ -86,6 +88,29 @@ class SparkTensor:
     def reaches_into(self, block: Sequence[int]) -> bool:
         inside = [int(np.searchsorted(used, size)) for used, size in zip(self.used, block, strict=True)]
         return all(inside) and any(reached for _, reached in self._run(_reaches_into, inside))
+
+    def largest(self) -> tuple[np.ndarray, np.ndarray]:
+        cells = np.concatenate([np.empty((0, len(self.used)), np.intp), *map(self._top_cells, self._tops)])
+        values = np.concatenate([np.empty(0), *(top[1] for top in self._tops.values())])
+        chosen = largest_of(values)
+        return cells[chosen], values[chosen]
+
+    def without(self, cells: np.ndarray) -> "SparkTensor":
+        gone = {
+            number: (self._top_cells(number)[:, None] == cells).all(axis=2).any(axis=1)
+            for number in self._tops
+        }
+        rest = copy.copy(self)
+        rest._parts = self._parts.mapPartitionsWithIndex(partial(_without, gone)).persist(
+            StorageLevel.MEMORY_AND_DISK
+        )
+        self._cleanup.callback(rest._parts.unpersist, blocking=True)
+        rest.squared_norm = float(sum(rest._parts.map(itemgetter(0)).collect()))
+        return rest
+
+    def _top_cells(self, number: int) -> np.ndarray:
+        modes = zip(self.used, self._rows[number], self._tops[number][0], strict=True)
+        return np.stack([used[rows[positions]] for used, rows, positions in modes], axis=1)
 
     def add_mttkrp(self, out: np.ndarray, factors: Sequence[np.ndarray], mode: int) -> None:
         others = [other for other in range(len(factors)) if other != mode]
@@ -116,7 +141,9 @@ def _pack(order: int, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBa
         entries, labels = read_table(table, schema)
         del table, collected
         tensor = SparseTensor(*entries)
-        summary = tensor.squared_norm, list(zip(labels, tensor.used, strict=True))
+        cells, values = tensor.largest()
+        top = list(map(np.searchsorted, tensor.used, cells.T)), values
+        summary = tensor.squared_norm, list(zip(labels, tensor.used, strict=True)), top
         yield pa.record_batch({"summary": [pickle.dumps(summary)], "tensor": [pickle.dumps(tensor)]})
 
 
@@ -127,6 +154,13 @@ def _numbered(number: int, items: Iterator[Any]) -> Iterator[tuple[int, Any]]:
 def _apply(function: Any, rows: Any, arguments: Any, number: int, parts: Any) -> Iterator[tuple[int, Any]]:
     for _, tensor in parts:
         yield number, function(pickle.loads(tensor), rows.value[number], *arguments)
+
+
+def _without(gone: dict[int, np.ndarray], number: int, parts: Any) -> Iterator[tuple[float, bytes]]:
+    for _, packed in parts:
+        tensor = pickle.loads(packed)
+        rest = tensor.without(tensor.largest()[0][gone[number]])
+        yield rest.squared_norm, pickle.dumps(rest)
 
 
 def _reaches_into(tensor: SparseTensor, rows: list[np.ndarray], inside: list[int]) -> bool:

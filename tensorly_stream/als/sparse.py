@@ -1,5 +1,6 @@
 """A sparse tensor, packed once for the MTTKRP kernels."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,7 +10,7 @@ import numpy as np
 from tensorly_stream._compiled.lanes import aligned_zeros
 from tensorly_stream._core.threads import in_parallel, n_threads_for
 from tensorly_stream.als import kernels
-from tensorly_stream.als.packing import index_type, renumber, sorted_cells, starts_of_runs
+from tensorly_stream.als.packing import index_type, largest_of, renumber, sorted_cells, starts_of_runs
 
 # Entries per run from which a further head mode pays for the mispredicted branch that ends each run.
 _SHORTEST_RUN = 16
@@ -62,7 +63,26 @@ class SparseTensor:
         entries = np.repeat(runs, np.diff(self._starts).astype(np.intp))
         for leaf in self._leaves:
             entries &= chosen[leaf][self._indices[leaf]]
-        return bool(entries.any())
+        return bool(self._values[entries].any())
+
+    def largest(self) -> tuple[np.ndarray, np.ndarray]:
+        entries = largest_of(self._values)
+        return self._cells(entries), self._values[entries]
+
+    def without(self, cells: np.ndarray) -> "SparseTensor":
+        entries, rest = largest_of(self._values), copy.copy(self)
+        rest._values, rest._summed = self._values.copy(), []
+        rest._values[entries[(self._cells(entries)[:, None] == cells).all(axis=2).any(axis=1)]] = 0.0
+        rest.squared_norm = float(np.einsum("i,i", rest._values, rest._values))
+        return rest
+
+    def _cells(self, entries: np.ndarray) -> np.ndarray:
+        runs = np.searchsorted(self._starts, entries.astype(np.uint64), "right") - 1
+        columns = [
+            used[self._indices[mode][runs if mode in self._heads else entries]]
+            for mode, used in enumerate(self.used)
+        ]
+        return np.stack(columns, axis=1)
 
     def add_mttkrp(
         self, out: np.ndarray, factors: Sequence[np.ndarray], mode: int, threaded: bool = True
@@ -94,8 +114,8 @@ class SparseTensor:
         copies = [out if shared else aligned_zeros((n_rows, out.shape[1])) for _ in range(1, n_threads)]
         kernel = kernels.gather if mode in self._heads else kernels.scatter
         _launch(kernel, [out, *copies], self._cuts(n_threads), self._starts, self._values, heads, leaves)
-        for copy in [] if shared else copies:
-            out[:n_rows] += copy
+        for part in [] if shared else copies:
+            out[:n_rows] += part
 
     def _cuts(self, n_parts: int) -> list[int]:
         """Cut the runs into parts of like size that share no row of the first head mode."""

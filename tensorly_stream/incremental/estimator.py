@@ -1,24 +1,40 @@
 """The estimator for tensors that grow."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
 from tensorly_stream._core.backend import to_backend
-from tensorly_stream._core.checks import check_flag, check_random_state, check_size, check_unchanged
+from tensorly_stream._core.checks import (
+    check_flag,
+    check_int,
+    check_random_state,
+    check_size,
+    check_unchanged,
+)
 from tensorly_stream._core.estimator import NO_ROWS, Estimator
 from tensorly_stream._core.interrupts import uninterrupted
 from tensorly_stream._inputs.labels import Labels
 from tensorly_stream._inputs.tensors import Schema, is_spark, is_tensor, new_schema
 from tensorly_stream.als.algebra import normalize
+from tensorly_stream.als.loop import Tensor
 from tensorly_stream.als.sources import opened
 from tensorly_stream.als.static import check_start
 from tensorly_stream.incremental import queries
-from tensorly_stream.incremental.growth import check_mode, grown_shape, overlap_error
+from tensorly_stream.incremental.decomposition import Decomposition
+from tensorly_stream.incremental.growth import (
+    check_first_append,
+    check_mode,
+    first_slice,
+    grown_shape,
+    overlap_error,
+)
 from tensorly_stream.incremental.model import Model, Settings
-from tensorly_stream.incremental.update import Step, first_step, next_step
+from tensorly_stream.incremental.outliers import guarded
+from tensorly_stream.incremental.update import Step, next_step, starter
 
 
 class IncrementalParafac(Estimator):
@@ -40,6 +56,9 @@ class IncrementalParafac(Estimator):
         The categorical columns of a table. With None, the input is a tensor.
     value : column name, optional
         The numeric column of a table; by default each row counts as 1.
+    sample_mode : int or column name, optional
+        The mode whose slices are samples, for a scikit-learn ``Pipeline``. `transform` and `fit_transform`
+        then return a row for each.
     non_negative : bool, default False
         Keep every factor non-negative.
     summary_rank : int, optional
@@ -72,6 +91,7 @@ class IncrementalParafac(Estimator):
 
     _model: Model | None = None
     _schema: Schema | None = None
+    _n_batches = 0
 
     def __init__(
         self,
@@ -81,6 +101,7 @@ class IncrementalParafac(Estimator):
         forgetting: float = 1.0,
         modes: Sequence[Hashable] | None = None,
         value: Hashable | None = None,
+        sample_mode: Hashable | None = None,
         non_negative: bool = False,
         summary_rank: int | None = None,
         n_iter_max: int = 100,
@@ -95,6 +116,7 @@ class IncrementalParafac(Estimator):
         self.forgetting = forgetting
         self.modes = modes
         self.value = value
+        self.sample_mode = sample_mode
         self.non_negative = non_negative
         self.summary_rank = summary_rank
         self.n_iter_max = n_iter_max
@@ -136,7 +158,8 @@ class IncrementalParafac(Estimator):
             Ignored.
         append : int, optional
             Stack the tensor `X` after the slices of this mode; the other modes may grow too. A single
-            slice may leave that mode out.
+            slice may leave that mode out; in the first call, `append` must then be its last mode's
+            number, such as 2, and not -1.
         accumulate : bool, default False
             Let the tensor `X` add to cells already seen.
 
@@ -170,49 +193,46 @@ class IncrementalParafac(Estimator):
                 check_size(shape, kept)
                 if append is not None:
                     tensor.used[append] = tensor.used[append] + old[append]
-                overlaps = tensor.reaches_into(old)
-                if overlaps and schema is None and not accumulate:
+                if schema is None and append is None and not accumulate and tensor.reaches_into(old):
                     raise overlap_error(old)
-                step = next_step(model, tensor, shape, overlaps, bool(self.verbose))
-            self._commit(step, schema, new_labels)
+                step = _learn(
+                    model, tensor, schema, partial(next_step, shape=shape, verbose=bool(self.verbose))
+                )
+            self._commit(step, schema, new_labels, self._n_batches + 1)
         return self
 
-    def transform(self, X: Any, mode: Hashable = -1) -> Any:
+    def fit_transform(self, X: Any, y: Any = None) -> Any:
+        """Call `fit` and return `decomposition_`, as TensorLy does; with a `sample_mode`, ``transform(X)``."""
+        with self._lock:
+            self.fit(X)
+            return Decomposition(self.decomposition_) if self.sample_mode is None else self.transform(X)
+
+    def transform(self, X: Any, mode: Hashable | None = None) -> Any:
         """Return the least-squares factor rows of new slices, without changing the model.
 
         Parameters
         ----------
         X : sparse array, dense tensor, table or Spark DataFrame
             A tensor has the model's shape in all other modes; a single slice may leave `mode` out. A table
-            has a slice per label of `mode`, in sorted order, and its rows with other unknown labels count
-            for nothing.
-        mode : int or column name, default -1
-            The mode along which the slices are new.
+            has a slice per label of `mode`, and its rows with other unknown labels count for nothing.
+        mode : int or column name, optional
+            The mode along which the slices are new; by default `sample_mode`. Without either, it is a
+            tensor's last mode, or the one column of a table whose labels are all new.
 
         Returns
         -------
-        tensor of shape (n_slices, rank)
-            Rows that could stand in ``decomposition_.factors[mode]``; non-negative if the model is.
+        tensor or DataFrame of shape (n_slices, rank)
+            Rows that could stand in ``decomposition_.factors[mode]``; non-negative if the model is. A table
+            gives a DataFrame, indexed by the sorted labels.
         """
         with self._lock:
             model, schema = self._fitted(), self._schema
-            old = model.shape
-            number = check_mode(mode, "mode", len(old), schema.names if schema else [])
-            if schema is not None and not is_tensor(X):
-                vocabularies = list(schema.labels)
-                vocabularies[number] = Labels(vocabularies[number].name)
-                schema = Schema(vocabularies, schema.value)
-            else:
-                schema = None
-            with opened(X, schema, model.settings.rank, (len(old), number), any_scale=True) as source:
-                shape, wanted = source.shape, list(old)
-                wanted[number : number + 1] = shape[number : number + 1]
-                if schema is None and list(shape) != wanted:
-                    raise ValueError(
-                        f"X has shape {shape}, but must have the model's {old} in all modes other than "
-                        f"{number}. If the slices are new along another mode, name it with mode=."
-                    )
-                return to_backend(queries.project(model, source.tensor, number, shape[number]))
+            mode = self.sample_mode if mode is None else mode
+            names = schema.names if schema else []
+            number = None if mode is None else check_mode(mode, "mode", len(model.shape), names)
+            if schema is None or is_tensor(X):
+                return to_backend(queries.project_tensor(model, X, number))
+            return queries.project_table(model, schema, X, number)
 
     def predict(self, X: Any) -> Any:
         """Return the model's values at some cells.
@@ -235,6 +255,13 @@ class IncrementalParafac(Estimator):
             return queries.predict(model, queries.read_cells(X, schema, model.shape))
 
     @property
+    def n_batches_(self) -> int:
+        """How many calls are in the model, the first included. After an interruption, it tells where to go on."""
+        with self._lock:
+            self._require_fitted()
+            return self._n_batches
+
+    @property
     def shape_(self) -> tuple[int, ...]:
         """The size of each mode so far."""
         with self._lock:
@@ -250,17 +277,17 @@ class IncrementalParafac(Estimator):
     def _start(self, X: Any, append: int | None) -> bool:
         """Fit, unless `X` is a table without rows."""
         settings, schema = Settings.check(self.get_params()), new_schema(self.modes, self.value)
-        with opened(X, schema, settings.summary_rank) as (tensor, shape, new_labels):
+        with opened(X, schema, settings.summary_rank, first_slice(append)) as (tensor, shape, new_labels):
             if append is not None:
-                check_mode(append, "append", len(shape))
+                check_first_append(append, shape)
+            if self.sample_mode is not None:
+                check_mode(self.sample_mode, "sample_mode", len(shape), schema.names if schema else [])
             if schema is not None and not any(shape):
                 return False
             init = check_start(self.init, shape, settings.rank, settings.non_negative)
-            rng = check_random_state(self.random_state)
-            step = first_step(Model.empty(settings, len(shape)), tensor, shape, init, rng, bool(self.verbose))
-        self._commit(
-            step._replace(model=replace(step.model, seed=int(rng.integers(2**62)))), schema, new_labels
-        )
+            learn = starter(shape, init, check_random_state(self.random_state), bool(self.verbose))
+            step = _learn(Model.empty(settings, len(shape)), tensor, schema, learn)
+        self._commit(step, schema, new_labels, 1)
         return True
 
     def _resumed(self, model: Model) -> Model:
@@ -272,13 +299,22 @@ class IncrementalParafac(Estimator):
         )
         return replace(model, settings=settings)
 
-    def _commit(self, step: Step, schema: Schema | None, new_labels: list[list[Any]]) -> None:
+    def _commit(self, step: Step, schema: Schema | None, new_labels: list[list[Any]], n_batches: int) -> None:
+        """Take the step wholly or, if memory runs out, not at all. Signals wait."""
+        vocabularies = schema.labels if schema else []
+        undoings = [change.undoing() for change in step.changes]
+        undoings += [partial(labels.truncate, len(labels)) for labels in vocabularies]
         with uninterrupted():
-            for change in step.changes:
-                change.apply()
-            for labels, new in zip(schema.labels if schema else [], new_labels, strict=True):
-                labels.extend(new)
-            self._model, self._schema = step.model, schema
+            try:
+                for labels, new in zip(vocabularies, new_labels, strict=True):
+                    labels.extend(new)
+                for change in step.changes:
+                    change.apply()
+                self._model, self._schema, self._n_batches = step.model, schema, n_batches
+            except BaseException:
+                for undo in undoings:
+                    undo()
+                raise
 
     def _fitted(self) -> Model:
         self._require_fitted()
@@ -307,6 +343,7 @@ class IncrementalParafac(Estimator):
 
     def _export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         meta, arrays = self._fitted().export()
+        meta["n_batches"] = self._n_batches
         if self._schema is not None:
             meta |= {
                 "labels": [labels.export() for labels in self._schema.labels],
@@ -321,7 +358,19 @@ class IncrementalParafac(Estimator):
             new_schema(schema.names, schema.value)
             if tuple(map(len, schema.labels)) != model.shape:
                 raise ValueError("the labels do not go with the factors")
+        self._n_batches = check_int(
+            meta.get("n_batches", model.n_updates), "n_batches", 0
+        )  # Format 1 has none.
         self._model, self._schema = model, schema
+
+
+def _learn(
+    model: Model, tensor: Tensor, schema: Schema | None, learn: Callable[[Model, Tensor], Step]
+) -> Step:
+    """Rows that each count as 1 can hold no correction, so they need no guard."""
+    return (
+        guarded(model, tensor, learn) if schema is None or schema.value is not None else learn(model, tensor)
+    )
 
 
 def _fixed(settings: Settings, schema: Schema | None) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """A factor matrix whose update costs no more than the rows that it names."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -80,6 +80,10 @@ class Factor:
             Factor(size, self.gram, *self._with_room(size), self.transforms, self.counts, self.members), []
         )
 
+    def copy(self) -> Self:
+        """Return a factor that shares no rows with this one."""
+        return replace(self, stored=pad(self.stored), generation=self.generation.copy())
+
     def export(self, rank: int) -> dict[str, np.ndarray]:
         """Return the arrays to save, without their padding."""
         return {
@@ -143,3 +147,20 @@ class Change:
         for rows, values in self.writes:
             self.factor.stored[rows] = values
             self.factor.generation[rows] = len(self.factor.counts) - 1
+
+    def applied_to_copy(self) -> Factor:
+        """Return the next factor, and leave the one before valid."""
+        change = Change(self.factor.copy(), self.writes)
+        change.apply()
+        return change.factor
+
+    def undoing(self) -> Callable[[], None]:
+        """Return a call that takes back all or part of a later `apply`, with memory that is set aside now."""
+        stored, generation = self.factor.stored, self.factor.generation
+        before = [(rows, stored.take(rows, axis=0), generation[rows]) for rows, _ in self.writes]
+
+        def undo() -> None:
+            for rows, values, numbers in before:
+                stored[rows], generation[rows] = values, numbers
+
+        return undo

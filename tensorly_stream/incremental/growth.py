@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import Any
 
 from tensorly_stream._core.checks import is_number, show
+from tensorly_stream._core.limits import MAX_MODES
 
 _OPTIONS = (
     "Pass a tensor of the grown shape that holds only entries outside the block seen so far; or append=mode "
@@ -22,6 +23,23 @@ def check_mode(mode: Any, name: str, order: int, columns: Sequence[Hashable] = (
         return columns.index(mode)
     named = f", or one of {list(columns)}" if columns else ""
     raise ValueError(f"{name} must be the number of a mode, from 0 to {order - 1}{named}, not {show(mode)}.")
+
+
+def first_slice(append: Any) -> tuple[int, int] | None:
+    """Return the order and mode of a lone slice in a model's first call: `append` is then one past its modes."""
+    if is_number(append) and isinstance(append, Integral) and 0 < int(append) < MAX_MODES:
+        return int(append) + 1, int(append)
+    return None
+
+
+def check_first_append(append: Any, shape: tuple[int, ...]) -> None:
+    """Refuse to guess how many modes a new model has."""
+    if check_mode(append, "append", len(shape)) != append and len(shape) == 2:
+        raise ValueError(
+            f"The model is new, so with append={append}, X of shape {shape} could be one slice of a tensor or "
+            "part of a matrix. For a slice, pass append=2 or give X its third mode, as in X[:, :, None]; for a "
+            f"matrix, pass append={append + 2}."
+        )
 
 
 def grown_shape(old: tuple[int, ...], given: tuple[int, ...], append: int | None) -> tuple[int, ...]:

@@ -71,6 +71,17 @@ class View(NamedTuple):
     mixes: list[np.ndarray]
 
 
+class Outliers(NamedTuple):
+    """The few cells that dwarf all others, and the model of everything else."""
+
+    #: A row of indices for each.
+    cells: np.ndarray
+    #: The values as they were sent, and what forgetting has left of them.
+    sent: np.ndarray
+    values: np.ndarray
+    clean: "Model"
+
+
 @dataclass(frozen=True)
 class Model:
     """A CP model with unit-norm or zero columns that stands for all entries so far. Arrays are padded."""
@@ -82,6 +93,9 @@ class Model:
     #: With `n_updates`, it seeds each update, so a refused call uses up no random numbers.
     seed: int
     n_updates: int
+    #: The largest magnitude that one call has added to a cell, outliers apart.
+    peak: float = 0.0
+    outliers: Outliers | None = None
 
     @classmethod
     def empty(cls, settings: Settings, order: int) -> Self:
@@ -95,6 +109,10 @@ class Model:
         """The size of each mode."""
         return tuple(factor.size for factor in self.factors)
 
+    def copy(self) -> Self:
+        """Return a model that no step from this one spoils."""
+        return dataclasses.replace(self, factors=[factor.copy() for factor in self.factors])
+
     def rows(self, mode: int, rows: np.ndarray) -> np.ndarray:
         """Return rows of a public factor. Those past the end are zero."""
         return self.factors[mode].take(rows, self.view.mixes[mode])
@@ -106,8 +124,14 @@ class Model:
         for mode, (factor, mix) in enumerate(zip(self.factors, self.view.mixes, strict=True)):
             named = factor.export(kept) | {"view": mix[:kept, :rank]}
             arrays |= {f"mode{mode}_{name}": array for name, array in named.items()}
-        meta = {"order": len(self.factors), "seed": self.seed, "n_updates": self.n_updates}
-        return meta | {"settings": dataclasses.asdict(self.settings)}, arrays
+        meta: dict[str, Any] = {"order": len(self.factors), "seed": self.seed, "n_updates": self.n_updates}
+        meta |= {"peak": self.peak, "settings": dataclasses.asdict(self.settings)}
+        if self.outliers is not None:
+            cells, sent, values, clean = self.outliers
+            meta["clean"], named = clean.export()
+            arrays |= {f"clean_{name}": array for name, array in named.items()}
+            arrays |= {"outlier_indices": cells, "outlier_sent": sent, "outlier_values": values}
+        return meta, arrays
 
     @classmethod
     def restore(cls, meta: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Self:
@@ -120,11 +144,22 @@ class Model:
             array = take_array(arrays, name, np.float64, tuple(shape), low)
             return np.pad(array, [(0, padded(size) - size) for size in shape])
 
-        return cls(
+        model = cls(
             settings,
             read("weights", [kept], 0),
             [Factor.restore(arrays, f"mode{mode}_", kept) for mode in modes],
             View(read("view_weights", [rank], 0), [read(f"mode{mode}_view", [kept, rank]) for mode in modes]),
             check_int(meta["seed"], "seed", 0),
             check_int(meta["n_updates"], "n_updates", 0),
+            check_real(meta.get("peak", 0.0), "peak", 0.0, np.inf),  # Format 1 has none.
         )
+        if "clean" not in meta:
+            return model
+        named = {name.removeprefix("clean_"): arrays[name] for name in arrays if name.startswith("clean_")}
+        clean = cls.restore(meta["clean"], named)
+        cells = take_array(arrays, "outlier_indices", np.int64, (None, len(modes)), 0)
+        if (clean.shape, clean.settings) != (model.shape, settings) or (cells >= model.shape).any():
+            raise ValueError("the outliers do not go with the factors")
+        sent = take_array(arrays, "outlier_sent", np.float64, (len(cells),))
+        values = take_array(arrays, "outlier_values", np.float64, (len(cells),))
+        return dataclasses.replace(model, outliers=Outliers(cells, sent, values, clean))

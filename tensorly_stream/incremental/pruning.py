@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.linalg.lapack import dpstrf
 
 from tensorly_stream.als.algebra import hadamard, norms_of, reciprocal
 
@@ -23,6 +24,15 @@ def least_missed(
     sizes, scale = grams[free][:rank, :rank] * norms * norms[:, None], reciprocal(norms)
     system = system * scale * scale[:, None] + 1e-12 * np.eye(rank)
     is_left, inverse = sizes.diagonal() > negligible, None
+    # One at a time, redundant components would each cost an inversion.
+    n_most = rank if negligible else count - np.count_nonzero(~is_left)
+    if len(redundant := _redundant(system, sizes.diagonal() * is_left)[: max(n_most, 0)]) > 1:
+        is_left[redundant] = False
+        takeover = np.diag(is_left * 1.0)
+        takeover[np.ix_(is_left, redundant)] = np.linalg.solve(
+            system[is_left][:, is_left], system[is_left][:, redundant]
+        )
+        sizes = takeover @ sizes @ takeover.T
     for n_gone in range(rank - np.count_nonzero(is_left), rank):
         if inverse is None:
             inverse = np.linalg.inv(np.where(is_left & is_left[:, None], system, np.eye(rank)))
@@ -38,6 +48,17 @@ def least_missed(
         # Taking a redundant component out of the inverse would leave little but rounding error.
         inverse = inverse + shares[:, None] * inverse[gone] if inverse[gone, gone] < 1e6 else None
     return np.flatnonzero(~is_left)
+
+
+def _redundant(system: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Return the components that others can stand in for, smallest first, by a pivoted Cholesky factorisation."""
+    by_size = np.argsort(sizes, kind="stable")
+    # Of two equal ones, the larger becomes the pivot.
+    lengths = (1 + np.argsort(by_size) / len(sizes)) * (sizes > 0)
+    _, pivots, n_needed, _ = dpstrf(system * lengths * lengths[:, None], tol=SPARE)
+    is_redundant = sizes > 0
+    is_redundant[pivots[:n_needed] - 1] = False
+    return by_size[is_redundant[by_size]]
 
 
 def has_spare(weights: np.ndarray, grams: Sequence[np.ndarray], rank: int, total: float) -> bool:

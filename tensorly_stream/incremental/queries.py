@@ -5,8 +5,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from tensorly_stream._compiled.lanes import aligned_zeros
+from tensorly_stream._inputs.labels import Labels
 from tensorly_stream._inputs.tables import Table, is_table
 from tensorly_stream._inputs.tensors import Schema, is_tensor
 from tensorly_stream._inputs.values import read_indices
@@ -15,6 +17,7 @@ from tensorly_stream.als.cells import cell_values
 from tensorly_stream.als.kernels import VANISHED
 from tensorly_stream.als.loop import Tensor
 from tensorly_stream.als.packing import renumber
+from tensorly_stream.als.sources import opened
 from tensorly_stream.incremental.model import Model
 
 
@@ -59,8 +62,51 @@ def predict_on_spark(model: Model, schema: Schema, frame: Any) -> Any:
     return result.toDF(*frame.columns, "prediction")
 
 
-def project(model: Model, tensor: Tensor, mode: int, n_slices: int) -> np.ndarray:
-    """Return the least-squares rows of `mode` for the slices of `tensor`, with all else as it is."""
+def project_tensor(model: Model, X: Any, mode: int | None) -> np.ndarray:
+    """Return the rows of a tensor's slices, by default along its last mode."""
+    old = model.shape
+    mode = len(old) - 1 if mode is None else mode
+    with opened(X, None, model.settings.rank, (len(old), mode), any_scale=True) as source:
+        shape, wanted = source.shape, list(old)
+        wanted[mode : mode + 1] = shape[mode : mode + 1]
+        if list(shape) != wanted:
+            raise ValueError(
+                f"X has shape {shape}, but must have the model's {old} in all modes other than "
+                f"{mode}. If the slices are new along another mode, name it with mode=."
+            )
+        return _project(model, source.tensor, mode, shape[mode])
+
+
+def project_table(model: Model, schema: Schema, X: Any, mode: int | None) -> pd.DataFrame:
+    """Return a row for each label of one column, by default the column that has only new labels."""
+    vocabularies = [Labels(old.name) if number == mode else old for number, old in enumerate(schema.labels)]
+    with opened(X, Schema(vocabularies, schema.value), model.settings.rank, any_scale=True) as source:
+        if mode is None:
+            mode = _new_mode(schema, source.tensor.used, source.new_labels)
+        rows = _project(model, source.tensor, mode, len(source.new_labels[mode]), len(vocabularies[mode]))
+    index = pd.Index(source.new_labels[mode], name=schema.names[mode], tupleize_cols=False)
+    return pd.DataFrame(rows, index, copy=False)
+
+
+def _new_mode(schema: Schema, used: Sequence[np.ndarray], new_labels: Sequence[list[Any]]) -> int:
+    modes = [
+        mode
+        for mode, (old, new) in enumerate(zip(schema.labels, new_labels, strict=True))
+        if new and (used[mode] >= len(old)).all()
+    ]
+    if len(modes) == 1:
+        return modes[0]
+    names = [schema.names[mode] for mode in modes]
+    cause = (
+        f"Columns {names} all have only new labels, and a slice can be placed only by labels that are known"
+        if modes
+        else "No column of X has only new labels"
+    )
+    raise ValueError(f"{cause}. Say which of {schema.names} is to get factor rows, with mode=.")
+
+
+def _project(model: Model, tensor: Tensor, mode: int, n_slices: int, first: int = 0) -> np.ndarray:
+    """Return the least-squares rows of `mode` for the slices of `tensor` from `first` on, with all else as it is."""
     weights, mixes = model.view
     out = np.zeros((n_slices, model.settings.rank))
     if tensor.squared_norm == 0:
@@ -77,7 +123,7 @@ def project(model: Model, tensor: Tensor, mode: int, n_slices: int) -> np.ndarra
     if model.settings.non_negative:
         np.maximum(rows, 0.0, out=rows)
         solve(rows, target, gram, True, Descent(2000, 1e-24))
-    out[tensor.used[mode]] = (rows * reciprocal(weights * is_alive))[:, : out.shape[1]]
+    out[tensor.used[mode] - first] = (rows * reciprocal(weights * is_alive))[:, : out.shape[1]]
     return out
 
 

@@ -1,6 +1,6 @@
 """One step from a model to the next. Nothing here changes the model that it is given."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -28,7 +28,21 @@ class Step(NamedTuple):
     changes: list[Change]
 
 
-def first_step(
+def starter(
+    shape: Sequence[int], init: Init, rng: np.random.Generator, verbose: bool
+) -> Callable[[Model, Tensor], Step]:
+    """Return the step that a `fit` takes. Each time that it is taken, it draws the same random numbers."""
+    state = rng.bit_generator.state
+
+    def learn(model: Model, tensor: Tensor) -> Step:
+        rng.bit_generator.state = state
+        first, changes = _first_step(model, tensor, shape, init, rng, verbose)
+        return Step(replace(first, seed=int(rng.integers(2**62))), changes)
+
+    return learn
+
+
+def _first_step(
     model: Model, tensor: Tensor, shape: Sequence[int], init: Init, rng: np.random.Generator, verbose: bool
 ) -> Step:
     """Decompose `tensor` just as `sparse_parafac` does. `model` is all zeros."""
@@ -56,11 +70,11 @@ def _refuse_overflow(kind: str, flag: int) -> None:
 
 
 @np.errstate(over="call", call=_refuse_overflow)
-def next_step(model: Model, tensor: Tensor, shape: Sequence[int], overlaps: bool, verbose: bool) -> Step:
-    """Fit the sum of the old model and `tensor`. `overlaps` tells if that has entries in the old block."""
+def next_step(model: Model, tensor: Tensor, shape: Sequence[int], verbose: bool = False) -> Step:
+    """Fit the sum of the old model and `tensor`."""
     settings, rng = model.settings, np.random.default_rng([model.seed, model.n_updates])
     if not model.weights.any():
-        return first_step(model, tensor, shape, "svd", rng, verbose)
+        return _first_step(model, tensor, shape, "svd", rng, verbose)
     if tensor.squared_norm == 0:
         return _without_entries(model, shape)
     held = [_rows_to_hold(used, size) for used, size in zip(tensor.used, shape, strict=True)]
@@ -75,7 +89,7 @@ def next_step(model: Model, tensor: Tensor, shape: Sequence[int], overlaps: bool
     weights[weights < 1e-30 * max(weights.max(), tensor.squared_norm**0.5)] = 0.0
     past = Past(weights, rows, rest)
     total = squared_norm(past.weights, grams) + tensor.squared_norm
-    if overlaps:
+    if overlaps := tensor.reaches_into(model.shape):
         total += 2 * overlap(tensor, rows) @ past.weights
     is_new = [part >= size for part, size in zip(held, model.shape, strict=True)]
     grown = [mode for mode, size in enumerate(model.shape) if shape[mode] > size]

@@ -1,7 +1,9 @@
 """`IncrementalParafac` as users call it, and what they trip over."""
 
+import itertools
 import pickle
 import signal
+import sys
 import tracemalloc
 
 import numpy as np
@@ -12,6 +14,8 @@ import tensorly as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import nnls
+from sklearn.linear_model import LinearRegression
+from sklearn.pipeline import make_pipeline
 from tensorly.tenalg import khatri_rao
 
 from tensorly_stream import IncrementalParafac, metrics
@@ -49,8 +53,37 @@ def test_transform_is_least_squares(mode, n_slices, non_negative):
 def test_transform_of_a_table_has_a_row_per_sorted_label():
     model = ratings_model().fit(RATINGS)
     new = pd.DataFrame({"user": [*"zzzcc"], "item": [*"xyqxy"], "week": 1, "stars": [2, 4, 9, 1, 2]})
-    np.testing.assert_allclose(model.transform(new, "user"), model.decomposition_.factors[0])
+    expected = model.to_frames()[1][0].rename({"a": "c", "b": "z"})
+    for rows in model.transform(new, "user"), model.transform(new):
+        pd.testing.assert_frame_equal(rows, expected)
     assert model.labels_[0] == ["a", "b"]
+    assert model.transform(RATINGS.assign(week=2)).index.name == "week"
+    assert model.transform(RATINGS, -2).index.tolist() == ["x", "y"]
+    with pytest.raises(ValueError, match=r"No column.*mode="):
+        model.transform(RATINGS)
+    with pytest.raises(ValueError, match=r"\['user', 'week'\] all have only new labels"):
+        model.transform(new.assign(week=2))
+
+
+def test_the_middle_of_a_pipeline():
+    model, y = IncrementalParafac(3, random_state=0), X[:, 0, 0]
+    with pytest.raises(TypeError, match="sample_mode"):
+        make_pipeline(model, LinearRegression()).fit(X, y)
+    pipeline = make_pipeline(model.set_params(sample_mode=0), LinearRegression()).fit(X[:10], y[:10])
+    np.testing.assert_allclose(pipeline.predict(X[10:]), y[10:], atol=1e-5)
+    pipeline = make_pipeline(ratings_model(sample_mode="user"), LinearRegression()).fit(RATINGS, [1, 2])
+    np.testing.assert_allclose(pipeline.predict(RATINGS[:2]), [2])
+    with pytest.raises(ValueError, match="sample_mode must be"):
+        ratings_model(sample_mode="users").fit(RATINGS)
+
+
+def test_a_lone_slice_starts_a_tensor_and_is_never_taken_for_a_matrix():
+    model = IncrementalParafac(3, random_state=0)
+    with pytest.raises(ValueError, match=r"append=2.*append=1"):
+        model.partial_fit(X[:, :, 0], append=-1)
+    assert model.partial_fit(X[:, :, 0], append=2).partial_fit(X[:, :, 1], append=-1).shape_ == (14, 13, 2)
+    assert IncrementalParafac(3).partial_fit(X[0], append=1).shape_ == (13, 12)
+    assert IncrementalParafac(3).partial_fit(X, append=-1).shape_ == X.shape
 
 
 def test_predict():
@@ -163,6 +196,35 @@ def test_ctrl_c_while_rows_are_written_leaves_a_whole_model(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         model.partial_fit(later)
     assert_same(model, expected)
+    assert pickle.loads(pickle.dumps(model)).n_batches_ == 2
+
+
+def test_a_lack_of_memory_at_any_line_of_the_writing_changes_nothing():
+    later = RATINGS.assign(user=[*"ccaa"], week=2)
+    first = RATINGS.assign(stars=[2, 4, 1, 1e9])
+    model, expected = ratings_model().fit(first), ratings_model().fit(first).partial_fit(later)
+    before, countdown = pickle.dumps(model), [0]
+
+    def failing(frame, event, _):
+        if frame.f_code.co_name not in ("extend", "apply", "undoing", "_with_room"):
+            return None
+        countdown[0] -= event == "line"
+        if countdown[0] == 0:
+            raise MemoryError
+        return failing
+
+    for line in itertools.count(1):
+        countdown[0], tracer = line, sys.gettrace()
+        sys.settrace(failing)
+        try:
+            model.partial_fit(later)
+            break
+        except MemoryError:
+            assert pickle.dumps(model) == before
+        finally:
+            sys.settrace(tracer)
+    assert line > 30
+    assert_same(model, expected)
 
 
 @both_solvers
@@ -172,7 +234,7 @@ def test_small_calls_use_no_memory_in_proportion_to_the_labels(solver):
 
     def calls(week):
         batch = table[199_990 - week :].assign(week=week, user=lambda rows: rows["user"] + week)
-        return model.partial_fit(batch).predict(batch), model.transform(batch)
+        return model.partial_fit(batch).predict(batch), model.transform(batch, "week")
 
     calls(1)
     tracemalloc.start()

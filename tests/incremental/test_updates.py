@@ -186,6 +186,15 @@ def test_a_factor_equals_a_plain_matrix(steps):
     )
 
 
+def test_redundant_components_leave_together(monkeypatch):
+    rows = pd.DataFrame(np.random.default_rng(0).geometric(0.3, (2_000, 2)), columns=["a", "b"])
+    model, inverted, invert = IncrementalParafac(64, modes=["a", "b"], random_state=0), [], np.linalg.inv
+    monkeypatch.setattr(np.linalg, "inv", lambda matrix: inverted.append(1) or invert(matrix))
+    model.fit(rows[:1_000]).partial_fit(rows[1_000:])
+    assert len(inverted) < 10
+    assert metrics.fitness(model.to_frames(), rows) > 0.999
+
+
 @both_solvers
 def test_a_small_addition_never_erases_the_past(solver):
     model = IncrementalParafac(2, solver=solver, modes=["user", "item"], value="stars", random_state=0)
