@@ -1,6 +1,8 @@
 """Checks of parameters. Each returns the value as a plain Python object, or says what is wrong."""
 
 import math
+import sys
+import warnings
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from decimal import Decimal
 from numbers import Integral, Real
@@ -17,6 +19,15 @@ def show(value: Any) -> str:
         value = value.item()
     text = repr(value)
     return text if len(text) <= 80 else text[:77] + "..."
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line. Unlike ``warnings.warn``, this does not keep each distinct message for ever."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("tensorly_stream."):
+        frame = frame.f_back
+    module = frame.f_globals.get("__name__", "")
+    warnings.warn_explicit(message, UserWarning, frame.f_code.co_filename, frame.f_lineno, module)
 
 
 def is_number(value: Any) -> bool:

@@ -14,3 +14,5 @@ MIN_SCALE = 1e-100
 #: The `effort` and `n_samples` of ContinuousCP.
 MIN_EFFORT, MAX_EFFORT = 0.1, 100
 MAX_SAMPLES = 100_000
+#: Rows that are held ahead of the clock. A source with a wrong clock must not fill the memory.
+MAX_HELD = 100_000

@@ -1,8 +1,9 @@
 """The labels of one mode, and the factor row that each stands for."""
 
 import datetime as dt
+import sys
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import compress, repeat
+from itertools import compress, filterfalse, repeat
 from operator import is_, itemgetter
 from typing import Any
 
@@ -31,13 +32,16 @@ class Labels:
     values : list
         The label of each row.
     rows : dict
-        The row of each label. A hit is final; after a miss, ask `plan_one`.
+        The row of each label. A hit is final; after a miss, ask `check_one`.
+    spare : dict
+        Its keys are the rows that new labels may take, the next one last. Each keeps its label until then.
     """
 
     def __init__(self, name: Hashable) -> None:
         self.name = name
         self.values: list[Any] = []
         self.rows: dict[Any, int] = {}
+        self.spare: dict[int, None] = {}
         # The labels that have spaces around them, by their bare text.
         self._padded: dict[str, str] = {}
         self._handout: Handout | None = None
@@ -46,10 +50,12 @@ class Labels:
         return len(self.values)
 
     def handout(self) -> list[Any]:
-        """Return a copy of `values` for the user. It is made anew only once it differs from them."""
-        if self._handout is None or self._handout.is_edited or len(self._handout) != len(self.values):
-            self._handout = Handout(self.values)
-        return self._handout
+        """Return a copy of `values` for the user. The last one serves again if it is still true and let go."""
+        last = self._handout
+        # The three references are the attribute, `last` and the argument.
+        if last is None or last.is_edited or len(last) != len(self.values) or sys.getrefcount(last) > 3:
+            last = self._handout = Handout(self.values)
+        return last
 
     def plan(
         self, table: Table, name: Hashable, order: np.ndarray | None = None, *, sort: bool = False
@@ -69,18 +75,21 @@ class Labels:
             rows[is_new], new = codes + known, [new[position] for position in used.tolist()]
         return rows, new
 
-    def plan_one(self, label: Any) -> tuple[int, list[Any]]:
-        """Return the row of one label, and a list that holds the label if it is new."""
+    def check_one(self, label: Any) -> Any:
+        """Return one label as it is kept, or would be."""
         try:
-            plain = _plain(label)
-            if plain in self.rows:
-                return self.rows[plain], []
-            if self.values:
-                _check_kind(plain, self.values[0])
-                self._check_spaces(plain, {})
+            spelt = plain(label)
+            if self.values and spelt not in self.rows:
+                _check_kind(spelt, self.values[0])
+                self._check_spaces(spelt, {})
         except Problem as problem:
             raise problem.at(f"Mode {self.name!r}", label) from None
-        return len(self.values), [plain]
+        return spelt
+
+    def named(self, rows: list[int], new_labels: list[Any]) -> list[Any]:
+        """Return the labels of the rows that a plan gave."""
+        values, known = self.values, len(self.values)
+        return [values[row] if row < known else new_labels[row - known] for row in rows]
 
     def lookup(self, table: Table, name: Hashable) -> np.ndarray:
         """Return the rows of a column's labels, with -1 for an unknown one."""
@@ -94,19 +103,57 @@ class Labels:
         if not new_labels:
             return
         start = len(self.values)
-        self.values.extend(new_labels)
-        self.rows.update(zip(new_labels, range(start, len(self.values)), strict=True))
-        self._padded.update(_padded(new_labels))
+        try:
+            self.values.extend(new_labels)
+            self.rows.update(zip(new_labels, range(start, len(self.values)), strict=True))
+            self._padded.update(_padded(new_labels))
+        except BaseException:
+            self.truncate(start)
+            raise
+
+    def assign(self, labels: list[Any]) -> np.ndarray:
+        """Return the rows of distinct, checked labels, giving one to each that has none."""
+        if self.spare:
+            return np.fromiter(map(self.assign_one, labels), np.int64, len(labels))
+        self.extend(list(filterfalse(self.rows.__contains__, labels)))
+        return np.fromiter(map(self.rows.__getitem__, labels), np.int64, len(labels))
+
+    def assign_one(self, label: Any) -> int:
+        """Return the row of a checked label. If it has none, it takes a spare row or else the next one."""
+        rows, values = self.rows, self.values
+        if (row := rows.get(label)) is not None:
+            self.spare.pop(row, None)
+            return row
+        if not self.spare:
+            self.extend([label])
+            return len(values) - 1
+        row, self._handout = self.spare.popitem()[0], None
+        old = values[row]
+        try:
+            rows[label] = row
+            del rows[old]
+            values[row] = label
+        except BaseException:
+            rows.pop(label, None)
+            rows[values[row]] = row
+            raise
+        if type(label) is str and (self._padded or label != label.strip()):
+            self._padded.pop(old.strip(), None)
+            self._padded.update(_padded([label]))
+        return row
+
+    def release(self, rows: list[int]) -> None:
+        """Make these the spare rows, to be taken in this order."""
+        self.spare = dict.fromkeys(reversed(rows))
 
     def truncate(self, n: int) -> None:
         """Forget all but the first `n` labels."""
-        if n < len(self.values):
-            self._handout = None
-        for label in self.values[n:]:
+        # One by one, since a copy might not fit into memory just now.
+        while len(self.values) > n:
+            label, self._handout = self.values.pop(), None
             self.rows.pop(label, None)
-        for bare in _padded(self.values[n:]):
-            self._padded.pop(bare, None)
-        del self.values[n:]
+            if self._padded:
+                self._padded.pop(label.strip(), None)
 
     def export(self) -> dict[str, Any]:
         """Return what `restore` needs, for the `meta` of an estimator's ``_export``."""
@@ -164,10 +211,10 @@ class Labels:
             new, numbers = spellings, range(known, known + len(spellings))
             one_of_each_kind = new[:1]
         else:
-            plain = [_plain(label) for label in spellings]
-            new = [label for label in dict.fromkeys(plain) if label not in self.rows]
+            spelt = [plain(label) for label in spellings]
+            new = [label for label in dict.fromkeys(spelt) if label not in self.rows]
             added = {label: row for row, label in enumerate(new, known)}
-            numbers = [added[label] if label in added else self.rows[label] for label in plain]
+            numbers = [added[label] if label in added else self.rows[label] for label in spelt]
             one_of_each_kind = new
         for label in one_of_each_kind:
             _check_kind(label, self.values[0] if known else new[0])
@@ -181,11 +228,11 @@ class Labels:
         return new
 
     def _name_the_row(self, table: Table, name: Hashable, labels: list[Any]) -> None:
-        plain = table.convert(name, labels, _plain)
-        example = self.values[0] if self.values else plain[0]
-        table.convert(name, plain, lambda label: _check_kind(label, example))
+        spelt = table.convert(name, labels, plain)
+        example = self.values[0] if self.values else spelt[0]
+        table.convert(name, spelt, lambda label: _check_kind(label, example))
         earlier: dict[str, str] = {}
-        table.convert(name, plain, lambda label: self._check_spaces(label, earlier))
+        table.convert(name, spelt, lambda label: self._check_spaces(label, earlier))
 
     def _check_spaces(self, label: Any, earlier: dict[str, str]) -> None:
         """Refuse "UA " beside "UA", which would silently split one label. `earlier` has the call's own."""
@@ -217,7 +264,7 @@ def _check_precision(table: Table, name: Hashable, numbers: np.ndarray) -> None:
             raise table.refusal(name, row := int(is_rounded.argmax()), numbers[row], Problem(_ROUNDED))
 
 
-def _plain(label: Any) -> Any:
+def plain(label: Any) -> Any:
     """Return the one spelling under which a label is kept, whichever library it came through."""
     if type(label) is str or type(label) is int:
         return label
@@ -239,7 +286,7 @@ def _plain(label: Any) -> Any:
     if isinstance(label, str):
         return str.__str__(label)
     if isinstance(label, tuple):
-        return tuple(None if is_missing(part) else _plain(part) for part in label)
+        return tuple(None if is_missing(part) else plain(part) for part in label)
     try:
         hash(label)
     except TypeError:

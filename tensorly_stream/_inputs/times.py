@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tensorly_stream._core.checks import is_number, show
+from tensorly_stream._core.checks import check_int, is_number, show
 from tensorly_stream._core.codec import named_zone, zone_name
 from tensorly_stream._inputs.columns import Column, as_column
 from tensorly_stream._inputs.durations import DAY, SECOND, UNITS, nanoseconds
@@ -39,6 +39,7 @@ _SCALES = {(unit, 1): scale for unit, scale in UNITS.items()}
 # Below this many rows, objects are quicker to read one by one.
 _FEW_ROWS = 30
 _pack_float, _unpack_int = struct.Struct("d").pack, struct.Struct("q").unpack
+_pack_int, _unpack_float = struct.Struct("q").pack, struct.Struct("d").unpack
 
 
 class Timeline:
@@ -114,7 +115,14 @@ class Timeline:
 
     def share(self, phase: int) -> float:
         """Return a phase as a share of the period."""
-        return (float(np.int64(phase).view(np.float64)) if self.numeric else phase) / self.period
+        return (_unpack_float(_pack_int(phase))[0] if self.numeric else phase) / self.period
+
+    def check(self, lap: Any, phase: Any) -> tuple[int, int]:
+        """Return a pair that was read from a file."""
+        time = check_int(lap, "a lap", -MAX_LAP, MAX_LAP), check_int(phase, "a phase", 0, 2**63 - 1)
+        if not self.share(phase) <= 1:
+            raise ValueError("a phase is longer than the period")
+        return time
 
     def periods(self, duration: Any, name: str = "max_gap") -> float:
         """Measure a positive duration, the parameter called `name`, in periods. Infinity is allowed."""

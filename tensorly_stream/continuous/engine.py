@@ -15,7 +15,7 @@ from tensorly_stream._core.interrupts import uninterrupted
 from tensorly_stream._inputs.times import Timeline
 from tensorly_stream._numerics.randomness import Random
 from tensorly_stream.als.algebra import normalize
-from tensorly_stream.continuous.intake import Batch, Time, ages
+from tensorly_stream.continuous.intake import Time, ages
 from tensorly_stream.continuous.paper.solver import SliceNStitch
 from tensorly_stream.continuous.refresh.solver import Refresh
 from tensorly_stream.continuous.settings import Layout, Method
@@ -95,10 +95,23 @@ class Engine:
         self.solver.factors.rows[self.window.roster.of_mode(mode)[indices]] = 0.0
 
     @property
-    def n_at_stake(self) -> int:
-        """How many rows a jump in time leaves behind. A lone row never outweighs a stream that is merely quiet."""
-        n_rows, has_had_several = self.n_rows, self.window.n_events > self.layout.n_periods + 1
-        return max(n_rows, 2) if has_had_several else n_rows
+    def n_arrivals(self) -> int:
+        """The number of rows that have ever entered."""
+        return self.window.n_arrivals
+
+    @n_arrivals.setter
+    def n_arrivals(self, n_rows: int) -> None:
+        self.window.n_arrivals = n_rows
+
+    def records(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the times, indices and values of the window's rows."""
+        schedule, parts = self.window.schedule, []
+        for records, first in (schedule.ring, schedule.front), (schedule.late, 0):
+            chosen = (first + np.arange(records.size)) % len(records.values)
+            parts.append((records.times[chosen], records.ids[chosen], records.values[chosen]))
+        times, ids, values = map(np.concatenate, zip(*parts, strict=True))
+        times[:, 0] -= self.layout.n_periods - ids[:, -1].astype(np.int64)
+        return times, self.window.roster.to_indices(ids)[:, :-1], values
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -141,18 +154,18 @@ class Engine:
                 roster.allot(sizes)
                 self.solver.make_room(self.window)
 
-    def fill(self, batch: Batch) -> None:
+    def fill(self, times: np.ndarray, indices: np.ndarray, values: np.ndarray, since: Time) -> None:
         """Put rows into an empty window without learning from them. The clock goes to the last one."""
-        self.clock = clock = int(batch.times[-1, 0]), int(batch.times[-1, 1])
+        self.clock = clock = int(times[-1, 0]), int(times[-1, 1])
         # In the order of their next moves, none of them counts as late.
-        order = np.lexsort((batch.times[:, 1], batch.times[:, 0] + ages(batch.times, clock)))
+        order = np.lexsort((times[:, 1], times[:, 0] + ages(times, clock)))
         self.window.schedule.make_room(len(order))
         self.window.learning = 0
-        self.feed(batch.times[order], batch.indices[order], batch.values[order])
+        self.feed(times[order], indices[order], values[order])
         self.window.learning = 1
         # Their order and the fixed clock have made the paces meaningless.
         self.window.cells.paces[:] = 0.0
-        self.window.scorer.start_lap, self.window.scorer.start_phase = batch.first_time
+        self.window.scorer.start_lap, self.window.scorer.start_phase = since
 
     def feed(
         self,

@@ -23,8 +23,8 @@ from tensorly_stream.als.sparse import SparseTensor
 from tensorly_stream.als.static import INITS, Init, check_start, fit
 from tensorly_stream.continuous import anomalies, reading, snapshot
 from tensorly_stream.continuous.engine import Engine
-from tensorly_stream.continuous.intake import Batch, Intake, Time
-from tensorly_stream.continuous.settings import Layout, Method
+from tensorly_stream.continuous.intake import Batch, Intake, Time, time_at
+from tensorly_stream.continuous.settings import MAX_IDLE_LABELS, Layout, Method, Policy
 from tensorly_stream.continuous.stream import Stream
 
 
@@ -63,8 +63,11 @@ class ContinuousCP(Estimator):
     non_negative : bool, default False
         Keep every factor non-negative. Needs ``"refresh"``, ``"sns_vec+"`` or ``"sns_rnd+"``.
     max_gap : str, timedelta or number, optional
-        A jump in time longer than this is refused if it would leave behind more events than the call has after
-        it. By default the longer of a year and 100 windows, or 10,000 windows for numeric time.
+        A row further ahead of the clock than this is held until ten have come after the gap, or as many as the
+        window holds, or until the clock reaches it. By default two fifths of the window.
+    max_idle_labels : int or None, default 100_000
+        When a mode has more labels than this with no row in the window, those idle longest are forgotten, and new
+        labels take their rows. None keeps all.
     init : {"random", "svd"} or CPTensor, default "random"
         Where the ALS of `fit` starts. With `shape`, a CPTensor also starts `partial_fit` on a new model.
     n_iter_max : int, default 50
@@ -110,6 +113,7 @@ class ContinuousCP(Estimator):
         clip: float | None = None,
         non_negative: bool = False,
         max_gap: Any = None,
+        max_idle_labels: int | None = MAX_IDLE_LABELS,
         init: Any = "random",
         n_iter_max: int = 50,
         tol: float | None = 1e-6,
@@ -129,6 +133,7 @@ class ContinuousCP(Estimator):
         self.clip = clip
         self.non_negative = non_negative
         self.max_gap = max_gap
+        self.max_idle_labels = max_idle_labels
         self.init = init
         self.n_iter_max = n_iter_max
         self.tol = tol
@@ -138,6 +143,8 @@ class ContinuousCP(Estimator):
     def fit(self, X: Any, y: None = None) -> Self:
         """Forget everything, set the clock to the last event of `X` and decompose that window by ALS.
 
+        A few rows that are far ahead of the rest are held, with a warning.
+
         Parameters
         ----------
         X : table
@@ -146,36 +153,35 @@ class ContinuousCP(Estimator):
         """
         with self._lock:
             intake, method = self._new_intake(), self._method()
-            batch = intake.read(Table(X), None, 0, keep_all=False)
-            if not len(batch.times):
+            history = intake.read(Table(X))
+            if not len(history.times):
                 raise ValueError(NO_ROWS)
-            check_scale(batch.values)
-            intake.accept(batch.new_labels, batch.kind)
-            init, rng = self._init(intake, method), check_random_state(self.random_state)
-            engine = Engine(intake.layout, method, intake.timeline, rng)
-            engine.allot(intake.sizes())
-            engine.fill(batch)
-            self._decompose(engine, method, init, rng)
-            self._stream = Stream(intake, engine)
+            intake.timeline.kind, rng = history.kind, check_random_state(self.random_state)
+            stream = Stream.from_history(intake, Engine(intake.layout, method, intake.timeline, rng), history)
+            self._decompose(stream.engine, method, self._init(intake, method), rng)
+            stream.report()
+            self._stream = stream
         return self
 
     def partial_fit(self, X: Any, y: None = None) -> Self:
         """Process each row of `X` in time order, with the shifts and expiries between them.
 
-        On a new model, or once the window has emptied, the decomposition starts itself. After Ctrl-C, the model
-        holds the rows up to `time_`.
+        On a new model, or once the window has emptied, the decomposition starts itself. After Ctrl-C or any other
+        exception, the model has taken the earliest rows, as many as `n_seen_` has grown by. If any has entered,
+        they include all up to `time_`.
 
         Parameters
         ----------
         X : table
             Rows may come in any order. One earlier than the clock goes into the period where it belongs. One
-            older than the whole window is counted in `n_dropped_`, with one warning per call.
+            older than the whole window is counted in `n_dropped_`, with one warning per call. A few that are far
+            ahead of the rest are held, and counted in `n_held_`.
         y : ignored
         """
         with self._lock:
             batch = self._read(Table(X))
             if self._stream is not None:
-                self._stream.feed(batch, self.verbose)
+                self._stream.feed(batch, verbose=self.verbose)
         return self
 
     def partial_fit_score(self, X: Any) -> np.ndarray:
@@ -188,17 +194,17 @@ class ContinuousCP(Estimator):
         Returns
         -------
         ndarray of shape (n_rows,)
-            In the order of `X`, roughly in standard deviations; higher is stranger. NaN for a dropped row, and
-            until the stream has lasted a period.
+            In the order of `X`, roughly in standard deviations; higher is stranger. NaN for a row that is
+            dropped or held, and until the stream has lasted a period.
         """
         with self._lock:
-            batch = self._read(table := Table(X))
-            scores = np.empty(len(batch.times))
+            batch = self._read(Table(X))
+            scores = np.full(len(batch.times), np.nan)
             if self._stream is not None:
-                self._stream.feed(batch, self.verbose, scores)
+                self._stream.feed(batch, scores, verbose=self.verbose)
         if batch.positions is None:
             return scores
-        in_order = np.full(table.n_rows, np.nan)
+        in_order = np.empty_like(scores)
         in_order[batch.positions] = scores
         return in_order
 
@@ -221,21 +227,17 @@ class ContinuousCP(Estimator):
             stream = self._resumed() if self._has_new_params else self._stream
             intake = self._new_intake() if stream is None else stream.intake
             lap, phase, kind = intake.timeline.stamp(time)
-            indices, new_labels = intake.read_one(labels)
+            labels, indices = intake.read_one(labels)
             value = check_value(value)
             if stream is None:
                 check_scale(np.array(value))
                 stream = self._start(intake, (lap, phase), kind)
-            may_be_far = lap != stream.engine.window.lap or self.max_gap is not None
-            if may_be_far and not stream.admits(time, (lap, phase)):
-                return np.nan
-            if not new_labels:
-                return stream.engine.feed_one(lap, phase, indices, value)
-            with stream.accepting(new_labels, kind):
-                return stream.engine.feed_one(lap, phase, indices, value)
+            return stream.update((lap, phase), labels, value, indices)
 
     def advance_to(self, time: Any) -> Self:
         """Let time pass with no events, however far. The clock never goes back: an earlier time changes nothing.
+
+        Held rows up to that time enter.
 
         Parameters
         ----------
@@ -245,7 +247,7 @@ class ContinuousCP(Estimator):
             stream = self._resumed()
             intake = self._new_intake() if stream is None else stream.intake
             lap, phase, kind = intake.timeline.stamp(time)
-            (stream or self._start(intake, (lap, phase), kind)).engine.advance((lap, phase))
+            (stream or self._start(intake, (lap, phase), kind)).advance((lap, phase))
         return self
 
     def refit(self) -> Self:
@@ -338,6 +340,18 @@ class ContinuousCP(Estimator):
         with self._lock:
             return self._fitted().n_dropped
 
+    @property
+    def n_held_(self) -> int:
+        """The number of rows that are held because they are far ahead of the clock."""
+        with self._lock:
+            return len(self._fitted().holding.rows)
+
+    @property
+    def n_seen_(self) -> int:
+        """The number of rows that the model has taken, dropped and held ones included."""
+        with self._lock:
+            return self._fitted().n_seen
+
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if not name.startswith("_"):
@@ -356,12 +370,15 @@ class ContinuousCP(Estimator):
             check_unchanged(
                 vars(self._stream.engine.method), vars(self._method()), "refit(), which keeps the window"
             )
-            self._stream.intake.max_gap, self._has_new_params = intake.max_gap, False
+            self._stream.intake.follow(intake.policy)
+            self._stream.feeder.plan_reviews()
+            self._has_new_params = False
         return self._stream
 
     def _new_intake(self) -> Intake:
         layout = Layout(self.rank, self.n_periods, self.modes, self.time, self.value, self.shape)  # type: ignore[arg-type]
-        return Intake(layout, Timeline(self.period), self.max_gap)
+        policy = Policy(self.max_gap, self.max_idle_labels, self.init, self.random_state)  # type: ignore[arg-type]
+        return Intake(layout, Timeline(self.period), policy)
 
     def _method(self) -> Method:
         check_int(self.n_iter_max, "n_iter_max", 0)
@@ -384,29 +401,21 @@ class ContinuousCP(Estimator):
 
     def _start(self, intake: Intake, clock: Time, kind: str | None) -> Stream:
         """Begin with an empty window."""
-        method = self._method()
-        if not isinstance(self.init, str) and intake.layout.shape is None:
-            raise ValueError(
-                "A CPTensor as init needs rows that are known at the start: give shape, or call fit."
-            )
-        init = self._init(intake, method)
-        engine = Engine(intake.layout, method, intake.timeline, check_random_state(self.random_state))
-        engine.clock, intake.timeline.kind = clock, kind
-        if not isinstance(init, str):
-            engine.adopt(method, *normalize(init))
-        self._stream = Stream(intake, engine)
+        intake.timeline.kind = kind
+        self._stream = Stream.start(intake, self._method(), clock)
         return self._stream
 
     def _read(self, table: Table) -> Batch:
-        """Check a table that goes on from the clock. Its first row starts a new model."""
-        if (stream := self._resumed()) is not None:
-            return stream.intake.read(table, stream.engine.clock, stream.engine.n_at_stake, keep_all=True)
-        intake = self._new_intake()
-        self._method()
-        batch = intake.read(table, None, 0, keep_all=True)
-        if len(batch.times):
-            check_scale(batch.values)
-            self._start(intake, batch.first_time, batch.kind)
+        """Check a table. Its first row starts a new model."""
+        stream = self._resumed()
+        intake = self._new_intake() if stream is None else stream.intake
+        batch = intake.read(table)
+        intake.check_growth(batch.new_labels)
+        if stream is None:
+            self._method()
+            if len(batch.times):
+                check_scale(batch.values)
+                self._start(intake, time_at(batch.times, 0), batch.kind)
         return batch
 
     def _is_fitted(self) -> bool:

@@ -1,34 +1,50 @@
-"""From a user's table to checked rows in time order. Nothing here changes a model until `accept`."""
+"""From a user's table to checked rows in time order. Only `attach` and `assign` change a model."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
 from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from tensorly_stream._core.checks import check_size, check_unchanged, show
-from tensorly_stream._inputs.labels import Labels
+from tensorly_stream._core.checks import check_int, check_size, check_unchanged, show
+from tensorly_stream._inputs.labels import Labels, plain
 from tensorly_stream._inputs.tables import Table
 from tensorly_stream._inputs.times import Timeline
-from tensorly_stream._inputs.values import check_index, read_indices, read_values
-from tensorly_stream.continuous.settings import Layout
+from tensorly_stream._inputs.values import check_index, check_value, read_indices, read_values
+from tensorly_stream.continuous.settings import DEFAULT_GAP, Layout, Policy
 
 #: A lap and a phase; see `Timeline`.
 Time = tuple[int, int]
 
 
+class Row(NamedTuple):
+    """One row by itself. Rows sort by time, and then as they came."""
+
+    time: Time
+    #: How many rows the model had taken before it.
+    number: int
+    #: Indices, if the model has a `shape`.
+    labels: tuple[Any, ...]
+    value: float
+
+
 class Batch(NamedTuple):
-    """The rows of a table that reach the window, in time order."""
+    """The rows of a table, in time order."""
 
     times: np.ndarray
     indices: np.ndarray
     values: np.ndarray
-    #: Their positions in the table; None if that is all of its rows, in order.
+    #: Their positions in the table; None if it is in order.
     positions: np.ndarray | None
-    n_dropped: int
-    #: Since when the window has been filling: the time of the first row, or of one dropped shortly before it.
-    first_time: Time
+    #: For each mode, the labels that `indices` presume to follow the known ones.
     new_labels: list[list[Any]]
+    #: For each detached mode, the labels that its `indices` stand for instead.
+    names: dict[int, list[Any]]
     kind: str | None
 
 
@@ -37,24 +53,40 @@ def ages(times: np.ndarray, clock: Time) -> np.ndarray:
     return clock[0] - times[:, 0] - (times[:, 1] > clock[1])
 
 
+def time_at(times: np.ndarray, row: int) -> Time:
+    return times.item(row, 0), times.item(row, 1)
+
+
+def count_before(times: np.ndarray, time: Time) -> int:
+    """Return how many of some sorted times are before `time`."""
+    if time_at(times, 0) >= time:
+        return 0
+    return bisect_left(range(len(times)), time, key=partial(time_at, times))
+
+
+def count_through(times: np.ndarray, time: Time) -> int:
+    """Return how many of some sorted times are not after `time`."""
+    return count_before(times, (time[0], time[1] + 1))
+
+
 class Intake:
-    """Knows a stream's labels and its kind of time."""
+    """Knows a stream's labels, its kind of time, and which times are far apart."""
 
     def __init__(
-        self, layout: Layout, timeline: Timeline, max_gap: Any, labels: Sequence[Labels] = ()
+        self, layout: Layout, timeline: Timeline, policy: Policy, labels: Sequence[Labels] = ()
     ) -> None:
         self.layout, self.timeline = layout, timeline
         self.labels = list(labels or map(Labels, layout.modes)) if layout.shape is None else []
         self._rows = [vocabulary.rows for vocabulary in self.labels]
-        #: In periods.
-        self.max_gap = self._periods_of(max_gap)
+        self.follow(policy)
 
-    def _periods_of(self, max_gap: Any) -> float:
-        if max_gap is not None:
-            return self.timeline.periods(max_gap, "max_gap")
-        if self.timeline.numeric:
-            return 10_000.0 * self.layout.n_periods
-        return max(self.timeline.periods("366D"), 100.0 * self.layout.n_periods)
+    def follow(self, policy: Policy) -> None:
+        """Go by these parameters from now on."""
+        n_periods, max_gap = self.layout.n_periods, policy.max_gap
+        self._max_gap = DEFAULT_GAP * n_periods if max_gap is None else self.timeline.periods(max_gap)
+        #: Times whose laps differ by less than this are neither far apart nor a window apart.
+        self.near_laps = math.floor(min(self._max_gap, n_periods))
+        self.policy = policy
 
     def check_same(self, other: "Intake") -> None:
         """Refuse parameters that describe another tensor."""
@@ -69,24 +101,12 @@ class Intake:
         """Return the label of each row of each mode but time. The lists are not copies."""
         return [labels.values for labels in self.labels] or [*map(range, self.sizes())]
 
-    def read(self, table: Table, clock: Time | None, n_at_stake: int, *, keep_all: bool) -> Batch:
-        """Check a table against the clock. Unless `keep_all`, only the last window's rows are kept."""
+    def read(self, table: Table) -> Batch:
+        """Check a table, and plan the indices of its labels."""
         layout = self.layout
         times, kind = self.timeline.read(table, layout.time)
         values = read_values(table, layout.value)
         positions = _time_order(times)
-        if positions is not None:
-            times = times[positions]
-        n_dropped, first_time = 0, (0, 0)
-        if len(times):
-            self._check_gaps(table, times, positions, clock, n_at_stake)
-            edge = clock if keep_all else (int(times[-1, 0]), int(times[-1, 1]))
-            if edge is not None and edge[0] - times[0, 0] >= layout.n_periods:
-                n_dropped = int(np.count_nonzero(ages(times, edge) >= layout.n_periods))
-            first_time = _unbroken_since(times, n_dropped, layout.n_periods)
-        if n_dropped:
-            positions = np.arange(n_dropped, len(times)) if positions is None else positions[n_dropped:]
-            times = times[n_dropped:]
         indices = np.empty((len(times), len(layout.modes)), np.uint32)
         new_labels = []
         for mode, name in enumerate(layout.modes):
@@ -95,15 +115,14 @@ class Intake:
                 new_labels.append(new)
             else:
                 indices[:, mode] = _select(read_indices(table, name, layout.shape[mode]), positions)
-        self.check_growth(new_labels)
-        values = _select(values, positions)
-        return Batch(times, indices, values, positions, n_dropped, first_time, new_labels, kind)
+        times, values = _select(times, positions), _select(values, positions)
+        return Batch(times, indices, values, positions, new_labels, {}, kind)
 
-    def read_one(self, labels: Any) -> tuple[list[int], list[list[Any]]]:
-        """Return the indices of one event's labels, and the new labels of each mode, if there may be any."""
+    def read_one(self, labels: Any) -> tuple[tuple[Any, ...], list[int] | None]:
+        """Check one event's labels. Return them, and their indices unless one is new."""
         if type(labels) is tuple and len(labels) == len(self._rows) > 0:
             try:
-                return list(map(getitem, self._rows, labels)), []
+                return labels, list(map(getitem, self._rows, labels))
             except (KeyError, TypeError):
                 pass
         modes, shape = self.layout.modes, self.layout.shape
@@ -118,11 +137,14 @@ class Intake:
                 f"labels must be a tuple with one label for each of {modes}, not {show(labels)}."
             )
         if shape is not None:
-            return list(map(check_index, labels, shape, modes)), []
-        plans = list(map(Labels.plan_one, self.labels, labels))
-        new_labels = [new for _, new in plans]
-        self.check_growth(new_labels)
-        return [index for index, _ in plans], new_labels
+            indices = list(map(check_index, labels, shape, modes))
+            return tuple(indices), indices
+        labels = tuple(map(Labels.check_one, self.labels, labels))
+        found = list(map(dict.get, self._rows, labels))
+        if None not in found:
+            return labels, found
+        check_size([len(rows) + 1 for rows in self._rows], self.layout.rank)
+        return labels, None
 
     def locate(self, table: Table, clock: Time) -> np.ndarray:
         """Return the indices of the cells that a table's rows name, with -1 for what the window does not have."""
@@ -138,64 +160,84 @@ class Intake:
         return indices
 
     def check_growth(self, new_labels: list[list[Any]]) -> None:
+        """Refuse labels that would take a model past the limits."""
         if any(new_labels):
             sizes = [size + len(new) for size, new in zip(self.sizes(), new_labels, strict=True)]
             check_size(sizes, self.layout.rank)
 
-    def accept(self, new_labels: list[list[Any]], kind: str | None) -> None:
-        """Take on the labels and the kind of time of rows that passed every check."""
-        self.timeline.kind = kind
-        for labels, new in zip(self.labels, new_labels, strict=False):
-            labels.extend(new)
+    def detach(self, batch: Batch, mode: int) -> None:
+        """Make a mode of a batch independent of the known labels, so that those may change before it enters."""
+        if mode not in batch.names:
+            batch.indices[:, mode], used = pd.factorize(batch.indices[:, mode])
+            batch.names[mode] = self.labels[mode].named(used.tolist(), batch.new_labels[mode])
 
-    def forget_after(self, sizes: Sequence[int]) -> None:
-        """Drop the labels of rows that an interrupted call never reached."""
-        for labels, size in zip(self.labels, sizes, strict=False):
-            labels.truncate(size)
+    def attach(self, batch: Batch, rows: slice) -> np.ndarray:
+        """Return the indices of some rows that are about to enter, taking on their labels in detached modes."""
+        if not batch.names:
+            return batch.indices[rows]
+        indices = batch.indices[rows].copy()
+        for mode, names in batch.names.items():
+            codes, used = pd.factorize(indices[:, mode])
+            indices[:, mode] = self.labels[mode].assign([*map(names.__getitem__, used.tolist())])[codes]
+        return indices
 
-    def is_jump(self, start: Time, end: Time) -> bool:
-        """Tell whether two times are more than `max_gap` apart."""
-        return end[0] - start[0] + self.timeline.share(end[1]) - self.timeline.share(start[1]) > self.max_gap
+    def assign(self, labels: Sequence[Any]) -> list[int]:
+        """Return the indices of one row that is about to enter, taking on its labels."""
+        return list(map(Labels.assign_one, self.labels, labels) if self.labels else labels)
 
-    def refuse_jump(self, where: str, start: Time, n_before: int, n_after: int) -> ValueError:
-        return ValueError(
-            f"{where} is more than max_gap after the time before it, {self.timeline.time(*start)}. Going there "
-            f"would leave at least {n_before:,} events behind for the sake of {n_after:,}. If the time is a "
-            "mistake, drop or correct it; if the gap is real, raise max_gap or call advance_to first."
-        )
+    def rows(self, batch: Batch, start: int, stop: int, first_number: int) -> list[Row]:
+        """Return some rows of a batch, whose first row has the given number."""
+        columns = batch.indices[start:stop].T.tolist()
+        for mode, labels in enumerate(self.labels):
+            if mode in batch.names:
+                columns[mode] = [batch.names[mode][code] for code in columns[mode]]
+            else:
+                columns[mode] = labels.named(columns[mode], batch.new_labels[mode])
+        times: Any = map(tuple, batch.times[start:stop].tolist())
+        numbers, values = range(first_number + start, first_number + stop), batch.values[start:stop].tolist()
+        return list(map(Row, times, numbers, zip(*columns, strict=True), values))
 
-    def _check_gaps(
-        self,
-        table: Table,
-        times: np.ndarray,
-        positions: np.ndarray | None,
-        clock: Time | None,
-        n_at_stake: int,
-    ) -> None:
-        """Refuse a long jump that leaves more events behind than follow it."""
-        laps = times[:, 0]
-        if laps[-1] - (laps[0] if clock is None else clock[0]) + 1 <= self.max_gap:
-            return
-        first = 1 if clock is None else int(np.count_nonzero(ages(times, clock) >= 0))
-        suspects = np.flatnonzero(np.diff(laps) + 1 > self.max_gap) + 1
-        for row in [first, *suspects[suspects > first].tolist()] if first < len(times) else []:
-            start = (
-                clock if clock is not None and row == first else (int(laps[row - 1]), int(times[row - 1, 1]))
-            )
-            n_before, n_after = n_at_stake + row, len(times) - row
-            if n_before > n_after and self.is_jump(start, (int(laps[row]), int(times[row, 1]))):
-                position = row if positions is None else int(positions[row])
-                (value,) = table.column(self.layout.time).items(np.array([position]))
-                where = f"Column {self.layout.time!r}, {table.row_name(position)}: {value}"
-                raise self.refuse_jump(where, start, n_before, n_after)
+    def rows_of(self, times: np.ndarray, indices: np.ndarray, values: np.ndarray) -> list[Row]:
+        """Return rows that are in the window. Their numbers are made up, and below any other."""
+        batch = Batch(times, indices, values, None, [[]] * len(self.labels), {}, None)
+        return self.rows(batch, 0, len(times), -len(times))
 
+    def batch_of(self, time: Time, labels: Sequence[Any], value: float) -> Batch:
+        """Return one row as a detached batch."""
+        names = {mode: [labels[mode]] for mode in range(len(self.labels))}
+        indices = np.array([[0] * len(names) or labels], np.uint32)
+        return Batch(np.array([time]), indices, np.array([value]), None, [[]] * len(names), names, None)
 
-def _unbroken_since(times: np.ndarray, first: int, n_periods: int) -> Time:
-    """Return the time of the row before `first` if that one was still in the window at `first`'s time."""
-    if 0 < first < len(times) and ages(times[first - 1 : first], tuple(times[first]))[0] >= n_periods:
-        return int(times[first, 0]), int(times[first, 1])
-    lap, phase = times[max(first - 1, 0)].tolist()
-    return lap, phase
+    def restore_row(self, saved: list[Any]) -> Row:
+        """Check a row of a saved file."""
+        lap, phase, number, value, *labels = saved
+        # A held label may differ by spaces from one that came later, which `read_one` would refuse.
+        names = tuple(map(plain, labels)) if 0 < len(self.labels) == len(labels) else self.read_one(labels)[0]
+        number = check_int(number, "a row's number", -(2**62))
+        return Row(self.timeline.check(lap, phase), number, names, check_value(value))
+
+    def is_far(self, start: Time, end: Time) -> bool:
+        """Tell whether `end` is more than `max_gap` after `start`."""
+        laps, share = end[0] - start[0], self.timeline.share
+        return laps >= self.near_laps and laps + (share(end[1]) - share(start[1])) > self._max_gap
+
+    def edge(self, clock: Time) -> Time:
+        """Return the latest time that is too late for the window."""
+        return clock[0] - self.layout.n_periods, clock[1]
+
+    def last_gaps(self, times: np.ndarray, clock: Time, n_last: int) -> list[int]:
+        """Return those of the last rows that are far ahead of both the clock and the row before."""
+        start = max(len(times) - n_last, 0)
+        before = max(clock, time_at(times, start - 1)) if start else clock
+        if not self.is_far(before, time_at(times, -1)):
+            return []
+        ends = [before, *(max(clock, time_at(times, row)) for row in range(start, len(times)))]
+        return [row for row, pair in enumerate(pairwise(ends), start) if self.is_far(*pair)]
+
+    def filling_since(self, times: np.ndarray, first: int) -> Time:
+        """Return the time of the row before `first` if that one was still in the window at `first`'s time."""
+        before, time = time_at(times, max(first - 1, 0)), time_at(times, first)
+        return before if before > self.edge(time) else time
 
 
 def _select(column: np.ndarray, positions: np.ndarray | None) -> np.ndarray:

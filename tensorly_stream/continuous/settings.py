@@ -18,6 +18,9 @@ from tensorly_stream._core.checks import (
 from tensorly_stream.continuous.paper.solver import NAMES
 
 SOLVERS = ("refresh", *NAMES)
+#: The default `max_gap`, as a share of the window. A row half a window ahead is far, with some room to spare.
+DEFAULT_GAP = 0.4
+MAX_IDLE_LABELS = 100_000
 
 
 @dataclass
@@ -79,3 +82,17 @@ class Method:
                 f"solver={self.solver!r} solves without bounds, so it cannot keep non_negative=True. "
                 "Use 'refresh', 'sns_vec+' or 'sns_rnd+'."
             )
+
+
+@dataclass
+class Policy:
+    """What becomes of stray times and idle labels, and how a stream starts again. It may change at any call."""
+
+    max_gap: Any = None
+    max_idle: int = MAX_IDLE_LABELS
+    init: Any = "random"
+    random_state: Any = None
+
+    def __post_init__(self) -> None:
+        is_unlimited = self.max_idle is None
+        self.max_idle = limits.MAX_LABELS if is_unlimited else check_int(self.max_idle, "max_idle_labels", 0)

@@ -20,7 +20,7 @@ from tensorly_stream.continuous.engine import Engine
 from tensorly_stream.continuous.intake import Intake
 from tensorly_stream.continuous.refresh.draft import CLEAR, GATHER, SOLVE
 from tensorly_stream.continuous.refresh.solver import Refresh
-from tensorly_stream.continuous.settings import Layout, Method
+from tensorly_stream.continuous.settings import Layout, Method, Policy
 from tensorly_stream.continuous.stream import Stream
 from tensorly_stream.continuous.window.schedule import Records
 
@@ -60,13 +60,16 @@ def take(stream: Stream) -> tuple[dict[str, Any], Arrays]:
         arrays["undone.values"] = undone.values[:n_undone]
     else:
         arrays["places"] = solver.slices.places[: cells.size]
-    return meta, arrays
+    meta["stream"], more = stream.export()
+    return meta, arrays | more
 
 
 def restore(meta: dict[str, Any], arrays: Arrays) -> Stream:
     """Rebuild what `take` was given, or raise."""
     layout = Layout(**meta["layout"])
-    intake = Intake(layout, Timeline.restore(meta["timeline"]), None, [*map(Labels.restore, meta["labels"])])
+    intake = Intake(
+        layout, Timeline.restore(meta["timeline"]), Policy(), [*map(Labels.restore, meta["labels"])]
+    )
     _require(len(intake.sizes()) == len(layout.modes), "the labels do not match the modes")
     engine = Engine(layout, Method(**meta["method"]), intake.timeline, np.random.default_rng(0))
     engine.allot(intake.sizes())
@@ -84,7 +87,9 @@ def restore(meta: dict[str, Any], arrays: Arrays) -> Stream:
         _restore_refresh(engine, solver, arrays)
     else:
         solver.slices.arrange(cells, take_array(arrays, "places", np.uint32, (cells.size, len(engine.shape))))
-    return Stream(intake, engine, check_int(meta["n_dropped"], "n_dropped", 0))
+    stream = Stream(intake, engine, check_int(meta["n_dropped"], "n_dropped", 0))
+    stream.restore(meta.get("stream", {}), arrays)
+    return stream
 
 
 def _numbers(engine: Engine) -> list[tuple[str, Any, str, tuple[Any, Any]]]:

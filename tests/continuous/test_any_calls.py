@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from tests.continuous.common import (
     DELAYS,
@@ -39,7 +39,8 @@ class AnyCalls(RuleBasedStateMachine):
     )
     def start(self, solver, rank, n):
         self.model, self.plain = (
-            new_model(rank, 4, n, solver=solver, n_samples=2, n_iter_max=3).advance_to(0) for _ in range(2)
+            new_model(rank, 4, n, solver=solver, n_samples=2, n_iter_max=3, max_gap=np.inf).advance_to(0)
+            for _ in range(2)
         )
         self.stream = Stream(2, 4, n).advance_to(0)
 
@@ -107,13 +108,6 @@ class AnyCalls(RuleBasedStateMachine):
         arguments = ((bad["a"], bad["b"]), bad["time"], bad["value"]) if call == "update" else (events,)
         with pytest.raises((ValueError, TypeError), match=fault[0]):
             getattr(self.model, call)(*arguments)
-
-    @precondition(lambda self: len(self.stream.current()) > 1)
-    @rule(alone=st.booleans())
-    def stray_time(self, alone):
-        row = (77, 78), self.stream.time + 1e7, 1.0
-        with pytest.raises(ValueError, match="max_gap"):
-            self.model.update(*row) if alone else self.model.partial_fit(table_of([row]))
 
     @rule()
     def bad_refit(self):

@@ -42,45 +42,6 @@ def test_a_period_includes_its_end_and_not_its_start():
     }
 
 
-@pytest.mark.parametrize(
-    ("period", "max_gap", "limit"),
-    [
-        (4, None, 120_000),
-        (4, 50, 50),
-        (4, 5, 5),
-        (4, 1, 1),
-        ("1h", None, "366D"),
-        ("7D", None, "2100D"),
-        ("1h", "2D", "2D"),
-    ],
-)
-@pytest.mark.parametrize("call", ["fit", "partial_fit", "update"])
-def test_a_jump_is_refused_only_past_max_gap(period, max_gap, limit, call):
-    start, limit, step = (
-        (0, limit, 1) if period == 4 else (pd.Timestamp("2024"), *map(pd.Timedelta, (limit, "1s")))
-    )
-    model = new_model(period=period, max_gap=max_gap).partial_fit(at(start, start))
-    before = state(model)
-
-    def jump(time):
-        if call == "update":
-            return model.update((9, 9), time)
-        return getattr(model, call)(at(time, start, start) if call == "fit" else at(time))
-
-    with pytest.raises(ValueError, match="max_gap" if call == "update" else r"row 0.*max_gap"):
-        jump(start + limit + step)
-    assert state(model) == before
-    jump(start + limit)
-    assert model.time_ == start + limit
-
-
-def test_a_jump_passes_if_it_leaves_no_more_behind_than_follows():
-    model = new_model(max_gap=50).partial_fit(at(0, 1, 2))
-    with pytest.raises(ValueError, match="4 events behind for the sake of 3"):
-        model.partial_fit(at(3, 100, 101, 102))
-    assert model.partial_fit(at(100, 101, 102)).time_ == 102
-
-
 @pytest.mark.parametrize("call", ["fit", "partial_fit"])
 def test_a_stray_ancient_row_passes(call):
     model = getattr(new_model(), call)(joined(EVENTS, at(-1e12)))
@@ -211,11 +172,3 @@ def test_read_only_and_strided_columns_are_left_alone(shape):
         new_model(shape=shape).partial_fit(EVENTS)
     )
     np.testing.assert_equal(frozen, EVENTS)
-
-
-@pytest.mark.parametrize("call", ["partial_fit", "update"])
-def test_one_stray_future_row_is_refused_while_the_window_is_empty(call):
-    model = new_model().partial_fit(EVENTS).advance_to(100)
-    with pytest.raises(ValueError, match="max_gap"):
-        model.update((0, 0), 1e9) if call == "update" else model.partial_fit(at(1e9))
-    assert model.partial_fit(at(1e9, 1e9)).time_ == 1e9

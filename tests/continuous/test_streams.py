@@ -46,7 +46,7 @@ def calls(draw, n_modes):
 )
 def test_the_window_equals_its_definition(solver, data, n_modes, n_periods, period):
     model, stream = (
-        new_model(2, period, n_periods, n_modes, solver=solver),
+        new_model(2, period, n_periods, n_modes, solver=solver, max_gap=np.inf),
         Stream(n_modes, period, n_periods),
     )
     for rows in data.draw(calls(n_modes)):
@@ -97,7 +97,9 @@ def test_cutting_reading_and_saving_change_no_bit(solver, tmp_path_factory, stre
             pieces.append(feeding(table_of(rows[:n_rows])) if n_rows else updating(rows[0]))
             pieces.extend(random.choices(pauses, [3, 3, 1], k=random.random() < 0.4))
             rows = rows[max(n_rows, 1) :]
-    first, second = (outcome(new_model(solver=solver, n_samples=2), steps) for steps in (whole, pieces))
+    first, second = (
+        outcome(new_model(solver=solver, n_samples=2, max_gap=np.inf), steps) for steps in (whole, pieces)
+    )
     assert first == second
 
 

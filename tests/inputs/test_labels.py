@@ -70,8 +70,8 @@ def test_a_number_is_one_label_in_any_type():
     assert learn(labels, np.array([525.0, 7.0])) == [0, 1]
     assert learn(labels, [7, Decimal(525), np.int16(525)]) == [1, 0, 0]
     assert repr(labels.values) == "[525, 7]"
-    assert labels.plan_one(np.float32(7)) == (1, [])
-    assert labels.plan_one(8.0) == (2, [8])
+    assert labels.rows[labels.check_one(np.float32(7))] == 1
+    assert repr(labels.check_one(8.0)) == "8"
 
 
 def test_long_identifiers_that_became_floats_are_refused():
@@ -119,7 +119,7 @@ def test_text_against_numbers_is_refused():
     with pytest.raises(TypeError, match="row 0: '525' is text"):
         labels.lookup(Table({"m": ["525"]}), "m")
     with pytest.raises(TypeError, match="Mode 'station': '525' is text"):
-        labels.plan_one("525")
+        labels.check_one("525")
 
 
 @short_and_long
@@ -142,7 +142,7 @@ def test_less_common_labels(copies, wrap, pool):
     labels = Labels("m")
     assert learn(labels, wrap(pool * 2 * copies)) == [0, 1] * 2 * copies
     assert labels.values == pool
-    assert labels.plan_one(pool[1]) == (1, [])
+    assert labels.rows[labels.check_one(pool[1])] == 1
 
 
 @pytest.mark.parametrize("column", [[[1], [2]], pl.Series([[1], [2]]), pa.array([{"a": 1}] * 1000)])
@@ -167,7 +167,7 @@ def test_stray_spaces_never_split_a_label(first, second):
     with pytest.raises(ValueError, match=r"row 1: .* spaces around"):
         learn(labels, [first, second])
     with pytest.raises(ValueError, match="spaces around"):
-        labels.plan_one(second)
+        labels.check_one(second)
     labels.truncate(2)
     assert learn(labels, [second]) == [2]
 

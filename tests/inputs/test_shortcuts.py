@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -63,8 +64,10 @@ def test_equal_labels_are_one_whether_or_not_they_are_one_object(sort):
 def test_labels_are_not_copied_again_until_they_change():
     labels = Labels("a")
     labels.extend(["x", "y"])
+    last = weakref.ref(labels.handout())
+    assert labels.handout() is last()
     first = labels.handout()
-    assert labels.handout() is first
+    assert labels.handout() is not first
     labels.truncate(1)
     labels.extend(["z"])
     assert labels.handout() == ["x", "z"]

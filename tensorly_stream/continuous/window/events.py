@@ -37,6 +37,7 @@ class Window(State):
     lap: int
     phase: int
     n_events: int
+    n_arrivals: int
 
     batch: Records
     scores: Floats
@@ -76,6 +77,7 @@ class Window(State):
         row.times[0, 0], row.times[0, 1] = lap + age + 1, phase
         self.first_change, self.last_change = ENTERED, 2
         self.n_done += 1
+        self.n_arrivals += 1
 
     @expanded
     def take_due_row(self) -> None:

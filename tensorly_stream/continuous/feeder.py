@@ -1,0 +1,131 @@
+"""The one way from checked rows into the engine, and the forgetting of idle labels."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from tensorly_stream._core.interrupts import uninterrupted
+from tensorly_stream.continuous.engine import DivergenceError, Engine
+from tensorly_stream.continuous.intake import Batch, Intake, Time, count_through
+
+# A review of idle labels looks at every label. So that its cost per row is bounded, and also how far a mode can
+# overshoot, it comes at least this often in as many rows as there are labels.
+_REVIEWS_PER_TURNOVER = 4
+_MIN_ROWS_PER_REVIEW = 16
+
+Report = Callable[[int], object] | None
+
+
+class Feeder:
+    """Gives labels their indices and feeds the engine. After any exception, the two agree."""
+
+    def __init__(self, intake: Intake, engine: Engine) -> None:
+        self.intake, self.engine = intake, engine
+        self.plan_reviews()
+
+    def plan_reviews(self) -> None:
+        """Set after how many rows idle labels are reviewed.
+
+        It is a power of two that only grows, so reviews fall on the same rows however the stream is cut.
+        """
+        size = max(self.intake.policy.max_idle, *self.intake.sizes())
+        self._interval = 1 << max(size // _REVIEWS_PER_TURNOVER, _MIN_ROWS_PER_REVIEW).bit_length() - 1
+        self._has_spare_rows = any(labels.spare for labels in self.intake.labels)
+
+    def prepare(self, batch: Batch, *, is_whole: bool, n_others: int) -> None:
+        """Make a batch ready for `enter`, whole and alone or else in parts and among up to `n_others` rows.
+
+        The planned indices hold only if all of it enters and no label is forgotten meanwhile.
+        """
+        intake = self.intake
+        for mode, (labels, new) in enumerate(zip(intake.labels, batch.new_labels, strict=True)):
+            may_forget = labels.spare or len(labels) + len(new) + n_others > intake.policy.max_idle
+            if may_forget or (new and not is_whole):
+                intake.detach(batch, mode)
+            elif new and mode not in batch.names:
+                labels.extend(new)
+                self.engine.allot(intake.sizes())
+
+    def enter(self, batch: Batch, start: int, stop: int, scores: np.ndarray | None, report: Report) -> None:
+        """Feed the rows from `start` to `stop`, writing their `scores` and reporting how far it has got."""
+        engine = self.engine
+        offset = start - engine.n_arrivals
+        try:
+            self._enter(batch, start, stop, scores, report)
+        except BaseException:
+            # Once some rows are in, so are all up to the clock, as `partial_fit` promises.
+            if (reached := engine.n_arrivals + offset) > start:
+                with suppress(MemoryError, DivergenceError):
+                    self._enter(
+                        batch, reached, min(stop, count_through(batch.times, engine.clock)), None, None
+                    )
+            raise
+
+    def _enter(self, batch: Batch, start: int, stop: int, scores: np.ndarray | None, report: Report) -> None:
+        intake, engine = self.intake, self.engine
+        while start < stop:
+            next_review = start + self._interval - engine.n_arrivals % self._interval
+            rows = slice(start, min(stop, next_review))
+            indices = intake.attach(batch, rows)
+            if batch.names:
+                engine.allot(intake.sizes())
+            engine.feed(
+                batch.times[rows],
+                indices,
+                batch.values[rows],
+                None if scores is None else scores[rows],
+                report and (lambda n_done, start=start: report(start + n_done)),  # type: ignore[misc]
+            )
+            start = rows.stop
+            if start == next_review:
+                self._forget()
+
+    def enter_one(
+        self, time: Time, labels: Sequence[Any], value: float, indices: list[int] | None = None
+    ) -> float:
+        """Feed one row, and return its score. Its `indices` may be given if all its labels have them."""
+        intake, engine = self.intake, self.engine
+        if indices is None or self._has_spare_rows:
+            indices = intake.assign(labels)
+            engine.allot(intake.sizes())
+        score = engine.feed_one(time[0], time[1], indices, value)
+        if not engine.n_arrivals % self._interval:
+            self._forget()
+        return score
+
+    def rewind(self, clock: Time) -> None:
+        """Empty the window, and put the clock back."""
+        lap, phase = self.engine.clock
+        self.engine.advance((lap + self.intake.layout.n_periods, phase))
+        self.engine.clock = clock
+
+    def mend(self) -> None:
+        """Drop the labels of rows that a call never reached. Call this after any exception."""
+        with uninterrupted():
+            for labels, size in zip(self.intake.labels, self.engine.shape, strict=False):
+                labels.truncate(size)
+
+    def _forget(self) -> None:
+        """If a review is due, free the rows of the labels that have been idle longest in modes with too many."""
+        self.plan_reviews()
+        if self.engine.n_arrivals % self._interval:
+            return
+        max_idle = self.intake.policy.max_idle
+        for mode, labels in enumerate(self.intake.labels):
+            if len(labels) - len(labels.spare) > max_idle:
+                indices, times = self.engine.idle(mode)
+                if len(indices) > max_idle:
+                    chosen = indices[_earliest(times, len(indices) - max_idle)]
+                    # The engine comes first: a label that has lost only its factor row learns it again.
+                    self.engine.forget(mode, chosen)
+                    self._has_spare_rows = True
+                    labels.release(chosen.tolist())
+
+
+def _earliest(times: np.ndarray, n: int) -> np.ndarray:
+    """Return the positions of the `n` earliest times, in their order."""
+    laps = times[:, 0]
+    near = np.flatnonzero(laps <= np.partition(laps, n - 1)[n - 1])
+    return near[np.lexsort((times[near, 1], laps[near]))[:n]]

@@ -1,0 +1,93 @@
+"""Wherever a call is cut short, going on from `n_seen_` loses and repeats no row."""
+
+import signal
+import sys
+from contextlib import contextmanager
+from itertools import count
+
+import numpy as np
+import pytest
+
+from tests.continuous.common import cells, new_model, part, pickled, table
+
+pytestmark = pytest.mark.filterwarnings("ignore:Holding", "ignore:Dropped")
+
+
+class Stop(Exception):
+    """What a service's handler of SIGTERM might raise."""
+
+
+@pytest.fixture
+def sigterm_raises():
+    def stop(number, frame):
+        raise Stop
+
+    before = signal.signal(signal.SIGTERM, stop)
+    yield
+    signal.signal(signal.SIGTERM, before)
+
+
+@contextmanager
+def failing(fail, n_before, is_place):
+    """Call `fail` at one of the places where functions are entered and left."""
+    places = count()
+
+    def watch(frame, event, function):
+        if is_place(frame, event, function) and next(places) == n_before:
+            fail()
+
+    sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+def handles_signals(frame, event, function):
+    return event in ("call", "c_return") and frame.f_globals["__name__"].startswith("tensorly_stream.")
+
+
+def awkward_call():
+    """Return a model with held rows, and rows that are too old, late, tied, new, past a gap and stray."""
+    times = [*np.arange(0, 20, 0.5), 23, 900]
+    model = new_model(max_idle_labels=3).partial_fit(table([[n, n % 2] for n in range(len(times))], times))
+    model.partial_fit(table([[0, 0]], [40]))
+    times = [1, 2, 15, 16, 23, 23, *np.arange(24, 64) // 2 + 12, 5000]
+    return model, table([[100 + n, n % 3] for n in range(len(times))], times)
+
+
+def outcome(model):
+    return model.time_, model.n_seen_, model.n_dropped_, model.n_held_, model.n_events_, cells(model)
+
+
+def by_batch(model, events):
+    model.partial_fit(events)
+
+
+def by_row(model, events):
+    for a, b, time, value in zip(*events.values(), strict=True):
+        model.update((a, b), time, value)
+
+
+def assert_resumes(feed, error, fail, is_place, step):
+    first, events = awkward_call()
+    feed(whole := pickled(first), events)
+    for n_before in count(0, step):
+        model = pickled(first)
+        try:
+            with failing(fail, n_before, is_place):
+                feed(model, events)
+        except error:
+            assert model.window_.shape[:-1] == tuple(map(len, model.labels_))
+            model = pickled(model) if n_before % 2 else model
+            feed(model, part(events, slice(model.n_seen_ - first.n_seen_, None)))
+            assert outcome(model) == outcome(whole), n_before
+        else:
+            assert n_before > 20
+            return
+
+
+@pytest.mark.usefixtures("sigterm_raises")
+@pytest.mark.parametrize(("feed", "step"), [(by_batch, 1), (by_row, 1)])
+def test_a_signal_handler_that_raises_at_any_place_costs_no_row(feed, step):
+    assert_resumes(feed, Stop, lambda: signal.raise_signal(signal.SIGTERM), handles_signals, step)
