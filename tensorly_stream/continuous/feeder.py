@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ class Feeder:
         """
         size = max(self.intake.policy.max_idle, *self.intake.sizes())
         self._interval = 1 << max(size // _REVIEWS_PER_TURNOVER, _MIN_ROWS_PER_REVIEW).bit_length() - 1
-        self._has_spare_rows = any(labels.spare for labels in self.intake.labels)
+        self._has_spare_rows = any(map(attrgetter("spare"), self.intake.labels))
 
     def prepare(self, batch: Batch, *, is_whole: bool, n_others: int) -> None:
         """Make a batch ready for `enter`, whole and alone or else in parts and among up to `n_others` rows.

@@ -34,7 +34,7 @@ def at(*times):
 def test_a_period_includes_its_end_and_not_its_start():
     times = pd.to_datetime(["2024-03-01 12:00", "2024-03-02 12:00", "2024-03-04 12:00"]).as_unit("ns")
     events = table([[i, 0] for i in range(5)], times.append(times[:2] + pd.Timedelta(1, "ns")))
-    assert cells(new_model(period="1D").fit(events)) == {
+    assert cells(new_model(period="1D", max_gap="2D").fit(events)) == {
         (3, 0, 0): 1,
         (1, 0, 0): 1,
         (4, 0, 1): 1,

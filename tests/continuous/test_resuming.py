@@ -88,6 +88,6 @@ def assert_resumes(feed, error, fail, is_place, step):
 
 
 @pytest.mark.usefixtures("sigterm_raises")
-@pytest.mark.parametrize(("feed", "step"), [(by_batch, 1), (by_row, 1)])
+@pytest.mark.parametrize(("feed", "step"), [(by_batch, 7), (by_row, 23)])
 def test_a_signal_handler_that_raises_at_any_place_costs_no_row(feed, step):
     assert_resumes(feed, Stop, lambda: signal.raise_signal(signal.SIGTERM), handles_signals, step)

@@ -94,12 +94,12 @@ def test_one_by_one_equals_the_batch(spell):
     assert_same(model, batch)
 
 
-def test_a_stray_future_time_is_refused_and_a_real_silence_passes():
+def test_a_stray_future_time_is_held_and_a_real_silence_passes():
     model, stray = continuous().fit(EARLY), LATE.copy()
     stray.loc[1000, "time"] = pd.Timestamp("2041-08-17")
-    with pytest.raises(ValueError, match=r"row 100 \(index 1000\)"):
+    with pytest.warns(UserWarning, match="Holding .* at 2041-08-17"):
         model.partial_fit(stray)
-    assert_same(model, continuous().fit(EARLY))
+    assert_same(model, continuous().fit(EARLY).partial_fit(LATE.drop(1000)))
     model.advance_to("2041-01-01")
     assert np.isnan(model.fitness())
     assert model.partial_fit(LATE.assign(time=LATE["time"] + pd.DateOffset(years=17))).fitness() > 0.3
@@ -107,8 +107,7 @@ def test_a_stray_future_time_is_refused_and_a_real_silence_passes():
 
 def test_placeholder_dates():
     model = continuous().fit(EARLY)
-    with pytest.raises(ValueError, match="row 0"):
-        model.partial_fit({"user": ["u1"], "item": [1], "time": ["9999-12-31"]})
+    assert model.partial_fit({"user": ["u1"], "item": [1], "time": ["9999-12-31"]}).n_held_ == 1
     with pytest.warns(UserWarning, match="1 "):
         model.partial_fit({"user": ["u1"], "item": [1], "time": ["0001-01-01"]})
     assert (model.n_dropped_, model.time_) == (1, NOW)
