@@ -140,7 +140,7 @@ class Intake:
             indices = list(map(check_index, labels, shape, modes))
             return tuple(indices), indices
         labels = tuple(map(Labels.check_one, self.labels, labels))
-        found = list(map(dict.get, self._rows, labels))
+        found: list[Any] = list(map(dict.get, self._rows, labels))
         if None not in found:
             return labels, found
         check_size([len(rows) + 1 for rows in self._rows], self.layout.rank)
