@@ -1,20 +1,23 @@
 """The saved file: an uncompressed zip of JSON and ``.npy`` arrays, sealed with a digest of all its bytes."""
 
+import errno
 import hashlib
 import json
 import math
 import os
 import secrets
-import shutil
+import stat
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from tensorly_stream._core.codec import decode, encode
+from tensorly_stream._core.interrupts import uninterrupted
 
 FORMAT = "tensorly-stream"
 VERSION = 1
@@ -22,6 +25,7 @@ VERSION = 1
 _HEADER, _CONTENT = "format.json", "model.json"
 # The zip's comment, and so the end of the file, is the hexadecimal SHA-256 of every byte before it.
 _SEAL_SIZE = 64
+_UNSUPPORTED = errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS
 
 
 class ArchiveError(ValueError):
@@ -32,7 +36,8 @@ def write_archive(path: str | os.PathLike[str], content: dict[str, Any]) -> None
     """Write `content`, whose values are anything `encode` takes, so that `path` is always a whole file."""
     arrays: dict[str, np.ndarray] = {}
     text = json.dumps({key: encode(value, arrays, key) for key, value in content.items()})
-    with _replacing(path) as file:
+    # Interrupted, zipfile can raise an error of its own in place of the interrupt.
+    with uninterrupted(), _replacing(path) as file:
         with zipfile.ZipFile(file, "w") as archive:
             # A bare ZipInfo has a fixed date, so that equal models make equal files.
             archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps({"format": FORMAT, "version": VERSION}))
@@ -152,14 +157,16 @@ def _replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     if target.exists() and not target.is_file():
         raise ValueError(f"Cannot save to {os.fspath(path)!r}, which is not a regular file; name a file.")
     temporary = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.tmp")
+    mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else 0o666
     try:
-        file = temporary.open("xb+")
+        file = open(temporary, "xb+", opener=partial(os.open, mode=mode))  # noqa: SIM115
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     try:
         with file:
             if target.exists():
-                shutil.copymode(target, temporary)
+                with _if_supported():  # The umask may have taken permissions away.
+                    temporary.chmod(mode)
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -167,8 +174,19 @@ def _replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     finally:
         temporary.unlink(missing_ok=True)
     if os.name == "posix":  # The new name survives a power cut only once its folder is on disk.
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        with _if_supported():
+            folder = os.open(target.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+
+@contextmanager
+def _if_supported() -> Iterator[None]:
+    """Skip a step that network folders may refuse."""
+    try:
+        yield
+    except OSError as error:
+        if not isinstance(error, PermissionError) and error.errno not in _UNSUPPORTED:
+            raise

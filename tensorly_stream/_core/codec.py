@@ -8,6 +8,7 @@ import datetime as dt
 from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -25,18 +26,27 @@ _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 def zone_name(zone: Any) -> str:
     """Name a time zone by its IANA key or its fixed offset. One that has neither is shown as UTC."""
-    if isinstance(zone, str):
-        return zone
-    name = getattr(zone, "key", None) or getattr(zone, "zone", None)
-    offset = None if name else zone.utcoffset(None)
-    return name or (str(dt.timezone(offset)).removeprefix("UTC") if offset else "UTC")
+    name = zone if isinstance(zone, str) else getattr(zone, "key", None) or getattr(zone, "zone", None)
+    if not name and (file := getattr(zone, "_filename", None)):  # Before version 3, dateutil keeps only this.
+        name = str(Path(file).resolve() if Path(file).is_absolute() else file).rpartition("zoneinfo/")[2]
+        name = None if Path(name).is_absolute() else name
+    if name:
+        return "UTC" if named_zone(name) is dt.UTC else name
+    offset = zone.utcoffset(None)
+    return str(dt.timezone(offset)).removeprefix("UTC") if offset else "UTC"
 
 
 def named_zone(name: str) -> dt.tzinfo | None:
     """Return the zone that `zone_name` named."""
-    if name == "UTC":
+    if name.upper() in ("UTC", "Z"):
         return dt.UTC
-    return dt.time.fromisoformat("00:00" + name).tzinfo if name[0] in "+-" else ZoneInfo(name)
+    try:
+        return dt.time.fromisoformat("00:00" + name).tzinfo if name[0] in "+-" else ZoneInfo(name)
+    except (ValueError, KeyError, OSError):
+        raise ValueError(
+            f"The time zone {show(name)} is unknown. Use a name such as 'Europe/Paris', or an offset such as "
+            "'+01:00'."
+        ) from None
 
 
 def _ticks(value: Any) -> list[Any]:
@@ -88,6 +98,7 @@ _TAGS: dict[str, tuple[Any, Callable[[Any], Any], Callable[..., Any]]] = {
     "timedelta": (dt.timedelta, lambda v: [v.days, v.seconds, v.microseconds], dt.timedelta),
     "timedelta64": (np.timedelta64, _ticks, np.timedelta64),
     "datetime64": (np.datetime64, _ticks, np.datetime64),
+    "week": (pd.offsets.Week, lambda v: [v.n, v.weekday], lambda n, day: pd.offsets.Week(n, weekday=day)),
     "offset": (pd.offsets.BaseOffset, lambda v: [v.freqstr], pd.tseries.frequencies.to_offset),
     "period": (pd.Period, lambda v: [v.ordinal, v.freqstr], lambda n, freq: pd.Period(ordinal=n, freq=freq)),
     "interval": (pd.Interval, lambda v: [v.left, v.right, v.closed], pd.Interval),

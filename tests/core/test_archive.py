@@ -1,7 +1,10 @@
 import datetime as dt
+import errno
 import hashlib
 import io
 import os
+import signal
+import stat
 import zipfile
 from decimal import Decimal
 from fractions import Fraction
@@ -17,7 +20,7 @@ VALUES = [
     *(None, True, 2**70, 0.1, np.inf, "é\0\ud800", b"\xff", (1, ("a", None)), frozenset([1]), range(3), 1j),
     *(Decimal("1.10"), Fraction(1, 3), UUID(int=5), dt.date(1, 1, 1), dt.time(1, 2), dt.timedelta(1, 2, 3)),
     *(pd.Timestamp("2020-01-01 00:00:00.000000001"), pd.Timedelta(5), np.timedelta64(3, "h")),
-    *(pd.Period("2020-03"), pd.Interval(0.5, 2.0), pd.offsets.Hour(2), {"a": [1, (2,)]}),
+    *(pd.Period("2020-03"), pd.Interval(0.5, 2.0), pd.offsets.Hour(2), pd.offsets.Week(2), {"a": [1, (2,)]}),
 ]
 
 
@@ -128,6 +131,39 @@ def test_saving_again_keeps_permissions_and_links(path):
     write_archive(link, {"text": "bye"})
     assert link.is_symlink()
     assert (read_archive(path)["text"], path.stat().st_mode & 0o777) == ("bye", 0o600)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+def test_saving_to_a_folder_that_refuses_fsync_and_chmod(path, monkeypatch):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    def chmod(*args, **kwargs):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    path.chmod(0o600)
+    monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.setattr(os, "chmod", chmod)
+    write_archive(path, {"text": "bye"})
+    assert (read_archive(path)["text"], path.stat().st_mode & 0o777) == ("bye", 0o600)
+
+
+@pytest.mark.usefixtures("ctrl_c_interrupts")
+@pytest.mark.parametrize("step", ["__init__", "write", "close"])
+def test_ctrl_c_in_a_save_comes_out_as_itself_and_leaves_one_whole_file(path, monkeypatch, step):
+    original = getattr(zipfile._ZipWriteFile, step)
+
+    def interrupted(*args):
+        signal.raise_signal(signal.SIGINT)
+        return original(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(zipfile._ZipWriteFile, step, interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            write_archive(path, {"text": "bye", "numbers": np.ones(3)})
+    assert read_archive(path)["text"] == "bye"
+    assert list(path.parent.iterdir()) == [path]
 
 
 def test_a_wrong_path_is_named(tmp_path):
