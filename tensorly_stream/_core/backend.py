@@ -1,11 +1,15 @@
 """The edge to TensorLy's backends. All state inside the package is NumPy's float64."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import tensorly as tl
 from tensorly.cp_tensor import CPTensor
+
+from tensorly_stream._core.limits import MAX_DENSE_BYTES
 
 
 def to_numpy(tensor: Any) -> np.ndarray:
@@ -16,17 +20,35 @@ def to_numpy(tensor: Any) -> np.ndarray:
         tensor = tensor.detach().cpu()
         # NumPy has no bfloat16.
         return np.asarray(tensor.float() if "bfloat" in str(tensor.dtype) else tensor)
-    return np.asarray(tl.to_numpy(tensor))
+    return np.asarray(tl.to_numpy(tensor) if tl.is_tensor(tensor) else tensor)
 
 
-def to_backend(array: np.ndarray) -> Any:
-    """Return a float64 copy of `array` in the active backend."""
-    return tl.tensor(np.ascontiguousarray(array), dtype=tl.backend.float64)
+def dtype_of(X: Any) -> str:
+    """Name the precision that results for `X` are given in. PyTorch, unlike NumPy, refuses to mix the two."""
+    return "float32" if hasattr(type(X), "detach") and str(X.dtype) == "torch.float32" else "float64"
 
 
-def to_cp(weights: np.ndarray, factors: Sequence[np.ndarray]) -> CPTensor:
+def to_backend(array: np.ndarray, dtype: str = "float64") -> Any:
+    """Return a copy of `array` in the active backend."""
+    return tl.tensor(np.ascontiguousarray(array), dtype=getattr(tl.backend, dtype))
+
+
+def to_cp(weights: np.ndarray, factors: Sequence[np.ndarray], dtype: str = "float64") -> CPTensor:
     """Return a CPTensor in the active backend that shares nothing with its arguments."""
-    return CPTensor((to_backend(weights), [to_backend(factor) for factor in factors]))
+    return CPTensor((to_backend(weights, dtype), [to_backend(factor, dtype) for factor in factors]))
+
+
+def to_xarray(tensor: Any, axes: Sequence[tuple[Hashable, Sequence[Any]]]) -> Any:
+    """Return a sparse tensor as a dense DataArray, given each mode's name and labels."""
+    import xarray
+
+    if (n_bytes := 8 * math.prod(tensor.shape)) > MAX_DENSE_BYTES:
+        raise ValueError(
+            f"A dense array of shape {tensor.shape} would take {n_bytes / 2**30:,.1f} GiB; the limit is "
+            f"{MAX_DENSE_BYTES // 2**30} GiB. Use the sparse window_ and labels_."
+        )
+    coords = {name: pd.Index(labels, name=name, tupleize_cols=False) for name, labels in axes}
+    return xarray.DataArray(tensor.todense(), coords, list(coords))
 
 
 def from_cp(cp: Any, name: str = "cp") -> tuple[np.ndarray, list[np.ndarray]]:
@@ -67,4 +89,6 @@ def check_init(init: Any, shape: Sequence[int], rank: int, *, non_negative: bool
 
 
 def _real(tensor: Any) -> np.ndarray:
+    if hasattr(tensor, "todense"):  # As TensorLy's sparse backend holds factors.
+        tensor = np.asarray(tensor.todense())
     return to_numpy(tensor).astype(np.float64, order="C", casting="same_kind")

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from functools import cache
@@ -13,7 +14,7 @@ from tensorly.cp_tensor import CPTensor
 
 from tensorly_stream._core.archive import write_archive
 from tensorly_stream._core.backend import to_cp
-from tensorly_stream._core.checks import check_int, show
+from tensorly_stream._core.checks import check_choice, check_int, show
 from tensorly_stream._core.locks import new_lock
 
 NO_ROWS = "X has no rows. Pass some, or call partial_fit, which waits for them."
@@ -33,6 +34,8 @@ class Estimator(ABC):
 
     #: Whether the last mode is a window of periods, and so has no labels worth listing.
     _ends_with_window: ClassVar[bool] = False
+    #: The precision of the tensors that it hands to a backend; see `backend.dtype_of`.
+    _dtype = "float64"
     _lock: Any
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -81,7 +84,8 @@ class Estimator(ABC):
 
     def _require_fitted(self) -> None:
         if not self._is_fitted():
-            raise NotFittedError(
+            # Whoever catches scikit-learn's own has imported it, which would take us a second.
+            raise getattr(sys.modules.get("sklearn.exceptions"), "NotFittedError", NotFittedError)(
                 f"This {type(self).__name__} is not fitted yet. Call fit or partial_fit with some data first."
             )
 
@@ -90,7 +94,7 @@ class Estimator(ABC):
         """A fresh CPTensor in the active backend, with unit-norm columns and the scale in its weights."""
         with self._lock:
             self._require_fitted()
-            return to_cp(*self._cp())
+            return to_cp(*self._cp(), self._dtype)
 
     def fit_transform(self, X: Any, y: None = None) -> CPTensor:
         """Call `fit` and return `decomposition_`."""
@@ -171,10 +175,11 @@ class Estimator(ABC):
             meta, arrays = self._export() if self._is_fitted() else (None, {})
             # Copies, because they are written out after the lock has been released.
             arrays = {name: np.array(array, order="C") for name, array in arrays.items()}
-            return {"params": self.get_params(), "meta": meta, "arrays": arrays}
+            return {"params": self.get_params(), "meta": meta, "arrays": arrays, "dtype": self._dtype}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__init__(**state["params"])  # type: ignore[misc]
+        self._dtype = check_choice(state.get("dtype", "float64"), "dtype", ("float32", "float64"))
         if state["meta"] is not None:
             self._restore(state["meta"], state["arrays"])
 
@@ -213,10 +218,17 @@ class Estimator(ABC):
             return self._is_fitted()
 
     def __sklearn_tags__(self) -> Any:
-        from sklearn.utils import InputTags, Tags, TargetTags
+        from sklearn.utils import InputTags, Tags, TargetTags, TransformerTags
 
-        inputs = InputTags(categorical=True, string=True)
-        return Tags(estimator_type=None, target_tags=TargetTags(required=False), input_tags=inputs)
+        is_table = self.get_params()["modes"] is not None
+        return Tags(
+            estimator_type=None,
+            target_tags=TargetTags(required=False),
+            transformer_tags=TransformerTags() if hasattr(self, "transform") else None,
+            input_tags=InputTags(
+                categorical=is_table, string=is_table, sparse=not is_table, three_d_array=not is_table
+            ),
+        )
 
     def __repr__(self) -> str:
         defaults = self._defaults()

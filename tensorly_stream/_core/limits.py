@@ -7,6 +7,8 @@ MAX_MODES = 16
 MAX_LABELS = 200_000_000
 #: Bytes of one set of factor matrices.
 MAX_FACTOR_BYTES = 16 * 2**30
+#: Bytes of a window that is handed out as a dense array.
+MAX_DENSE_BYTES = 4 * 2**30
 #: Sums of squares of values up to this magnitude stay finite.
 MAX_VALUE = 1e100
 #: Sums of squares stay above zero if the largest value has at least this magnitude.

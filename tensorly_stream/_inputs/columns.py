@@ -140,6 +140,9 @@ class ArrowColumn(Column):
 
     def __init__(self, data: Any) -> None:
         if isinstance(data, pa.ChunkedArray):
+            if pa.types.is_dictionary(data.type) and data.num_chunks > 1:
+                # Each chunk may have its own dictionary, and their union may need wider indices.
+                data = data.cast(pa.dictionary(pa.int32(), data.type.value_type))
             data = data.chunk(0) if data.num_chunks == 1 else data.combine_chunks()
         super().__init__(data, getattr(data.type, "tz", None))
 
@@ -148,6 +151,11 @@ class ArrowColumn(Column):
 
     def array(self) -> np.ndarray:
         if isinstance(self.data, pa.DictionaryArray):
+            kind = self.data.type.value_type
+            if pa.types.is_floating(kind) or (
+                pa.types.is_integer(kind) and not self.data.dictionary.null_count
+            ):
+                return self.data.dictionary_decode().to_numpy(zero_copy_only=False)
             return np.fromiter(self.items(), object)
         return self.data.to_numpy(zero_copy_only=False)
 

@@ -2,6 +2,7 @@
 
 import datetime as dt
 import re
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ UNITS |= {"ms": 10**6, "us": 10**3, "ns": 1}
 _AMOUNTS = re.compile(
     r"-?(\d+(\.\d+)? ?(?!MS?(?![A-Za-z]))[A-Za-z]+(?![A-Za-z]),? ?)*(\d+:\d\d:\d\d(\.\d+)?)?"
 )
-_ISO = re.compile(r"P(\d+W)?(\d+D)?(T(\d+H)?(\d+M)?(\d+(\.\d+)?S)?)?")
+_ISO = re.compile(r"P(?=.)(?:#W)?(?:#D)?(?:T(?:#H)?(?:#M)?(?:#S)?)?".replace("#", r"(\d+(?:\.\d+)?)"))
 
 
 def nanoseconds(duration: Any, name: str) -> int:
@@ -39,7 +40,12 @@ def nanoseconds(duration: Any, name: str) -> int:
 
 def _nanoseconds(duration: Any) -> int:
     if isinstance(duration, str):
+        if iso := _ISO.fullmatch(duration.strip()):  # pandas refuses some, such as "PT1440M".
+            amounts = zip(iso.groups("0"), "WDhms", strict=True)
+            return round(sum(Fraction(amount) * UNITS[unit] for amount, unit in amounts))
         duration = _parse(duration.strip())
+    if isinstance(duration, pd.offsets.Week) and duration.weekday is None:
+        return duration.n * UNITS["W"]
     if isinstance(duration, pd.offsets.BaseOffset):
         return duration.nanos
     if isinstance(duration, pd.Timedelta):
@@ -53,8 +59,6 @@ def _nanoseconds(duration: Any) -> int:
 
 
 def _parse(text: str) -> pd.Timedelta:
-    if _ISO.fullmatch(text):
-        return pd.Timedelta(text)
     if text.isalpha():
         text = "1" + text
     if not _AMOUNTS.fullmatch(text):

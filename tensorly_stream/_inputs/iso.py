@@ -1,4 +1,4 @@
-"""Times written as ISO 8601 text. Any other spelling, such as 03/11/2018, would have to be guessed."""
+"""Times written as text: ISO 8601, and spellings that are as clear. One such as 03/11/2018 would be a guess."""
 
 import datetime as dt
 import re
@@ -7,32 +7,47 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from pandas.tseries.api import guess_datetime_format
 
 from tensorly_stream._inputs.tables import Problem
 
 # Python alone would take any character for the "T", and so read a count of milliseconds as a date.
-_ISO = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d(\d\d)*([:Z+-].*)?)?|\d{8}(T.+)?")
+_ISO = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d(\d\d)*([:.,Z+-][\d:.,Z+-]*)?)?|\d{8}(T[\d:.,Z+-]+)?")
 # Python would read the fraction of an hour or a minute as one of a second.
 _FRACTION = re.compile(r"(:\d\d:\d\d|[T ]\d{6})?[.,](\d+)")
 _FIRST_DAY = np.datetime64("0001-01-01")
+
+_MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
+_CLOCK = (
+    r"(,?[\sT:]\s*(?P<hour>\d\d?):(?P<minute>\d\d)(:(?P<second>\d\d([.,]\d+)?))?(\s?(?P<half>[AP]M))?"
+    r"\s?(?P<zone>Z|UTC|GMT|[+-]\d\d(:?\d\d)?)?)?"
+)
+_SPELLINGS = [
+    re.compile(r"((mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?" + date + _CLOCK, re.IGNORECASE)
+    for date in (
+        r"(?P<year>\d{4})[-/.](?P<month>\d\d?|[a-z]{3,})[-/.](?P<day>\d\d?)",
+        r"(?P<day>\d\d?)(st|nd|rd|th|\.)?[-/ ](?P<month>[a-z]{3,})[.,]?[-/ ](?P<year>\d{4})",
+        r"(?P<month>[a-z]{3,})\.? (?P<day>\d\d?)(st|nd|rd|th)?,? (?P<year>\d{4})",
+    )
+]
 
 
 def parse_time(text: str) -> dt.datetime:
     """Read one time, to the nanosecond."""
     text = text.strip()
-    fraction = _FRACTION.search(text)
     try:
-        if not _ISO.fullmatch(text if fraction is None else text[: fraction.start(2) - 1]) or (
-            fraction and not fraction[1]
-        ):
+        text = text if _ISO.fullmatch(text) else _as_iso(text)
+        fraction = _FRACTION.search(text)
+        if fraction and not fraction[1]:
             raise ValueError
         moment = dt.datetime.fromisoformat(text)
         nanoseconds = int(fraction[2][6:9].ljust(3, "0")) if fraction else 0
         return pd.Timestamp(moment) + pd.Timedelta(nanoseconds, "ns") if nanoseconds else moment
     except (ValueError, OverflowError):
         raise Problem(
-            "is not an ISO 8601 time such as '2024-03-11 18:00:00', and any other spelling would have to be "
-            "guessed. Convert the times with pandas.to_datetime(times, format=...)"
+            "is not an ISO 8601 time such as '2024-03-11 18:00:00', nor a date that starts with its year or "
+            "names its month, so it would have to be guessed. Convert the times with "
+            "pandas.to_datetime(times, format=...)"
         ) from None
 
 
@@ -42,8 +57,38 @@ def parse_times(texts: Any) -> tuple[np.ndarray, dt.tzinfo | None] | None:
     Returns None if any row is in doubt, which leaves the verdict to `parse_time`.
     """
     try:
-        zone = parse_time(texts[0].as_py()).tzinfo
-        times = texts.cast(pa.large_string()).cast(pa.timestamp("us", zone and "UTC")).to_numpy()
-    except (pa.ArrowException, Problem):
+        first, texts = parse_time(texts[0].as_py()), texts.cast(pa.large_string())
+        try:
+            times = texts.cast(pa.timestamp("us", first.tzinfo and "UTC")).to_numpy()
+        except pa.ArrowException:
+            times = _spelt_like_the_first(texts, first)
+    except (pa.ArrowException, Problem, ValueError):
         return None
-    return (times, zone) if times.min() >= _FIRST_DAY else None
+    return (times, first.tzinfo) if times.min() >= _FIRST_DAY else None
+
+
+def _as_iso(text: str) -> str:
+    """Rewrite a time that starts with its year or names its month."""
+    parts = next(filter(None, (spelling.fullmatch(text) for spelling in _SPELLINGS)), None)
+    if parts is None:
+        raise ValueError
+    month, hour, zone = parts["month"].lower(), int(parts["hour"] or 0), parts["zone"] or ""
+    if not month.isdigit():
+        month = str([name.startswith(month) for name in _MONTHS].index(True) + 1)
+    if parts["half"]:
+        hour = [12, *range(1, 12)].index(hour) + 12 * (parts["half"].upper() == "PM")
+    clock = f"{hour:02}:{parts['minute'] or '00'}:{parts['second'] or '00'}"
+    return f"{parts['year']}-{month:0>2}-{parts['day']:0>2}T{clock}{'Z' if zone.isalpha() else zone}"
+
+
+def _spelt_like_the_first(texts: Any, first: dt.datetime) -> np.ndarray:
+    """Let pandas read times in the format of the first, or raise ValueError."""
+    column = texts.to_pandas()
+    spelling = guess_datetime_format(column[0].strip())
+    # pandas would also take "now" and "NaT", and a 61st second.
+    if spelling is None or not column.str.contains(r"\d{4}").all() or column.str.contains(r":6\d").any():
+        raise ValueError
+    times = pd.to_datetime(column.str.strip(), format=spelling, utc=first.tzinfo is not None)
+    if times[0] != first:
+        raise ValueError
+    return times.dt.tz_localize(None).to_numpy()

@@ -12,7 +12,7 @@ from tensorly_stream._core.backend import to_numpy
 from tensorly_stream._core.checks import show
 from tensorly_stream._inputs.columns import Column, as_column, library_of
 
-MISSING = "is missing. Drop such rows, for example with dropna(), or fill them in"
+MISSING = "is missing. Drop the rows with None or NaN, for example with dropna(), or fill them in"
 
 
 class Problem(Exception):
@@ -38,7 +38,7 @@ def is_table(X: Any) -> bool:
     """Tell whether `X` has named columns; a plain array could as well be a tensor."""
     if isinstance(X, np.ndarray):
         return X.dtype.names is not None
-    return isinstance(X, pd.DataFrame | Mapping) or library_of(X) in ("polars", "pyarrow")
+    return isinstance(X, pd.DataFrame) or _is_dict_of_columns(X) or library_of(X) in ("polars", "pyarrow")
 
 
 class Table:
@@ -64,7 +64,7 @@ class Table:
             self.n_rows, self.names, self._fetch = X.height, X.columns, X.to_series
         elif library_of(X) == "pyarrow" and hasattr(X, "column_names"):
             self.n_rows, self.names, self._fetch = X.num_rows, X.schema.names, X.column
-        elif isinstance(X, Mapping):
+        elif _is_dict_of_columns(X):
             self.n_rows, self.names, self._fetch = _common_length(X), list(X), list(X.values()).__getitem__
         else:
             array = _as_array(X)
@@ -130,6 +130,10 @@ class Table:
         return f"The table has no column {name!r}; its columns are {listed}. {remedy}"
 
 
+def _is_dict_of_columns(X: Any) -> bool:
+    return isinstance(X, Mapping) and not hasattr(X, "tocoo")  # SciPy's DOK arrays are dicts too.
+
+
 def _common_length(columns: Mapping[Any, Any]) -> int:
     lengths = {}
     for name, column in columns.items():
@@ -152,6 +156,7 @@ def _as_array(X: Any) -> np.ndarray:
     else:
         remedy = " Call collect() on a lazy table first." if hasattr(type(X), "collect") else ""
         remedy = " Read the file first, for example with pandas.read_csv." if isinstance(X, str) else remedy
+        remedy = " A sparse array is a tensor, not a table." if hasattr(type(X), "todense") else remedy
         raise TypeError(
             "Expected a pandas, polars or Arrow table, a dict of columns or a 2-D array, "
             f"not {type(X).__name__}.{remedy}"
@@ -159,6 +164,6 @@ def _as_array(X: Any) -> np.ndarray:
     if array.ndim != (1 if array.dtype.names else 2):
         raise ValueError(
             f"Expected a table with one row per entry, not a {type(X).__name__} of shape {array.shape}. "
-            "Pass a DataFrame, a dict of columns or a 2-D array."
+            "Reshape your data into a DataFrame, a dict of columns or a 2-D array."
         )
     return array

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from tensorly_stream._core.backend import to_cp
+from tensorly_stream._core.backend import dtype_of, to_cp
 from tensorly_stream._core.checks import (
     check_flag,
     check_int,
@@ -81,4 +81,5 @@ def sparse_parafac(
         factors, errors = fit(tensor, shape, rank, start, n_iter_max, tol, non_negative, rng, bool(verbose))
     del tensor
     weights, factors = normalize(factors)
-    return (to_cp(weights, factors), errors) if return_errors else to_cp(weights, factors)
+    cp = to_cp(weights, factors, dtype_of(X))
+    return (cp, errors) if return_errors else cp

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import sparse
 
+from tensorly_stream._core.backend import to_xarray
 from tensorly_stream._core.checks import (
     check_choice,
     check_int,
@@ -308,6 +309,11 @@ class ContinuousCP(Estimator):
         """
         with self._lock:
             return anomalies.strangest(self._fitted(), check_int(top, "top", 0), by)
+
+    def to_xarray(self) -> Any:
+        """Return the window as a dense ``xarray.DataArray``, labelled like `to_frames`, for TLViz. Needs xarray."""
+        with self._lock:
+            return to_xarray(self.window_, self._axes())
 
     @property
     def window_(self) -> sparse.COO:

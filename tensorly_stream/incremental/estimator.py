@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tensorly_stream._core.backend import to_backend
+from tensorly_stream._core.backend import dtype_of, to_backend
 from tensorly_stream._core.checks import (
     check_flag,
     check_int,
@@ -231,7 +231,7 @@ class IncrementalParafac(Estimator):
             names = schema.names if schema else []
             number = None if mode is None else check_mode(mode, "mode", len(model.shape), names)
             if schema is None or is_tensor(X):
-                return to_backend(queries.project_tensor(model, X, number))
+                return to_backend(queries.project_tensor(model, X, number), dtype_of(X))
             return queries.project_table(model, schema, X, number)
 
     def predict(self, X: Any) -> Any:
@@ -288,6 +288,7 @@ class IncrementalParafac(Estimator):
             learn = starter(shape, init, check_random_state(self.random_state), bool(self.verbose))
             step = _learn(Model.empty(settings, len(shape)), tensor, schema, learn)
         self._commit(step, schema, new_labels, 1)
+        self._dtype = dtype_of(X)
         return True
 
     def _resumed(self, model: Model) -> Model:

@@ -61,7 +61,7 @@ def test_clone_and_check_is_fitted(make):
 def test_use_before_fitting_says_so(make):
     model = make()
     for use in (model.to_frames, model.describe, lambda: model.predict(EARLY), lambda: model.labels_):
-        with pytest.raises(ValueError, match="not fitted"):
+        with pytest.raises(NotFittedError, match="not fitted"):
             use()
     assert not hasattr(model, "decomposition_")
 

@@ -96,9 +96,19 @@ def test_zones_mix_and_the_first_is_kept(copies):
         ("20200601T120005", "2020-06-01 12:00:05"),
         ("2020-06-01T12:00:05,5", "2020-06-01 12:00:05.5"),
         ("2020-06-01 12:00:05.123456789", "2020-06-01 12:00:05.123456789"),
+        ("2020-06-01 18:00:00.123 +01:00", "2020-06-01 17:00:00.123Z"),
+        ("2020-06-01 18:00:00 UTC", "2020-06-01 18:00Z"),
+        ("2013/01/02 05:15", "2013-01-02 05:15"),
+        ("2013.1.2 5:15:07", "2013-01-02 05:15:07"),
+        ("2018-03-11 06:00:00 PM", "2018-03-11 18:00"),
+        ("31 Jan 2013", "2013-01-31"),
+        ("02-SEPT-2013", "2013-09-02"),
+        ("January 2nd, 2013, 12:05 am", "2013-01-02 00:05"),
+        ("Thu, 31 Jan 2013 05:15:00 GMT", "2013-01-31 05:15Z"),
+        ("31/Jan/2013:05:15:00 -0800", "2013-01-31 13:15Z"),
     ],
 )
-def test_rarer_iso_spellings(copies, text, expected):
+def test_spellings_that_are_clear(copies, text, expected):
     assert read(Timeline("1h"), [text] * copies) == [divmod(pd.Timestamp(expected).value, HOUR)] * copies
 
 
@@ -107,7 +117,10 @@ def test_rarer_iso_spellings(copies, text, expected):
     ("bad", "message"),
     [
         ("03/11/2018 06:00:00 PM", "format="),
-        ("2018-03-11 06:00:00 PM", "format="),
+        ("2018-03-11 13:00:00 PM", "format="),
+        ("2018/13/01", "format="),
+        ("11 Mar 18", "format="),
+        ("11 Mai 2018", "format="),
         ("2018-02-30 00:00:00", "format="),
         ("2018-03-11T06:30.5", "format="),
         ("1601011200000", "format="),
@@ -148,6 +161,8 @@ def test_a_numeric_period_needs_finite_numbers(bad):
             "1440m",
             "P1D",
             "PT24H",
+            "PT1440M",
+            "PT86400.0S",
             "1 days 00:00:00",
             "24:00:00",
         ),
@@ -189,3 +204,19 @@ def test_durations_in_periods():
     for period, gap in (("1h", 5), (5, "1h"), (5, 0)):
         with pytest.raises((TypeError, ValueError), match=r"^max_gap"):
             Timeline(period).periods(gap)
+
+
+@pytest.mark.parametrize("spelling", ["%Y/%m/%d %H:%M", "%d %b %Y %I:%M %p"])
+@pytest.mark.parametrize("bad", ["now", "NaT", "2013/02/30 05:15", "01/02/2013 05:15"])
+def test_a_column_in_another_spelling_is_held_to_the_same_rules(spelling, bad):
+    times = pd.date_range("2013-01-01", periods=50, freq="7h")
+    texts = times.strftime(spelling).tolist()
+    assert read(Timeline("1h"), texts) == read(Timeline("1h"), times)
+    with pytest.raises(ValueError, match="row 50"):
+        read(Timeline("1h"), [*texts, bad])
+
+
+def test_a_week_is_a_fixed_duration_unless_it_is_anchored():
+    assert Timeline(pd.offsets.Week(2)).period == Timeline("14D").period
+    with pytest.raises(ValueError, match="fixed duration"):
+        Timeline(pd.offsets.Week(weekday=0))
