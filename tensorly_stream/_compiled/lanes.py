@@ -3,7 +3,7 @@
 A row is padded to a multiple of `LANES` numbers. ``load(matrix, row, column, 24)`` gives 24 of them as one
 value that supports ``+``, ``-`` and ``*`` (with another such value or a number) and stays in registers.
 LLVM splits it into whatever vectors the processor has. The width must be a constant multiple of
-`LANES`; a function that takes it as an argument is compiled once for each constant that it is given.
+`HALF`; a function that takes it as an argument is compiled once for each constant that it is given.
 """
 
 import math
@@ -20,9 +20,10 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 from numpy.typing import DTypeLike
 
 LANES = 8
+#: A vector may end in this many lanes, so that a kernel can leave out padding.
+HALF = LANES // 2
 _ALIGNMENT = 64
 _INT = ir.IntType(32)
-_PART = ir.VectorType(ir.DoubleType(), LANES)
 
 
 def padded(rank: int) -> int:
@@ -43,23 +44,27 @@ class Vector(types.Type):
 
     def __init__(self, width: int) -> None:
         self.width = width
+        # Parts of eight, because LLVM takes a vector of 24 apart lane by lane when it crosses a branch.
+        self.parts = [ir.VectorType(ir.DoubleType(), min(LANES, width - at)) for at in range(0, width, LANES)]
         super().__init__(f"Vector{width}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Vector, (self.width,)
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
-    # Parts of eight, because LLVM takes a vector of 24 apart lane by lane when it crosses a branch.
     def __init__(self, manager: Any, vector: Vector) -> None:
-        super().__init__(manager, vector, ir.ArrayType(_PART, vector.width // LANES))
+        super().__init__(manager, vector, ir.LiteralStructType(vector.parts))
 
 
 def _parts(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> list[Any]:
     """Return the parts of a vector, or of a number repeated in each lane."""
     if isinstance(kind, Vector):
-        return cgutils.unpack_tuple(builder, value)
+        return cgutils.unpack_tuple(builder, value, len(vector.parts))
     number = context.cast(builder, value, kind, types.float64)
-    first = builder.insert_element(_PART(ir.Undefined), number, _INT(0))
-    return [_pick(builder, first, first, [0] * LANES)] * (vector.width // LANES)
+    first = builder.insert_element(vector.parts[0](ir.Undefined), number, _INT(0))
+    return [_pick(builder, first, first, [0] * part.count) for part in vector.parts]
 
 
 def _pick(builder: Any, left: Any, right: Any, lanes: Sequence[int]) -> Any:
@@ -78,8 +83,10 @@ def _addresses(context: Any, builder: Any, signature: Any, args: Any, vector: Ve
     # Without this, LLVM halves vectors on processors where it prefers 256 bits.
     set.add(builder.function.attributes, '"min-legal-vector-width"="512"')
     start = builder.gep(builder.gep(matrix.data, [column]), [builder.mul(row, n_columns)])
-    first = builder.bitcast(start, _PART.as_pointer())
-    return [builder.gep(first, [_INT(part)]) for part in range(vector.width // LANES)]
+    return [
+        builder.bitcast(builder.gep(start, [_INT(LANES * at)]), part.as_pointer())
+        for at, part in enumerate(vector.parts)
+    ]
 
 
 def _is_matrix(kind: Any) -> bool:
@@ -95,7 +102,7 @@ def load(typer: Any, matrix: Any, row: Any, column: Any, width: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         addresses = _addresses(context, builder, signature, args, vector)
-        return cgutils.pack_array(builder, [builder.load(address, align=8) for address in addresses])
+        return cgutils.pack_struct(builder, [builder.load(address, align=8) for address in addresses])
 
     return vector(matrix, row, column, width), build
 
@@ -121,7 +128,7 @@ def splat(typer: Any, number: Any, width: Any) -> Any:
     vector = Vector(width.literal_value)
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return cgutils.pack_array(builder, _parts(context, builder, args[0], number, vector))
+        return cgutils.pack_struct(builder, _parts(context, builder, args[0], number, vector))
 
     return vector(number, width), build
 
@@ -131,12 +138,12 @@ def total(typer: Any, vector: Any) -> Any:
     """Return the sum of the lanes, always added in the same order."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        value = reduce(builder.fadd, cgutils.unpack_tuple(builder, args[0]))
+        value = reduce(builder.fadd, _parts(context, builder, args[0], vector, vector))
         for half in 4, 2, 1:
             value = builder.fadd(*(_pick(builder, value, value, range(i, i + half)) for i in (0, half)))
         return builder.extract_element(value, _INT(0))
 
-    return types.float64(vector), build
+    return (types.float64(vector), build) if vector.width % LANES == 0 else None
 
 
 @intrinsic
@@ -152,7 +159,7 @@ def transposed(typer: Any, tile: Any) -> Any:
                 _pick(builder, rows[row & ~bit], rows[row | bit], [lane + (row & bit) for lane in low])
                 for row in range(LANES)
             ]
-        return context.make_tuple(builder, tile, [cgutils.pack_array(builder, [row]) for row in rows])
+        return context.make_tuple(builder, tile, [cgutils.pack_struct(builder, [row]) for row in rows])
 
     return tile(tile), build
 
@@ -171,7 +178,7 @@ def _lanewise(function: Callable[..., Any], build: Callable[[Any, Any, Any], Any
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pairs = zip(args, signature.args, strict=True)
         operands = [_parts(context, builder, *pair, signature.return_type) for pair in pairs]
-        return cgutils.pack_array(builder, list(map(partial(build, builder), *operands)))
+        return cgutils.pack_struct(builder, list(map(partial(build, builder), *operands)))
 
     for kinds in (Vector, Vector), (Vector, types.Number), (types.Number, Vector):
         lower_builtin(function, *kinds)(lower)

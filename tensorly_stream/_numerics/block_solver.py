@@ -103,7 +103,7 @@ class BlockSolver(State):
                     moved += self.terms[_SIZE, k] * total(step * step)
                     size += self.terms[_SIZE, k] * total(new * new)
                 store(block, k, 0, new)
-            if moved < tol * size:
+            if tol and moved <= tol * size:
                 break
 
     @compiled

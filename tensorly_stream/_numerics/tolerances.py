@@ -9,3 +9,5 @@ ROUNDING = 1e-12
 #: A number must exceed another by this factor to count as larger. Counts give exact ties, and if rounding decided
 #: those, a fit would depend on the unit of the values.
 TIE = 1 + 1e-6
+#: A column depends on others if they leave less than this share of its squared norm unexplained.
+DEPENDENT = 1e-10

@@ -13,12 +13,16 @@ import numpy as np
 
 from tensorly_stream._compiled.lanes import aligned_zeros, padded
 from tensorly_stream._core.threads import in_parallel, n_threads_for
+from tensorly_stream._numerics import systems
+from tensorly_stream._numerics.tolerances import DEPENDENT, VANISHED
 from tensorly_stream.als import kernels
 
 # Multiply-adds up to which BLAS stays on the calling thread.
 _SMALL = 200_000
 # Multiply-adds between two chances for Ctrl-C.
 _LONGEST_CALL = 2**30
+# Passes after which coordinate descent has mostly met its tolerance.
+_USUAL_PASSES = 30
 
 
 class Descent(NamedTuple):
@@ -32,6 +36,8 @@ class Descent(NamedTuple):
 QUICK = Descent(3, 0.0)
 #: For rows that start from nothing.
 THOROUGH = Descent(100, 1e-11)
+#: For rows that a user gets as they are.
+EXACT = Descent(2000, 1e-24)
 
 
 def pad(matrix: np.ndarray, width: int | None = None) -> np.ndarray:
@@ -110,13 +116,12 @@ def inner(left: np.ndarray, right: np.ndarray, depth: int | None = None) -> np.n
 
 def pseudo_inverse(gram: np.ndarray) -> np.ndarray:
     """Return the pseudo-inverse of a Gram matrix, whatever the scales of its columns."""
-    inverse = np.empty_like(gram)
-    if kernels.invert(inverse, gram):
+    if (inverse := systems.inverse_of(gram)) is not None:
         return inverse
-    scale = reciprocal(norms_of(gram)) * (gram.diagonal() > kernels.VANISHED)
+    scale = reciprocal(norms_of(gram)) * (gram.diagonal() > VANISHED)
     values, vectors = np.linalg.eigh(gram * scale * scale[:, None])
     vectors *= scale[:, None]
-    return vectors * reciprocal(values * (values > 1e-11)) @ vectors.T
+    return vectors * reciprocal(values * (values > DEPENDENT / 10)) @ vectors.T
 
 
 def solve(
@@ -124,10 +129,8 @@ def solve(
 ) -> None:
     """Set `rows` to the least-squares solution of ``rows @ gram = target``, or improve non-negative ones."""
     if non_negative:
-        work = gram.size * min(descent.n_passes, 30)
-        _over_rows(
-            lambda part: kernels.descend(rows[part], target[part], gram, *descent), len(rows), 4 * work
-        )
+        work = gram.size * min(descent.n_passes, _USUAL_PASSES)
+        _over_rows(lambda part: systems.descend(rows[part], target[part], gram, *descent), len(rows), work)
     elif len(rows):
         multiply(target, pseudo_inverse(gram), rows)
 
@@ -137,7 +140,7 @@ def solve_mix(
 ) -> None:
     """Like `solve`, for rows ``U @ mix`` and a target ``U @ target``, where ``U.T @ U`` is `basis`."""
     if non_negative:
-        kernels.descend_mix(mix, mix @ gram - target, basis, gram, np.empty((1, len(mix))), QUICK.n_passes)
+        systems.descend_mix(mix, basis, target, gram, QUICK.n_passes)
     else:
         np.matmul(target, pseudo_inverse(gram), out=mix)
 

@@ -6,10 +6,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from tensorly_stream._compiled.lanes import aligned_zeros
+from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.als.algebra import QUICK, hadamard, inner, multiply, solve, solve_mix
 
-#: A squared residual below this share of the data's squared norm is lost in rounding.
-ROUNDING = 1e-14
+# Sweeps end at this share of the squared norm, well inside what counts as an exact fit afterwards.
+_SETTLED = ROUNDING / 100
 
 
 class Tensor(Protocol):
@@ -111,7 +112,7 @@ class ALS:
         residual = np.inf
         for _ in range(n_iter_max):
             previous, residual = residual, squared_norm - self.sweep(modes)
-            if residual <= ROUNDING * squared_norm or abs(previous - residual) < tol * residual:
+            if residual <= _SETTLED * squared_norm or abs(previous - residual) < tol * residual:
                 break
         return residual
 

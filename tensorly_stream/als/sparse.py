@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from tensorly_stream._compiled.lanes import aligned_zeros
+from tensorly_stream._compiled.lanes import HALF, aligned_zeros
 from tensorly_stream._core.threads import in_parallel, n_threads_for
 from tensorly_stream.als import kernels
 from tensorly_stream.als.packing import index_type, largest_of, renumber, sorted_cells, starts_of_runs
@@ -18,6 +18,10 @@ _SHORTEST_RUN = 16
 _SHORTEST_SHARED_RUN = 64
 # Rows of a factor that stay in a core's own cache.
 _CACHED_ROWS = 4096
+# Entries by which the rows of a larger factor are fetched early.
+_AHEAD = 16
+# Entries from which it pays to compile a kernel that leaves out the padding.
+_MANY_ENTRIES = 2**18
 
 
 class SparseTensor:
@@ -141,13 +145,16 @@ def _launch(
     largest = max(range(len(leaves)), key=lambda leaf: len(leaves[leaf][1]))
     far, far_factor = leaves[largest]
     is_written = kernel is kernels.scatter and largest == 0
-    ahead = 12 if len(far_factor) > _CACHED_ROWS else 0
+    ahead = _AHEAD if len(far_factor) > _CACHED_ROWS else 0
 
     def task(column: int, width: int, thread: int) -> None:
         out, first, last = outs[thread], cuts[thread], cuts[thread + 1]
         kernel(width, ahead)(out, column, first, last, *arguments, far, out if is_written else far_factor)
 
-    for strip in kernels.strips(outs[0].shape[1]):
+    n_columns, read = outs[0].shape[1], [*heads, *leaves[1:]] if kernel is kernels.scatter else leaves
+    if len(values) >= _MANY_ENTRIES and not min((rows for _, rows in read), key=len)[:, -HALF:].any():
+        n_columns -= HALF
+    for strip in kernels.strips(n_columns):
         in_parallel(partial(task, *strip), range(len(outs)))
 
 

@@ -6,9 +6,11 @@ from typing import Self
 
 import numpy as np
 
-from tensorly_stream._compiled.lanes import aligned_zeros, padded
+from tensorly_stream._compiled.jit import entry
+from tensorly_stream._compiled.lanes import LANES, aligned_zeros, flush, load, padded, store
 from tensorly_stream._core.archive import take_array
-from tensorly_stream.als import kernels
+from tensorly_stream._numerics.products import add_product
+from tensorly_stream._numerics.tolerances import NEGLIGIBLE
 from tensorly_stream.als.algebra import pad
 
 
@@ -47,9 +49,8 @@ class Factor:
         out = aligned_zeros((len(rows), transforms.shape[2]))
         if self.size and len(rows):
             generation = self.generation.take(rows, mode="clip") * (rows < self.size)
-            stacked = pad(transforms.reshape(-1, out.shape[1]))
-            for column, width in kernels.strips(out.shape[1]):
-                kernels.take(width)(out, column, self.stored, rows, stacked, generation)
+            stacked = pad(transforms.reshape(-1, out.shape[1])).reshape(transforms.shape)
+            _take(out, self.stored, rows, stacked, generation)
         return out
 
     def changed(
@@ -69,7 +70,7 @@ class Factor:
         merged = np.sort(merged[~np.isin(merged, rows, assume_unique=True)])
         writes = [(rows, values), (merged, self.take(merged, mix))]
         transforms = np.concatenate([self.transforms[:kept] @ (mix * scale), np.diag(scale)[None]])
-        transforms[np.abs(transforms) < kernels.NEGLIGIBLE] = 0.0
+        transforms[np.abs(transforms) < NEGLIGIBLE] = 0.0
         members = [*self.members[:kept], np.concatenate([rows, merged])]
         counts = [*self.counts[:kept], len(members[-1])]
         return Change(Factor(size, gram, *self._with_room(size), transforms, counts, members), writes)
@@ -164,3 +165,15 @@ class Change:
                 stored[rows], generation[rows] = values, numbers
 
         return undo
+
+
+@entry
+def _take(
+    out: np.ndarray, stored: np.ndarray, rows: np.ndarray, matrices: np.ndarray, choice: np.ndarray
+) -> None:
+    """Add ``stored[rows[i]] @ matrices[choice[i]]`` to ``out[i]``, except where `choice` is 0."""
+    for at in range(len(rows)):
+        if choice[at]:
+            add_product(out, at, 1.0, stored, rows[at], matrices[choice[at]], stored.shape[1])
+            for column in range(0, out.shape[1], LANES):
+                store(out, at, column, flush(load(out, at, column, LANES), NEGLIGIBLE))

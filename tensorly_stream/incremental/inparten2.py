@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorly_stream._compiled.lanes import aligned_zeros
+from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.als.algebra import QUICK, THOROUGH, hadamard, inner, pad, solve
-from tensorly_stream.als.loop import ALS, ROUNDING, Past, Tensor
+from tensorly_stream.als.loop import ALS, Past, Tensor
 from tensorly_stream.incremental.model import Settings
 
 
@@ -47,7 +48,7 @@ class InParTen2(ALS):
         residual = self.converge(order, total, settings.most_sweeps, settings.update_tol)
         #: Its sweeps need not descend. They must end neither far above their best nor above ignoring the tensor.
         self.is_sound = (
-            residual <= min(2 * (total - self._most_explained), tensor.squared_norm) + 100 * ROUNDING * total
+            residual <= min(2 * (total - self._most_explained), tensor.squared_norm) + ROUNDING * total
         )
 
     def sweep(self, modes: Sequence[int]) -> float:

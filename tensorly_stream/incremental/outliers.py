@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.als.algebra import squared_norm
-from tensorly_stream.als.loop import ROUNDING, Tensor
+from tensorly_stream.als.loop import Tensor
 from tensorly_stream.als.packing import N_LARGEST
 from tensorly_stream.als.sparse import SparseTensor
 from tensorly_stream.incremental.model import Model, Outliers

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.linalg.lapack import dpstrf
 
+from tensorly_stream._numerics.tolerances import DEPENDENT, ROUNDING
 from tensorly_stream.als.algebra import hadamard, norms_of, reciprocal
 
 #: A component is spare if leaving it out would lose less than this share of the squared norm.
 SPARE = 1e-10
+_ILL_CONDITIONED = ROUNDING**-0.5
 
 
 def least_missed(
@@ -22,7 +24,7 @@ def least_missed(
     system = hadamard(grams, free)[:rank, :rank]
     norms = norms_of(system)
     sizes, scale = grams[free][:rank, :rank] * norms * norms[:, None], reciprocal(norms)
-    system = system * scale * scale[:, None] + 1e-12 * np.eye(rank)
+    system = system * scale * scale[:, None] + ROUNDING * np.eye(rank)
     is_left, inverse = sizes.diagonal() > negligible, None
     # One at a time, redundant components would each cost an inversion.
     n_most = rank if negligible else count - np.count_nonzero(~is_left)
@@ -46,7 +48,9 @@ def least_missed(
         sizes += shares[:, None] * sizes[gone]
         sizes += sizes[:, gone, None] * shares
         # Taking a redundant component out of the inverse would leave little but rounding error.
-        inverse = inverse + shares[:, None] * inverse[gone] if inverse[gone, gone] < 1e6 else None
+        inverse = (
+            inverse + shares[:, None] * inverse[gone] if inverse[gone, gone] < _ILL_CONDITIONED else None
+        )
     return np.flatnonzero(~is_left)
 
 
@@ -55,7 +59,7 @@ def _redundant(system: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     by_size = np.argsort(sizes, kind="stable")
     # Of two equal ones, the larger becomes the pivot.
     lengths = (1 + np.argsort(by_size) / len(sizes)) * (sizes > 0)
-    _, pivots, n_needed, _ = dpstrf(system * lengths * lengths[:, None], tol=SPARE)
+    _, pivots, n_needed, _ = dpstrf(system * lengths * lengths[:, None], tol=DEPENDENT)
     is_redundant = sizes > 0
     is_redundant[pivots[:n_needed] - 1] = False
     return by_size[is_redundant[by_size]]

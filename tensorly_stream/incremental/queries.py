@@ -12,9 +12,9 @@ from tensorly_stream._inputs.labels import Labels
 from tensorly_stream._inputs.tables import Table, is_table
 from tensorly_stream._inputs.tensors import Schema, is_tensor
 from tensorly_stream._inputs.values import read_indices
-from tensorly_stream.als.algebra import Descent, hadamard, pad, reciprocal, solve
+from tensorly_stream._numerics.tolerances import VANISHED
+from tensorly_stream.als.algebra import EXACT, hadamard, pad, reciprocal, solve
 from tensorly_stream.als.cells import cell_values
-from tensorly_stream.als.kernels import VANISHED
 from tensorly_stream.als.loop import Tensor
 from tensorly_stream.als.packing import renumber
 from tensorly_stream.als.sources import opened
@@ -122,7 +122,7 @@ def _project(model: Model, tensor: Tensor, mode: int, n_slices: int, first: int 
     solve(rows, target, gram, False)
     if model.settings.non_negative:
         np.maximum(rows, 0.0, out=rows)
-        solve(rows, target, gram, True, Descent(2000, 1e-24))
+        solve(rows, target, gram, True, EXACT)
     out[tensor.used[mode] - first] = (rows * reciprocal(weights * is_alive))[:, : out.shape[1]]
     return out
 

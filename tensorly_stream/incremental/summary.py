@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorly_stream._compiled.lanes import aligned_zeros
+from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.als.algebra import (
     QUICK,
     THOROUGH,
@@ -13,7 +14,7 @@ from tensorly_stream.als.algebra import (
     pad,
     squared_norm,
 )
-from tensorly_stream.als.loop import ALS, ROUNDING, Past, Tensor, overlap
+from tensorly_stream.als.loop import ALS, Past, Tensor, overlap
 from tensorly_stream.als.static import start
 from tensorly_stream.incremental.model import Settings
 from tensorly_stream.incremental.pruning import SPARE, least_missed
@@ -30,7 +31,7 @@ def fit_residual(
     past = Past(pad(np.full((1, rank), -1.0))[0], rows, [None] * len(rows))
     model = squared_norm(past.weights, [inner(part, part, rank) for part in rows])
     total = tensor.squared_norm + model - 2 * overlap(tensor, rows).sum()
-    if total > 100 * ROUNDING * tensor.squared_norm:
+    if total > ROUNDING * tensor.squared_norm:
         start = [pad(rng.random((len(part), n_extra))) for part in rows]
         start[0].fill(0.0)
         als = ALS(tensor, start, n_extra, settings.non_negative, past)
@@ -60,7 +61,7 @@ def refit(
     als.descent = THOROUGH
     residual = total - als.sweep([time, *(mode for mode in others if mode in grown or not grown)])
     als.descent = QUICK
-    if residual <= 100 * ROUNDING * total:
+    if residual <= ROUNDING * total:
         return als
     # A tensor's rank is at most the product of all its sizes but the largest.
     most = math.prod(sorted(map(len, tensor.used))[:-1])

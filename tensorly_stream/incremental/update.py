@@ -19,6 +19,10 @@ from tensorly_stream.incremental.view import compress, showing
 
 # From this share of the squared norm on, new entries can upset the public components.
 _UPSETTING = 0.2
+# Below this share of the largest weight a component is dropped: its square would underflow and its inverse overflow.
+_FADED = 1e-30
+# Up to this many rows without entries, solving for each is cheaper than for the matrix that stands for them.
+_FEW_ROWS = 256
 
 
 class Step(NamedTuple):
@@ -85,8 +89,7 @@ def next_step(model: Model, tensor: Tensor, shape: Sequence[int], verbose: bool 
         for part, size, gram in zip(rows, shape, grams, strict=True)
     ]
     weights = model.weights * settings.forgetting
-    # Left to fade, a component's square would underflow and its inverse overflow.
-    weights[weights < 1e-30 * max(weights.max(), tensor.squared_norm**0.5)] = 0.0
+    weights[weights < _FADED * max(weights.max(), tensor.squared_norm**0.5)] = 0.0
     past = Past(weights, rows, rest)
     total = squared_norm(past.weights, grams) + tensor.squared_norm
     if overlaps := tensor.reaches_into(model.shape):
@@ -115,7 +118,7 @@ def next_step(model: Model, tensor: Tensor, shape: Sequence[int], verbose: bool 
 
 def _rows_to_hold(used: np.ndarray, size: int) -> np.ndarray:
     """Return the rows to solve one by one: those with entries, and all others too if they are few."""
-    if size > 2 * len(used) + 256:
+    if size > 2 * len(used) + _FEW_ROWS:
         return used
     others = np.ones(size, bool)
     others[used] = False

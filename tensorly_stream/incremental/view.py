@@ -5,12 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
+from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.als.algebra import hadamard, norms_of, pad, reciprocal, solve, squared_norm
-from tensorly_stream.als.loop import ALS, ROUNDING, Past
+from tensorly_stream.als.loop import ALS, Past
 from tensorly_stream.incremental.model import Model, View
 from tensorly_stream.incremental.pruning import SPARE, least_missed
 
 _RIDGE = 0.01
+# A new pattern replaces the weakest if that removes this share of the squared error.
+_WORTH_A_PLACE = 1e-3
+# Below this cosine with its earlier self, a column has flipped its sign.
+_FLIPPED = -0.5
 
 
 class _Restrained(ALS):
@@ -69,7 +74,7 @@ def compress(model: Model, crosses: Sequence[np.ndarray], time: int, is_upset: b
             residual, best = remainder, rival
     # A new pattern cannot grow out of an old one, so it is tried in the place of the weakest.
     for _ in range(settings.rank):
-        if residual <= 100 * ROUNDING * total:
+        if residual <= ROUNDING * total:
             break
         weakest = least_missed(best.grams, time, settings.rank, 1, 0.0)[0]
         missed = hadamard(grams) @ model.weights - hadamard(best.crosses).sum(axis=1)
@@ -78,7 +83,7 @@ def compress(model: Model, crosses: Sequence[np.ndarray], time: int, is_upset: b
             mix[:, weakest] = np.arange(len(mix)) == missed.argmax()
         start.weights[weakest] = 0.0
         remainder, rival = converged(start)
-        if remainder >= (1 - 1e-3) * residual:
+        if remainder >= (1 - _WORTH_A_PLACE) * residual:
             break
         residual, best = remainder, rival
     return _aligned(_view_of(best), old, grams, order, settings.rank)
@@ -106,7 +111,7 @@ def _aligned(new: View, old: View, grams: Sequence[np.ndarray], order: Sequence[
     places[:rank] = linear_sum_assignment(np.square(hadamard(cosines)[:rank, :rank]), maximize=True)[1]
     mixes = [mix.take(places, axis=1) for mix in new.mixes]
     for mode, cosine in zip(others, cosines, strict=True):
-        signs = np.where(cosine[:, places].diagonal() < -0.5, -1.0, 1.0)
+        signs = np.where(cosine[:, places].diagonal() < _FLIPPED, -1.0, 1.0)
         mixes[mode] *= signs
         mixes[free] *= signs
     return View(new.weights[places], mixes)

@@ -35,7 +35,8 @@ def three_threads(monkeypatch):
         ((1, 1, 1), 1.0, 2),
     ],
 )
-def test_mttkrp(shape, density, rank):
+def test_mttkrp(shape, density, rank, monkeypatch):
+    monkeypatch.setattr("tensorly_stream.als.sparse._MANY_ENTRIES", 400)
     rng = np.random.default_rng(0)
     X = rng.normal(size=shape) * (rng.random(shape) < density)
     factors = [rng.normal(size=(size, rank)) for size in shape]
