@@ -44,7 +44,7 @@ def _nanoseconds(duration: Any) -> int:
             amounts = zip(iso.groups("0"), "WDhms", strict=True)
             return round(sum(Fraction(amount) * UNITS[unit] for amount, unit in amounts))
         duration = _parse(duration.strip())
-    if isinstance(duration, pd.offsets.Week) and duration.weekday is None:
+    if isinstance(duration, pd.offsets.Week) and duration.kwds.get("weekday") is None:
         return duration.n * UNITS["W"]
     if isinstance(duration, pd.offsets.BaseOffset):
         return duration.nanos

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import compress, filterfalse, repeat
 from operator import is_, itemgetter
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -42,7 +43,7 @@ class Labels:
         self.values: list[Any] = []
         self.rows: dict[Any, int] = {}
         self.spare: dict[int, None] = {}
-        # The labels that have spaces around them, by their bare text.
+        # The labels that differ from their bare text, by that text.
         self._padded: dict[str, str] = {}
         self._handout: Handout | None = None
 
@@ -137,8 +138,8 @@ class Labels:
             rows.pop(label, None)
             rows[values[row]] = row
             raise
-        if type(label) is str and (self._padded or label != label.strip()):
-            self._padded.pop(old.strip(), None)
+        if type(label) is str and (self._padded or label != _bare(label)):
+            self._padded.pop(_bare(old), None)
             self._padded.update(_padded([label]))
         return row
 
@@ -153,7 +154,7 @@ class Labels:
             label, self._handout = self.values.pop(), None
             self.rows.pop(label, None)
             if self._padded:
-                self._padded.pop(label.strip(), None)
+                self._padded.pop(_bare(label), None)
 
     def export(self) -> dict[str, Any]:
         """Return what `restore` needs, for the `meta` of an estimator's ``_export``."""
@@ -236,8 +237,13 @@ class Labels:
 
     def _check_spaces(self, label: Any, earlier: dict[str, str]) -> None:
         """Refuse "UA " beside "UA", which would silently split one label. `earlier` has the call's own."""
-        if isinstance(label, str) and (bare := label.strip()):
+        if isinstance(label, str) and (bare := _bare(label)):
             twin = bare if bare in self.rows else self._padded.get(bare) or earlier.setdefault(bare, label)
+            if twin != label and twin.strip() != label.strip():
+                raise Problem(
+                    f"differs from the earlier label {show(twin)} only in how its accents are encoded. Spell "
+                    "them alike, for example with str.normalize('NFC')"
+                )
             if twin != label:
                 raise Problem(
                     f"differs from the earlier label {show(twin)} only by the spaces around it. Spell them "
@@ -250,10 +256,17 @@ def _are_plain(labels: list[Any]) -> bool:
     return set(map(type, labels)) in ({str}, {int})
 
 
+def _bare(text: str) -> str:
+    """Return text without the differences that cannot be seen."""
+    return normalize("NFC", text.strip())
+
+
 def _padded(labels: Sequence[Any]) -> dict[str, str]:
-    if not labels or not isinstance(labels[0], str) or all(map(is_, labels, map(str.strip, labels))):
+    if not labels or not isinstance(labels[0], str):
         return {}
-    return {bare: label for label in labels if (bare := label.strip()) != label}
+    if all(map(str.isascii, labels)) and all(map(is_, labels, map(str.strip, labels))):
+        return {}
+    return {bare: label for label in labels if (bare := _bare(label)) != label}
 
 
 def _check_precision(table: Table, name: Hashable, numbers: np.ndarray) -> None:

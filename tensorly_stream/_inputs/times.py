@@ -222,7 +222,8 @@ class Timeline:
         if is_number(value):
             raise Problem(
                 "is a number, but period is a duration. Give period as a number in the same unit, or convert "
-                "the times, for example with pandas.to_datetime(times, unit='s')",
+                "the times, for example with pandas.to_datetime(times, unit='s') for seconds since 1970, or "
+                "with unit='D', origin='1899-12-30' for a spreadsheet's dates",
                 TypeError,
             )
         raise Problem(

@@ -95,7 +95,7 @@ def _entries(lines: list[str], width: int, lowest: int) -> np.ndarray:
     if not any(map(_fields, lines)):
         return np.empty((0, width))
     try:
-        table = np.loadtxt(lines, ndmin=2)
+        table = np.loadtxt(lines, ndmin=2, quotechar='"')
     except ValueError:
         raise ValueError(
             "is not a list of numbers. Separate them with spaces or tabs, write decimals with a point, and "

@@ -45,6 +45,7 @@ def test_events_follow_the_planted_factors_before_and_after_a_change():
         ("plain.tns", TNS.encode()),
         ("packed.tns.gz", gzip.compress(TNS.encode())),
         ("windows.tns", TNS.replace("\n", "\r\n").replace(" ", "\t").encode("utf-8-sig")),
+        ("quoted.tns", b'"2" "1" "3" "5.5"\n"1" "2" "1" "-1"'),
         ("last-mode-from-zero.tns", b"2 1 2 5.5\n1 2 0 -1"),
         ("savetxt.tns", b"2.0e+00 1.0e+00 3.0e+00 5.5\n1.0 2.0 1.0 -1 # the end\n"),
     ],

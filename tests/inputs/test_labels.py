@@ -180,3 +180,14 @@ def test_lookup_truncate_and_restore():
     assert labels.lookup(Table({"m": [("c", 2), ("b", np.nan), ("a", 1.0)]}), "m").tolist() == [-1, 1, 0]
     with pytest.raises(ValueError, match="twice"):
         Labels.restore({"name": "m", "values": [1, 1.0]})
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_one_word_with_its_accents_encoded_in_two_ways_is_refused(order):
+    first, second = ["Gen\u00e8ve", "Gene\u0300ve"][::order]
+    labels = Labels("a")
+    with pytest.raises(ValueError, match=r"row 1.*NFC"):
+        labels.plan(Table({"a": [first, second]}), "a")
+    labels.extend([first])
+    with pytest.raises(ValueError, match="NFC"):
+        labels.check_one(second)
