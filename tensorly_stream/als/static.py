@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from tqdm import trange
 
-from tensorly_stream._compiled.lanes import aligned_zeros, padded
 from tensorly_stream._core.backend import check_init
 from tensorly_stream._core.checks import check_choice
-from tensorly_stream.als.algebra import hadamard, inner, multiply, normalize, pad
+from tensorly_stream.als.algebra import hadamard, normalize, pad
 from tensorly_stream.als.loop import ALS, Tensor, overlap
+from tensorly_stream.als.sketch import sketched
 
 INITS = ("svd", "random")
 Init = str | Sequence[np.ndarray]
@@ -68,7 +68,7 @@ def start(tensor: Tensor, rank: int, init: Init, non_negative: bool, rng: np.ran
     modes = range(len(tensor.used))
     if isinstance(init, str):
         if init == "svd":
-            rows = _singular_vectors(tensor, rank, non_negative, rng)
+            rows = sketched(tensor, rank, non_negative, rng)
         else:
             rows = [rng.random((len(used), rank)) for used in tensor.used]
         weights, rows = np.ones(rank), normalize(rows)[1]
@@ -90,28 +90,3 @@ def start(tensor: Tensor, rank: int, init: Init, non_negative: bool, rng: np.ran
         size = hadamard(als.grams).sum()
         als.factors[0] *= max(overlap(tensor, als.factors).sum(), 0.0) / size if size > 0 else 0.0
     return als
-
-
-def _singular_vectors(
-    tensor: Tensor, rank: int, non_negative: bool, rng: np.random.Generator
-) -> list[np.ndarray]:
-    """Return each unfolding's leading singular vectors as a random sketch shows them, then random columns."""
-    probes = [aligned_zeros((len(used), padded(rank + rank // 2 + 8))) for used in tensor.used]
-    for probe in probes:
-        rng.random(out=probe)
-        probe -= 0.5
-    found = {}
-    # The largest mode comes last, when its probe is no longer needed and can hold its sketch.
-    *smaller, largest = sorted(range(len(probes)), key=lambda mode: len(probes[mode]))
-    for mode in *smaller, largest:
-        sketch = probes[mode] if mode == largest else aligned_zeros(probes[mode].shape)
-        sketch.fill(0.0)
-        tensor.add_mttkrp(sketch, probes, mode)
-        values, vectors = np.linalg.eigh(inner(sketch, sketch))
-        is_sound = values > 1e-10 * values[-1]
-        vectors = (vectors[:, is_sound] / np.sqrt(values[is_sound]))[:, ::-1][:, :rank]
-        n_found = vectors.shape[1]
-        rows = multiply(sketch, pad(vectors * np.copysign(1.0, vectors[0]), padded(rank)))[:, :rank]
-        rows[:, n_found:] = rng.random((len(rows), rank - n_found))
-        found[mode] = np.abs(rows) if non_negative else rows
-    return [found[mode] for mode in range(len(probes))]

@@ -15,9 +15,9 @@ from tensorly_stream.als.algebra import (
     squared_norm,
 )
 from tensorly_stream.als.loop import ALS, Past, Tensor, overlap
+from tensorly_stream.als.pruning import SPARE, least_missed
 from tensorly_stream.als.static import start
 from tensorly_stream.incremental.model import Settings
-from tensorly_stream.incremental.pruning import SPARE, least_missed
 
 N_FRESH = 4
 

@@ -9,12 +9,12 @@ import numpy as np
 from tensorly_stream._compiled.lanes import padded
 from tensorly_stream.als.algebra import inner, norms_of, pad, reciprocal, squared_norm
 from tensorly_stream.als.loop import ALS, Past, Tensor, overlap
+from tensorly_stream.als.pruning import has_spare
 from tensorly_stream.als.static import Init, fit
 from tensorly_stream.incremental import summary
 from tensorly_stream.incremental.factor import Change
 from tensorly_stream.incremental.inparten2 import InParTen2
 from tensorly_stream.incremental.model import Model
-from tensorly_stream.incremental.pruning import has_spare
 from tensorly_stream.incremental.view import compress, showing
 
 # From this share of the squared norm on, new entries can upset the public components.

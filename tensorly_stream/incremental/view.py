@@ -8,8 +8,8 @@ from scipy.optimize import linear_sum_assignment
 from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.als.algebra import hadamard, norms_of, pad, reciprocal, solve, squared_norm
 from tensorly_stream.als.loop import ALS, Past
+from tensorly_stream.als.pruning import SPARE, least_missed, most_missed
 from tensorly_stream.incremental.model import Model, View
-from tensorly_stream.incremental.pruning import SPARE, least_missed
 
 _RIDGE = 0.01
 # A new pattern replaces the weakest if that removes this share of the squared error.
@@ -93,8 +93,7 @@ def _main_components(model: Model, time: int) -> np.ndarray:
     rank, kept = model.settings.rank, model.settings.summary_rank
     grams = [factor.gram for factor in model.factors]
     grams[time] = grams[time] * model.weights * model.weights[:, None]
-    is_minor = np.isin(np.arange(kept), least_missed(grams, time, kept, kept - rank, 0.0))
-    return np.argsort(is_minor, kind="stable")[:rank]
+    return most_missed(grams, time, kept, rank)
 
 
 def _view_of(als: ALS) -> View:

@@ -132,3 +132,12 @@ def with_value(value):
 def test_refusals(data, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         sparse_parafac(data, 2, **options)
+
+
+@pytest.mark.parametrize("non_negative", [False, True])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_default_start_finds_every_pattern_at_nine_modes(seed, non_negative):
+    rng = np.random.default_rng(seed)
+    X = tl.cp_to_tensor((np.ones(4), [np.sqrt(rng.dirichlet([0.5] * 3, 4).T) for _ in range(9)]))
+    cp = sparse_parafac(X * 1e40 ** (seed - 2), 4, non_negative=non_negative, random_state=seed)
+    assert metrics.fitness(cp, X * 1e40 ** (seed - 2)) > 0.99

@@ -54,6 +54,12 @@ def least_missed(
     return np.flatnonzero(~is_left)
 
 
+def most_missed(grams: Sequence[np.ndarray], free: int, rank: int, count: int) -> np.ndarray:
+    """Return the `count` components that `least_missed` would leave."""
+    is_minor = np.isin(np.arange(rank), least_missed(grams, free, rank, rank - count, 0.0))
+    return np.argsort(is_minor, kind="stable")[:count]
+
+
 def _redundant(system: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Return the components that others can stand in for, smallest first, by a pivoted Cholesky factorisation."""
     by_size = np.argsort(sizes, kind="stable")
