@@ -249,4 +249,8 @@ def _time_order(times: np.ndarray) -> np.ndarray | None:
     laps, phases = times.T
     if (laps[1:] - laps[:-1] >= (phases[1:] < phases[:-1])).all():
         return None
+    first, n_bits = int(laps.min()), int(phases.max()).bit_length()
+    if (int(laps.max()) - first).bit_length() + n_bits < 64:
+        # With one key, a table that is nearly in order sorts in linear time.
+        return np.argsort((laps - first) << n_bits | phases, kind="stable")
     return np.lexsort((phases, laps))
