@@ -163,6 +163,12 @@ class Estimator(ABC):
         ----------
         path : str or path
         """
+        if self._lock._is_owned():
+            raise RuntimeError(
+                "save was called in the middle of another call of this model, as a signal handler would, and the "
+                "file might not be whole. Let the handler raise, for example with sys.exit(), and save in a "
+                "finally block."
+            )
         write_archive(path, {"estimator": self._saved_name(), **self.__getstate__()})
 
     @classmethod

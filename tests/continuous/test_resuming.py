@@ -44,7 +44,9 @@ def failing(fail, n_before, is_place):
 
 
 def handles_signals(frame, event, function):
-    return event in ("call", "c_return") and frame.f_globals["__name__"].startswith("tensorly_stream.")
+    return event in ("call", "c_return") and frame.f_globals.get("__name__", "").startswith(
+        "tensorly_stream."
+    )
 
 
 def awkward_call():
@@ -91,3 +93,15 @@ def assert_resumes(feed, error, fail, is_place, step):
 @pytest.mark.parametrize(("feed", "step"), [(by_batch, 7), (by_row, 23)])
 def test_a_signal_handler_that_raises_at_any_place_costs_no_row(feed, step):
     assert_resumes(feed, Stop, lambda: signal.raise_signal(signal.SIGTERM), handles_signals, step)
+
+
+def test_a_save_in_the_middle_of_a_call_is_refused_and_keeps_the_file(tmp_path):
+    model, events = awkward_call()
+    model.save(path := tmp_path / "model")
+    before = path.read_bytes()
+    with (
+        pytest.raises(RuntimeError, match="finally"),
+        failing(lambda: model.save(path), 200, handles_signals),
+    ):
+        model.partial_fit(events)
+    assert path.read_bytes() == before
