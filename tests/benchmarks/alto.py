@@ -2,7 +2,7 @@
 
     python -m tests.benchmarks.alto TENSOR_FOLDER --alto PATH/cpd64
 
-The tensors are generated into the folder if it lacks them. Each measurement has a process of its own.
+The tensors are generated into the folder if it lacks them. Each tensor and number of threads has a process of its own.
 """
 
 import argparse
@@ -13,12 +13,14 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from tensorly_stream import sparse_parafac
+from tensorly_stream.als.loop import ALS
 from tests.benchmarks.tensors import TENSORS, memory, read_tensor, reset_peak_memory, tensor_file
 
-N_SWEEPS = 10
+N_SWEEPS = 5
 
 
 def run(command: list, threads: int) -> str:
@@ -29,29 +31,32 @@ def run(command: list, threads: int) -> str:
     return done.stdout + done.stderr
 
 
-def measure_ours(path: Path, rank: int) -> list[float]:
-    """Return ms per sweep, seconds for all else in the call, and peak MB beyond interpreter and input."""
-    X = read_tensor(path)
+def measure_ours(path: Path, ranks: list[int]) -> Iterator[list[float]]:
+    """Yield the median ms per sweep, seconds for all else in the call, and peak MB beyond interpreter and input."""
+    X, seconds, sweep = read_tensor(path), [], ALS.sweep
 
-    def seconds(n_sweeps: int) -> float:
+    def timed(als: ALS, modes: range) -> float:
         start = time.perf_counter()
-        sparse_parafac(X, rank, n_iter_max=n_sweeps, tol=0, random_state=0)
-        return time.perf_counter() - start
+        explained = sweep(als, modes)
+        seconds.append(time.perf_counter() - start)
+        return explained
 
+    ALS.sweep = timed
     sparse_parafac([[1.0]], 1)  # Loads numba, which is part of the interpreter.
-    before = reset_peak_memory()
-    seconds(1)
-    peak = memory("VmHWM") - before
-    short, long = (min(seconds(n) for _ in range(2)) for n in (1, 1 + 2 * N_SWEEPS))
-    sweep = (long - short) / (2 * N_SWEEPS)
-    return [sweep * 1000, short - sweep, peak]
+    for rank in ranks:
+        before = reset_peak_memory()
+        sparse_parafac(X, rank, n_iter_max=1, random_state=0)
+        peak, start = memory("VmHWM") - before, time.perf_counter()
+        sparse_parafac(X, rank, n_iter_max=N_SWEEPS, tol=0, random_state=0)
+        whole, last = time.perf_counter() - start, seconds[-N_SWEEPS:]
+        yield [statistics.median(last) * 1000, whole - sum(last), peak]
 
 
 def measure_alto(binary: str, path: Path, rank: int, threads: int) -> list[float]:
     """Return the same for ALTO: its median sweep, its own set-up timers, and its peak less the input."""
     peak = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:]); print(r.getrusage(-1).ru_maxrss)"
     text = run(
-        [sys.executable, "-c", peak, binary, "-b", path, "-r", rank, "-m", N_SWEEPS // 2, "-e", 1e-30],
+        [sys.executable, "-c", peak, binary, "-b", path, "-r", rank, "-m", N_SWEEPS, "-e", 1e-30],
         threads,
     )
     sweep = statistics.median(map(float, re.findall(r"time\(for MTTKRP\): ([\d.]+)", text)))
@@ -69,15 +74,15 @@ def main() -> None:
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
-        print(json.dumps(measure_ours(tensor_file(args.tensors[0], args.folder), args.ranks[0])))
+        print(json.dumps(list(measure_ours(tensor_file(args.tensors[0], args.folder), args.ranks))))
         return
     line = "{:.1f} ms per sweep, set-up {:.2f} s, {:.0f} MB"
     for name in args.tensors:
         path = tensor_file(name, args.folder)
         for threads in args.threads:
-            for rank in args.ranks:
-                child = [sys.executable, "-m", __spec__.name, args.folder, "--child", "--tensors", name]
-                ours = json.loads(run([*child, "--ranks", rank], threads))
+            child = [sys.executable, "-m", __spec__.name, args.folder, "--child", "--tensors", name]
+            results = json.loads(run([*child, "--ranks", *args.ranks], threads))
+            for rank, ours in zip(args.ranks, results, strict=True):
                 report = f"{name}, rank {rank}, {threads} thread(s): " + line.format(*ours)
                 if args.alto:
                     theirs = measure_alto(args.alto, path, rank, threads)
