@@ -22,7 +22,7 @@ from numpy.typing import DTypeLike
 LANES = 8
 #: A vector may end in this many lanes, so that a kernel can leave out padding.
 HALF = LANES // 2
-_ALIGNMENT = 64
+_CACHE_LINE, _HUGE_PAGE = 64, 2**21
 _INT = ir.IntType(32)
 
 
@@ -32,10 +32,14 @@ def padded(rank: int) -> int:
 
 
 def aligned_zeros(shape: int | tuple[int, ...], dtype: DTypeLike = np.float64) -> np.ndarray:
-    """Return zeros that start on a cache line, so that no vector straddles two."""
+    """Return zeros that start on a cache line, so that no vector straddles two.
+
+    Large arrays fill whole huge pages, which NumPy asks for. That spares reads at random most address translations.
+    """
     n_bytes = math.prod(shape if isinstance(shape, tuple) else [shape]) * np.dtype(dtype).itemsize
-    raw = np.zeros(n_bytes + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
+    alignment = _HUGE_PAGE if n_bytes >= _HUGE_PAGE else _CACHE_LINE
+    raw = np.zeros(n_bytes + -n_bytes % alignment + alignment, np.uint8)
+    start = -raw.ctypes.data % alignment
     return raw[start : start + n_bytes].view(dtype).reshape(shape)
 
 

@@ -15,6 +15,13 @@ def index_type(size: int) -> type[np.unsignedinteger]:
     return np.uint16 if size <= 2**16 else np.uint32
 
 
+@np.errstate(over="ignore")
+def narrowed(values: np.ndarray) -> np.ndarray:
+    """Return `values` as float32 if that changes none, as with counts and ratings. They then crowd the cache less."""
+    narrow = values.astype(np.float32)
+    return narrow if np.array_equal(narrow, values) else values
+
+
 def renumber(index: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the sorted distinct values of `index`, and `index` as positions among them."""
     if size > 16 * len(index):

@@ -10,7 +10,14 @@ import numpy as np
 from tensorly_stream._compiled.lanes import HALF, aligned_zeros
 from tensorly_stream._core.threads import in_parallel, n_threads_for
 from tensorly_stream.als import kernels
-from tensorly_stream.als.packing import index_type, largest_of, renumber, sorted_cells, starts_of_runs
+from tensorly_stream.als.packing import (
+    index_type,
+    largest_of,
+    narrowed,
+    renumber,
+    sorted_cells,
+    starts_of_runs,
+)
 
 # Entries per run from which a further head mode pays for the mispredicted branch that ends each run.
 _SHORTEST_RUN = 16
@@ -20,7 +27,7 @@ _SHORTEST_SHARED_RUN = 64
 _CACHED_ROWS = 4096
 # Entries by which the rows of a larger factor are fetched early.
 _AHEAD = 16
-# Entries from which it pays to compile a kernel that leaves out the padding.
+# Entries from which it pays to compile kernels that leave out the padding, or read narrow values.
 _MANY_ENTRIES = 2**18
 
 
@@ -54,7 +61,9 @@ class SparseTensor:
         self._shares_sums = adjacent and len(starts) * _SHORTEST_SHARED_RUN <= len(self._values)
         self._sums = np.empty(0)
         self._summed: list[np.ndarray] = []
-        self.squared_norm = float(np.einsum("i,i", self._values, self._values))
+        self.squared_norm = _squared_norm(self._values)
+        if len(self._values) >= _MANY_ENTRIES:
+            self._values = narrowed(self._values)
 
     def reaches_into(self, block: Sequence[int]) -> bool:
         return self.has_entry_among([used < size for used, size in zip(self.used, block, strict=True)])
@@ -71,13 +80,13 @@ class SparseTensor:
 
     def largest(self) -> tuple[np.ndarray, np.ndarray]:
         entries = largest_of(self._values)
-        return self._cells(entries), self._values[entries]
+        return self._cells(entries), self._values[entries].astype(np.float64)
 
     def without(self, cells: np.ndarray) -> "SparseTensor":
         entries, rest = largest_of(self._values), copy.copy(self)
         rest._values, rest._summed = self._values.copy(), []
         rest._values[entries[(self._cells(entries)[:, None] == cells).all(axis=2).any(axis=1)]] = 0.0
-        rest.squared_norm = float(np.einsum("i,i", rest._values, rest._values))
+        rest.squared_norm = _squared_norm(rest._values)
         return rest
 
     def _cells(self, entries: np.ndarray) -> np.ndarray:
@@ -129,6 +138,10 @@ class SparseTensor:
         entries = np.arange(n_parts, dtype=np.uint64) * np.uint64(len(self._values) // n_parts)
         runs = np.searchsorted(self._starts, entries, "right") - 1
         return [*np.searchsorted(root, root[runs]).tolist(), len(root)]
+
+
+def _squared_norm(values: np.ndarray) -> float:
+    return float(np.einsum("i,i", values, values, dtype=np.float64))
 
 
 def _launch(

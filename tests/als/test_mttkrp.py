@@ -54,6 +54,20 @@ def test_mttkrp(shape, density, rank, monkeypatch):
             assert tensor.reaches_into(corner) == X[block(corner)].any()
 
 
+@pytest.mark.parametrize("last", [3.0, 0.1, 1e60])
+def test_narrow_values_change_no_bit(last, monkeypatch):
+    rng = np.random.default_rng(0)
+    cells, values = list(np.indices((9, 9, 9)).reshape(3, -1)), np.append(rng.integers(1, 2**20, 728), last)
+    factors, results = [pad(rng.normal(size=(9, 3))) for _ in range(3)], []
+    for many in 1, 1000:
+        monkeypatch.setattr("tensorly_stream.als.sparse._MANY_ENTRIES", many)
+        tensor, outs = SparseTensor(cells, values, (9, 9, 9)), np.zeros((3, 9, 8))
+        for mode, out in enumerate(outs):
+            tensor.add_mttkrp(out, factors, mode)
+        results.append([tensor.squared_norm, *outs.ravel()])
+    assert results[0] == results[1]
+
+
 def test_indices_past_16_bits():
     rng = np.random.default_rng(0)
     n = 70_000
