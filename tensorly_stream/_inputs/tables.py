@@ -82,8 +82,8 @@ class Table:
             return f"row {position} (index {label})"
         return f"row {position}"
 
-    def column(self, name: Hashable) -> Column:
-        """Return a column, refusing nulls that the values themselves would not show."""
+    def column(self, name: Hashable, *, nulls: bool = False) -> Column:
+        """Return a column. Unless `nulls`, refuse those that the values themselves would not show."""
         count = self.names.count(name)
         if count > 1:
             raise ValueError(f"The table has {count} columns named {name!r}; drop or rename all but one.")
@@ -92,7 +92,7 @@ class Table:
                 raise ValueError(self._no_such_column(name))
             return Column(np.empty(0, object))  # An empty list of records has no columns either.
         column = as_column(self._fetch(self.names.index(name)))
-        null = column.first_null()
+        null = None if nulls else column.first_null()
         if null is not None:
             raise self.refusal(name, null, None, Problem(MISSING))
         return column

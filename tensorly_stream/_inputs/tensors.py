@@ -1,7 +1,7 @@
 """Sparse arrays, dense tensors and labelled tables, as checked entries."""
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,18 +9,35 @@ import sparse
 
 from tensorly_stream._core.backend import to_numpy
 from tensorly_stream._core.checks import check_modes, show
+from tensorly_stream._core.kinds import MISSING, POISSON, SQUARED
 from tensorly_stream._core.limits import MAX_MODES, MAX_VALUE
 from tensorly_stream._inputs.labels import Labels
 from tensorly_stream._inputs.tables import Table, is_table
-from tensorly_stream._inputs.values import as_numbers, read_values
+from tensorly_stream._inputs.values import as_numbers, check_value, first_unfit, read_values
 
 
 class Entries(NamedTuple):
-    """Finite values at indices inside `shape`. A cell may occur twice. The arrays may be the user's."""
+    """Values at indices inside `shape`. A cell may occur twice. The arrays may be the user's."""
 
     indices: list[np.ndarray]
     values: np.ndarray
     shape: tuple[int, ...]
+
+    def checked(self, kind: str) -> "Entries":
+        """Refuse values that a model of this kind cannot take."""
+        if (bad := first_unfit(self.values, kind)) is not None:
+            cell = tuple(int(index[bad]) for index in self.indices)
+            check_value(self.values[bad], kind, f"X, row {bad} of its entries, cell {cell}")
+        return self
+
+    def observed(self) -> "Entries":
+        """Leave out the entries that are NaN."""
+        kept = ~np.isnan(self.values)
+        return (
+            self
+            if kept.all()
+            else Entries([index[kept] for index in self.indices], self.values[kept], self.shape)
+        )
 
 
 class Schema(NamedTuple):
@@ -56,27 +73,41 @@ def is_spark(X: Any) -> bool:
 
 def is_tensor(X: Any) -> bool:
     """Tell whether `X` can only be a tensor. A 2-D array could as well be a table."""
-    return _is_sparse(X) or (not is_table(X) and not is_spark(X) and getattr(X, "ndim", 2) > 2)
+    return is_sparse(X) or (not is_table(X) and not is_spark(X) and getattr(X, "ndim", 2) > 2)
 
 
-def read_table(table: Table, schema: Schema) -> tuple[Entries, list[list[Any]]]:
+def refuse_tensor(X: Any, schema: Schema) -> None:
+    """Say what is wrong if `X`, which is to be read by a schema, is a tensor."""
+    if is_tensor(X):
+        raise TypeError(
+            f"X is a tensor, but modes={schema.names} names columns of a table. Pass a table, or fit with modes=None."
+        )
+
+
+def read_table(table: Table, schema: Schema, kind: str = SQUARED) -> tuple[Entries, list[list[Any]]]:
     """Return a table's entries, and for each mode the new labels that their indices presume."""
     rows, new = zip(*(mode.plan(table, mode.name, sort=True) for mode in schema.labels), strict=True)
     shape = tuple(len(old) + len(added) for old, added in zip(schema.labels, new, strict=True))
-    return Entries(list(rows), read_values(table, schema.value), shape), list(new)
+    entries = Entries(list(rows), read_values(table, schema.value, kind), shape)
+    return entries.observed() if kind == MISSING else entries, list(new)
 
 
-def read_tensor(X: Any, lone_slice: tuple[int, int] | None = None) -> Entries | np.ndarray:
+def read_tensor(
+    X: Any, lone_slice: tuple[int, int] | None = None, kind: str = SQUARED, any_values: bool = False
+) -> Entries | np.ndarray:
     """Return the entries of a sparse tensor, or a dense one as a float64 array.
 
-    `lone_slice` is an ``(order, mode)``: a tensor of one order less is a single slice along that mode.
+    `lone_slice` is an ``(order, mode)``: a tensor of one order less is a single slice along that mode. The
+    values are ones that a model of this `kind` takes, unless `any_values`. Masked cells become NaN.
     """
     if is_table(X) or is_spark(X):
         raise TypeError(
             "X is a table, but modes is None. Name its categorical columns with modes=[...] and its numeric "
             "one with value=..., or pass a sparse array or a dense tensor."
         )
-    tensor = _read_sparse(X) if _is_sparse(X) else _read_dense(X)
+    tensor = _read_sparse(X, kind) if is_sparse(X) else _read_dense(X)
+    if not any_values:
+        _check_dense(tensor, kind) if isinstance(tensor, np.ndarray) else tensor.checked(kind)
     if lone_slice is not None and len(tensor.shape) == lone_slice[0] - 1:
         mode = lone_slice[1]
         if isinstance(tensor, np.ndarray):
@@ -88,7 +119,8 @@ def read_tensor(X: Any, lone_slice: tuple[int, int] | None = None) -> Entries | 
     return tensor
 
 
-def _is_sparse(X: Any) -> bool:
+def is_sparse(X: Any) -> bool:
+    """Tell whether `X` is a sparse array of any library."""
     return isinstance(X, sparse.SparseArray) or hasattr(X, "tocoo") or _is_sparse_torch(X)
 
 
@@ -96,13 +128,13 @@ def _is_sparse_torch(X: Any) -> bool:
     return hasattr(type(X), "to_sparse_coo") and "sparse" in str(X.layout)
 
 
-def _read_sparse(X: Any) -> Entries:
+def _read_sparse(X: Any, kind: str) -> Entries:
     coords: Any
     if isinstance(X, sparse.SparseArray):
-        if X.fill_value != 0:
+        if X.fill_value != 0 and not (kind == MISSING and np.isnan(X.fill_value)):
             raise ValueError(
-                f"X has the fill value {show(X.fill_value)}, but a cell with no entry must be zero. "
-                "Build it with fill_value=0."
+                f"X has the fill value {show(X.fill_value)}, but a cell with no entry must be zero or "
+                "missing. Build it with fill_value=0, or with NaN for absent='missing'."
             )
         if isinstance(X, sparse.GCXS) and X.ndim > 1:
             coords, data = _expanded(X), X.data
@@ -123,10 +155,7 @@ def _read_sparse(X: Any) -> Entries:
                 f"X, row {at} of its entries: {show(index[at])} is not an index of mode {mode}, which has "
                 f"size {size}. Correct the index or the shape."
             )
-    values = _as_floats(data)
-    if (bad := _first_unfit(values)) is not None:
-        raise _unfit(f"row {bad} of its entries, cell", [index[bad] for index in indices], values[bad])
-    return Entries([index.astype(np.intp, copy=False) for index in indices], values, shape)
+    return Entries([index.astype(np.intp, copy=False) for index in indices], _as_floats(data), shape)
 
 
 def _expanded(X: Any) -> list[np.ndarray]:
@@ -146,12 +175,8 @@ def _expanded(X: Any) -> list[np.ndarray]:
 def _read_dense(X: Any) -> np.ndarray:
     if not (hasattr(type(X), "__array__") or isinstance(X, list | tuple)):
         raise TypeError(f"X must be a sparse array, a dense tensor or a table, not {type(X).__name__}.")
-    if np.ma.is_masked(X):
-        raise ValueError("X has masked cells, but no cell can be missing. Pass X.filled(0) if they are zero.")
     array = _as_floats(to_numpy(X))
-    if (bad := _first_unfit(array)) is not None:
-        raise _unfit("cell", np.unravel_index(bad, array.shape), array.flat[bad])
-    return array
+    return np.where(X.mask, np.nan, array) if np.ma.is_masked(X) else array  # type: ignore[union-attr]
 
 
 def _as_floats(array: np.ndarray) -> np.ndarray:
@@ -164,14 +189,12 @@ def _as_floats(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float64, copy=False)
 
 
-def _first_unfit(values: np.ndarray) -> int | None:
-    if values.min(initial=0.0) >= -MAX_VALUE and values.max(initial=0.0) <= MAX_VALUE:
-        return None
-    return int(np.argmin(np.abs(values) <= MAX_VALUE))
-
-
-def _unfit(place: str, cell: Sequence[Any], value: float) -> ValueError:
-    return ValueError(
-        f"X, {place} {tuple(map(int, cell))}: {show(value)} is not a finite number of magnitude at most "
-        f"{MAX_VALUE:g}. Drop the entry or set it to zero: NaN cannot mark a cell as missing."
-    )
+def _check_dense(array: np.ndarray, kind: str) -> None:
+    # Two reductions take no memory, and settle most cases.
+    if (
+        array.min(initial=0.0) >= (0.0 if kind == POISSON else -MAX_VALUE)
+        and array.max(initial=0.0) <= MAX_VALUE
+    ):
+        return
+    if (bad := first_unfit(array, kind)) is not None:
+        check_value(array.flat[bad], kind, f"X, cell {tuple(map(int, np.unravel_index(bad, array.shape)))}")

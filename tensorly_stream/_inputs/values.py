@@ -2,15 +2,22 @@
 
 import contextlib
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from pandas.api.types import infer_dtype
 
+from tensorly_stream._core import kinds
 from tensorly_stream._core.checks import is_number
 from tensorly_stream._core.limits import MAX_VALUE, MIN_SCALE
 from tensorly_stream._inputs.tables import MISSING, Problem, Table, is_missing
 
+_NO_VALUE = (
+    "is missing. If such values are unknown, as gaps in ratings or readings are, pass absent='missing'. "
+    "If they mean 0, fill in or drop each None and NaN"
+)
 _USE_LABELS = "Correct it, or leave out shape= to use labels"
 
 
@@ -24,18 +31,39 @@ def as_numbers(array: np.ndarray) -> np.ndarray:
     return array
 
 
-def read_values(table: Table, name: Hashable | None) -> np.ndarray:
-    """Return a column as a new float64 array of finite values; ``None`` counts each row as 1."""
+def read_values(table: Table, name: Hashable | None, kind: str = kinds.SQUARED) -> np.ndarray:
+    """Return a column as a new float64 array; ``None`` counts each row as 1.
+
+    The values are finite, but for the NaN that stands for a missing one where `kind` allows those.
+    """
     if name is None:
         return np.ones(table.n_rows)
-    array = as_numbers(table.column(name).array())
+    column = table.column(name, nulls=True)
+    if (null := column.first_null()) is not None:
+        if kind != kinds.MISSING:
+            raise table.refusal(name, null, None, Problem(_NO_VALUE))
+        array = np.where(column.data.mask, None, column.data) if np.ma.isMA(column.data) else column.array()
+        array = np.where(pd.isna(array), np.nan, array) if array.dtype == object else array
+    else:
+        array = column.array()
+    array = as_numbers(array)
     if array.dtype.kind in "biuf":
         values = array.astype(np.float64)
-        if np.count_nonzero(np.abs(values) <= MAX_VALUE) == len(values):
+        if first_unfit(values, kind) is None:
             return values
     elif array.dtype.kind in "OUT":
         table.convert(name, array, _refuse_words)
-    return np.array(table.convert(name, array, _value), np.float64)
+    return np.array(table.convert(name, array, partial(_value, kind=kind)), np.float64)
+
+
+def first_unfit(values: np.ndarray, kind: str) -> int | None:
+    """Return the flat position of the first value that a model of this kind cannot take."""
+    is_fit = np.abs(values) <= MAX_VALUE
+    if kind == kinds.POISSON:
+        is_fit &= values >= 0
+    elif kind == kinds.MISSING:
+        is_fit |= np.isnan(values)
+    return None if np.count_nonzero(is_fit) == is_fit.size else int(is_fit.argmin())
 
 
 def check_scale(values: np.ndarray) -> None:
@@ -50,14 +78,14 @@ def check_scale(values: np.ndarray) -> None:
         )
 
 
-def check_value(value: Any) -> float:
-    """Return one event's value."""
-    if type(value) in (float, int) and -MAX_VALUE <= value <= MAX_VALUE:
+def check_value(value: Any, kind: str = kinds.SQUARED, place: str = "value") -> float:
+    """Return one value, as `read_values` would."""
+    if type(value) in (float, int) and (0 if kind == kinds.POISSON else -MAX_VALUE) <= value <= MAX_VALUE:
         return float(value)
     try:
-        return _value(value)
+        return _value(value, kind)
     except Problem as problem:
-        raise problem.at("value", value) from None
+        raise problem.at(place, value) from None
 
 
 def read_indices(table: Table, name: Hashable, size: int, remedy: str = _USE_LABELS) -> np.ndarray:
@@ -89,9 +117,11 @@ def _refuse_words(value: Any) -> None:
             _value(value)
 
 
-def _value(value: Any) -> float:
+def _value(value: Any, kind: str = kinds.SQUARED) -> float:
     if is_missing(value):
-        raise Problem(MISSING)
+        if kind == kinds.MISSING:
+            return np.nan
+        raise Problem(_NO_VALUE)
     if isinstance(value, str):
         raise Problem(
             "is text, not a number. Convert it, for example with pandas.to_numeric, or with the decimal= "
@@ -103,6 +133,8 @@ def _value(value: Any) -> float:
     number = value if isinstance(value, int) else float(value)
     if not -MAX_VALUE <= number <= MAX_VALUE:
         raise Problem(f"is not a finite number of magnitude at most {MAX_VALUE:g}. Drop the row or rescale")
+    if number < 0 and kind == kinds.POISSON:
+        raise Problem("is negative, but loss='poisson' is for counts. Correct it, or use loss='squared'")
     return float(number)
 
 

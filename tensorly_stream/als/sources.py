@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorly_stream._core.checks import check_size
 from tensorly_stream._inputs.tables import Table
-from tensorly_stream._inputs.tensors import Entries, Schema, is_spark, is_tensor, read_table, read_tensor
+from tensorly_stream._inputs.tensors import Entries, Schema, is_spark, read_table, read_tensor, refuse_tensor
 from tensorly_stream._inputs.values import check_scale
 from tensorly_stream.als.dense import DenseTensor
 from tensorly_stream.als.loop import Tensor
@@ -47,12 +47,8 @@ def opened(
             tensor = SparkTensor(X, schema, cleanup)
             check_size(tensor.shape, rank)
             source = Source(tensor, tensor.shape, tensor.new_labels)
-        elif is_tensor(X):
-            raise TypeError(
-                f"X is a tensor, but modes={schema.names} names columns of a "
-                "table. Pass a table, or fit with modes=None."
-            )
         else:
+            refuse_tensor(X, schema)
             source = _packed(*read_table(Table(X), schema), rank, any_scale)
         yield source
 

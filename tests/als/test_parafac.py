@@ -116,7 +116,6 @@ def with_value(value):
         (sparse.COO([[0], [4]], [1.0], (2, 4), sorted=True, has_duplicates=False), {}, "4 is not an index"),
         (sparse.COO([[0], [10**12]], [1.0], (2, 10**12 + 1)), {}, "mistyped"),
         (X + 1, {}, "fill value"),
-        (np.ma.masked_equal(np.eye(2), 1), {}, "masked"),
         (np.ones(3), {}, "from 2 to"),
         ("ratings.tns", {}, "not str"),
         (as_table(X), {}, "modes="),

@@ -1,0 +1,167 @@
+"""The data that a loss is fitted to: cells that add to the sums of the rows that they touch.
+
+All modes' rows are stacked in one matrix, mode 0 first, and a cell names its rows by their *ids* in it. Sums add
+across any split of the cells, so the data may as well lie on a cluster.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from tensorly_stream._compiled.jit import entry
+from tensorly_stream._core.threads import in_parallel, n_threads_for
+from tensorly_stream.als.packing import renumber, sorted_cells
+
+Result = TypeVar("Result")
+
+# Numbers in a block of sums that stays in a core's own cache until it is solved.
+_BLOCK = 2**17
+# Cells between two chances for Ctrl-C.
+_LONGEST_CALL = 2**20
+
+
+class Groups(NamedTuple):
+    """Cells in the order of one mode's rows. Those of row ``i`` are ``starts[i]:starts[i + 1]``."""
+
+    starts: np.ndarray
+    #: Each cell's ids in the other modes.
+    ids: np.ndarray
+    values: np.ndarray
+
+
+#: ``task(ids, values, rows)`` returns what the cells add to each row (perhaps no columns), and some totals.
+CellTask = Callable[[np.ndarray, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+#: ``task(groups, rows)`` returns a row of sums for each group.
+GroupTask = Callable[[Groups, np.ndarray], np.ndarray]
+
+
+class Cells(Protocol):
+    """What a loss needs of data, wherever that is. Tasks can be pickled, and draw no random numbers."""
+
+    #: For each mode, the sorted indices of the slices that hold a cell. `rows` has a row for each.
+    used: list[np.ndarray]
+
+    def total(self, task: CellTask, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the results of `task`, added up over all cells."""
+
+    def by_row(
+        self, task: GroupTask, rows: np.ndarray, mode: int, consume: Callable[[int, np.ndarray], Result]
+    ) -> list[Result]:
+        """Return ``consume(first, sums)`` for ranges of a mode's rows, in order. Threads may call it."""
+
+
+class PackedCells:
+    """Cells in this process. The entries of one cell add up, or with `average` are averaged."""
+
+    def __init__(
+        self, indices: Sequence[np.ndarray], values: np.ndarray, shape: Sequence[int], average: bool
+    ) -> None:
+        if not (average or values.all()):
+            kept = np.flatnonzero(values)
+            indices, values = [index[kept] for index in indices], values[kept]
+        used, local = zip(*map(renumber, indices, shape), strict=True)
+        self.used, self.threaded = list(used), True
+        # The largest mode's rows are then read in order.
+        modes = largest_first(self.used)
+        sort = partial(sorted_cells, [local[mode] for mode in modes], sizes=[len(used[m]) for m in modes])
+        columns, self.values = sort(values)
+        if average and len(self.values) < len(values):
+            self.values /= sort(np.ones(len(values)))[1]
+        self._spans = spans(self.used)
+        self.ids = np.empty((len(self.values), len(modes)), np.uint32)
+        for mode, column in zip(modes, columns, strict=True):
+            np.add(column, np.uint32(self._spans[mode].start), out=self.ids[:, mode])
+        self._groups: dict[int, Groups] = {}
+
+    def total(self, task: CellTask, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        n = len(self.values)
+        # Each part sums up its own copy of the rows.
+        n_threads = max(1, min(self._n_threads(n * rows.shape[1]), n // (4 * len(rows) + 1)))
+        n_parts = n_threads * (1 + n // (n_threads * max(_LONGEST_CALL, 16 * len(rows))))
+        parts = [slice(n * part // n_parts, n * (part + 1) // n_parts) for part in range(n_parts)]
+        results = (
+            result
+            for first in range(0, n_parts, n_threads)
+            for result in in_parallel(
+                lambda part: task(self.ids[part], self.values[part], rows), parts[first : first + n_threads]
+            )
+        )
+        by_row, totals = next(results)
+        for more_by_row, more_totals in results:
+            by_row += more_by_row
+            totals += more_totals
+        return by_row, totals
+
+    def by_row(
+        self, task: GroupTask, rows: np.ndarray, mode: int, consume: Callable[[int, np.ndarray], Result]
+    ) -> list[Result]:
+        starts, ids, values = self.grouped(mode)
+        # A row costs about as much as a cell for each of its numbers.
+        row_size = rows.shape[1] ** 2 // 8
+        costs = starts + np.arange(len(starts)) * rows.shape[1]
+        n_threads = self._n_threads(costs[-1] * row_size)
+        most = max(len(starts) * row_size // _BLOCK, len(values) // _LONGEST_CALL)
+        n_parts = n_threads * (1 + most // n_threads)
+        cuts = np.unique(np.searchsorted(costs, np.linspace(0, costs[-1], n_parts + 1))).tolist()
+        results: dict[int, Result] = {}
+        blocks = iter(list(pairwise(cuts)))
+
+        def work(_: int) -> None:
+            try:
+                for first, last in blocks:
+                    results[first] = consume(first, task(Groups(starts[first : last + 1], ids, values), rows))
+            finally:  # After Ctrl-C, leave nothing for the other threads.
+                list(blocks)
+
+        in_parallel(work, range(n_threads))
+        return [results[first] for first in cuts[:-1]]
+
+    def row_sums(self, task: GroupTask, rows: np.ndarray, mode: int) -> np.ndarray:
+        """Return the sums of all rows of a mode."""
+        return task(self.grouped(mode), rows)
+
+    def _n_threads(self, work: float) -> int:
+        return n_threads_for(work) if self.threaded else 1
+
+    def grouped(self, mode: int) -> Groups:
+        """Return the cells in the order of a mode's rows. They are kept."""
+        if mode not in self._groups:
+            (n, order), span = self.ids.shape, self._spans[mode]
+            counts = np.bincount(self.ids[:, mode], minlength=span.stop)[span]
+            groups = Groups(np.append(0, np.cumsum(counts)), np.empty((n, order - 1), np.uint32), np.empty(n))
+            _group(groups.ids, groups.values, groups.starts.copy(), span.start, self.ids, self.values, mode)
+            self._groups[mode] = groups
+        return self._groups[mode]
+
+
+def spans(used: Sequence[np.ndarray]) -> list[slice]:
+    """Return where each mode's rows lie among the stacked ones."""
+    ends = np.cumsum([len(rows) for rows in used]).tolist()
+    return list(map(slice, [0, *ends], ends))
+
+
+def largest_first(used: Sequence[np.ndarray]) -> list[int]:
+    """Return the modes by falling number of rows."""
+    return sorted(range(len(used)), key=lambda mode: -len(used[mode]))
+
+
+@entry
+def _group(
+    out_ids: np.ndarray,
+    out_values: np.ndarray,
+    free: np.ndarray,
+    first_id: int,
+    ids: np.ndarray,
+    values: np.ndarray,
+    mode: int,
+) -> None:
+    for cell in range(len(values)):
+        row = ids[cell, mode] - first_id
+        at = free[row]
+        free[row] += 1
+        out_values[at] = values[cell]
+        for other in range(out_ids.shape[1]):
+            out_ids[at, other] = ids[cell, other + (other >= mode)]

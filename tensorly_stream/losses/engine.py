@@ -1,0 +1,109 @@
+"""The one loop that fits either loss to fixed cells."""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from scipy.special import xlogy
+from tqdm import trange
+
+from tensorly_stream._core.kinds import MISSING, POISSON
+from tensorly_stream.als.algebra import normalize
+from tensorly_stream.als.cells import cell_values
+from tensorly_stream.losses.cells import Cells, spans
+from tensorly_stream.losses.missing import MissingFit
+from tensorly_stream.losses.poisson import PoissonFit
+from tensorly_stream.losses.shares import LEAST_RATE
+
+
+class Fit(Protocol):
+    """A loss, with the rows that it has found so far for the slices that hold a cell."""
+
+    def sweep(self, cells: Cells) -> float:
+        """Solve for all rows once. Return a loss per observation, or NaN if it is too early to stop."""
+
+    def rows(self) -> np.ndarray:
+        """Return the stacked rows, without padding and not normalised."""
+
+    def unseen_rows(self) -> np.ndarray:
+        """Return for each mode the row of a slice without cells."""
+
+
+def start(
+    kind: str,
+    cells: Cells,
+    rank: int,
+    init: str | Sequence[np.ndarray],
+    n_iter_max: int,
+    non_negative: bool,
+    rng: np.random.Generator,
+) -> MissingFit | PoissonFit:
+    """Return a fit before its first sweep. `init` is whole factors, or any text for the loss's own start."""
+    rows = None
+    if not isinstance(init, str):
+        weights, factors = normalize(init)
+        rows = [factor[used] for factor, used in zip(factors, cells.used, strict=True)]
+        rows[0] *= weights
+    if kind == POISSON:
+        return PoissonFit.start(cells, rank, rows, n_iter_max, rng)
+    return MissingFit.start(cells, rank, rows, n_iter_max, non_negative, rng)
+
+
+def converge(
+    fit: Fit,
+    cells: Cells,
+    n_iter_max: int,
+    tol: float,
+    verbose: bool = False,
+    errors: list[float] | None = None,
+) -> None:
+    """Sweep until the loss changes by less than `tol`. Each sweep's relative error is added to `errors`."""
+    loss = math.nan
+    for _ in trange(n_iter_max, unit="sweep") if verbose else range(n_iter_max):
+        previous, loss = loss, fit.sweep(cells)
+        if errors is not None:
+            errors.append(
+                relative_error(POISSON if isinstance(fit, PoissonFit) else MISSING, cells, fit.rows())
+            )
+        if abs(previous - loss) < tol:
+            break
+
+
+def whole_factors(fit: Fit, used: Sequence[np.ndarray], shape: Sequence[int]) -> list[np.ndarray]:
+    """Return a row for every slice."""
+    rows, factors = (
+        fit.rows(),
+        [np.tile(row, (size, 1)) for row, size in zip(fit.unseen_rows(), shape, strict=True)],
+    )
+    for factor, indices, span in zip(factors, used, spans(used), strict=True):
+        factor[indices] = rows[span]
+    return factors
+
+
+def relative_error(kind: str, cells: Cells, rows: np.ndarray) -> float:
+    """Return the residual's norm over the data's. For counts, it is the root of the deviance over twice their total."""
+    if kind == MISSING:
+        residual, data, _ = cells.total(squares, rows)[1]
+        return math.sqrt(residual / data) if data else math.nan
+    expected = np.prod([rows[span].sum(axis=0) for span in spans(cells.used)], axis=0).sum()
+    log_ratios, count = cells.total(_log_ratios, rows)[1]
+    return math.sqrt(max(log_ratios - count + expected, 0.0) / count)
+
+
+def values_at(ids: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return the model's values at cells."""
+    return cell_values(np.ones(rows.shape[1]), [rows] * ids.shape[1], list(ids.T))
+
+
+def squares(ids: np.ndarray, values: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Total the squared residuals, the squared values, and the cells."""
+    residuals = values - values_at(ids, rows)
+    return np.empty((len(rows), 0)), np.array(
+        [np.square(residuals).sum(), np.square(values).sum(), len(values)]
+    )
+
+
+def _log_ratios(ids: np.ndarray, counts: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    ratios = counts / np.maximum(values_at(ids, rows), LEAST_RATE)
+    return np.empty((len(rows), 0)), np.array([xlogy(counts, ratios).sum(), counts.sum()])

@@ -1,0 +1,41 @@
+"""Fewer Poisson components, by merging those that the data can least tell apart."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import xlogy
+
+from tensorly_stream.als.algebra import pad, reciprocal
+
+
+def merged(sums: np.ndarray, spans: Sequence[slice], n_components: int, rank: int) -> np.ndarray:
+    """Return the sums of `rank` components, padded, given those of more. A pair takes its first one's position."""
+    columns = sums[:, :n_components].T.copy()
+    weights = columns[:, spans[0]].sum(axis=1)
+    roots = np.sqrt(columns * reciprocal(weights)[:, None])
+    overlaps = np.array([roots[:, span] @ roots[:, span].T for span in spans])
+    costs = _costs(overlaps, weights[:, None], weights)
+    np.fill_diagonal(costs, np.inf)
+    is_left = np.ones(n_components, bool)
+    for _ in range(n_components - rank):
+        first, second = sorted(divmod(int(costs.argmin()), n_components))
+        columns[first] += columns[second]
+        weights[first] += weights[second]
+        roots[first] = np.sqrt(columns[first] * reciprocal(weights[first]))
+        overlaps = np.array([roots[:, span] @ roots[first, span] for span in spans])
+        is_left[second] = False
+        costs[first] = costs[:, first] = np.where(is_left, _costs(overlaps, weights[first], weights), np.inf)
+        costs[second] = costs[:, second] = costs[first, first] = np.inf
+    # Those that had a position below `rank` keep it.
+    order = np.arange(rank)
+    order[~is_left[:rank]] = rank + np.flatnonzero(is_left[rank:])
+    return pad(columns[order].T)
+
+
+def _costs(overlaps: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Estimate the log-likelihood that merging loses, from two weights and each mode's Bhattacharyya coefficient.
+
+    It is exact for columns that are equal or disjoint. A pair that differs in one mode alone merges for nothing.
+    """
+    entropy = xlogy(left + right, left + right) - xlogy(left, left) - xlogy(right, right)
+    return entropy * ((1 - overlaps).sum(axis=0) - (1 - overlaps.prod(axis=0)))

@@ -1,0 +1,166 @@
+"""Squared error on the cells that have entries, by sweeps of variational Bayes: see `posterior`."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Self
+
+import numpy as np
+
+from tensorly_stream._compiled.jit import entry
+from tensorly_stream._compiled.lanes import padded
+from tensorly_stream._numerics.randomness import Random
+from tensorly_stream._numerics.tolerances import VANISHED
+from tensorly_stream.losses.cells import Cells, largest_first, spans
+from tensorly_stream.losses.normal_equations import group_sums, lanes_of_sums
+from tensorly_stream.losses.posterior import COUNT, LEVEL, Posterior, Tally
+
+#: How far a start's components differ from a constant, and the share of the values' squares that it takes for noise.
+START_SPREAD, START_NOISE = 0.3, 0.1
+# Spare components stay for this share of the sweeps, or of a hundred.
+_SPARE_SHARE = 0.25
+_MOMENTUM, _PLAIN_SWEEPS = 0.5, 3
+
+
+class MissingFit:
+    """A fit in progress. See `engine.Fit` for the members.
+
+    Attributes
+    ----------
+    past : ndarray or None
+        For each row, sums of earlier cells that count too. The priors then stay as they are, and nothing dies.
+    kept : ndarray or None
+        If set, it receives each row's sums as it is solved.
+    """
+
+    def __init__(
+        self, used: Sequence[np.ndarray], posterior: Posterior, past: np.ndarray | None = None
+    ) -> None:
+        self.posterior, self.past, self.spans, self.modes = posterior, past, spans(used), largest_first(used)
+        self.kept: np.ndarray | None = None
+        self.rank, self.n_sweeps, self._spare_sweeps = posterior.rank, 0, 0
+
+    @classmethod
+    def start(
+        cls,
+        cells: Cells,
+        rank: int,
+        init: Sequence[np.ndarray] | None,
+        n_sweeps: int,
+        non_negative: bool,
+        rng: np.random.Generator,
+    ) -> Self:
+        """Start from the rows `init`, or else near a constant tensor. Either way, the labels' units play no part."""
+        order, n_rows, random = len(cells.used), sum(map(len, cells.used)), Random(rng)
+        sizes = cls(cells.used, Posterior(n_rows, order, 0, 0, False, random))
+        _publish(sizes.posterior)
+        for mode in sizes.modes[::-1]:
+            sizes.turn(cells, mode, False)
+        n_lanes = padded(rank + 2) - 1
+        # Spare components find more of the patterns. They go one by one, the weakest first.
+        size = rank if init is not None else min(n_lanes, rank + int(_SPARE_SHARE * min(n_sweeps, 100)))
+        posterior = Posterior(n_rows, order, size, n_lanes, non_negative, random)
+        self, posterior.noise = cls(cells.used, posterior), sizes.posterior.noise
+        self.rank, self._spare_sweeps = rank, int(_SPARE_SHARE * min(n_sweeps, 100))
+        posterior.sizes = sizes.posterior.sizes
+        means, first = posterior.means[:, :size], self.spans[self.modes[0]]
+        if init is None:
+            means[:] = np.abs(1 + START_SPREAD * rng.standard_normal(means.shape))
+            means[:, 0] = 1.0
+            means /= np.sqrt(posterior.noise[:, [LEVEL]])
+            means[first] /= np.sqrt(size)
+        else:
+            means[:] = np.concatenate(init)
+        posterior.noise[first, LEVEL] /= START_NOISE
+        self.assume_rows()
+        if init is None:
+            posterior.centres[self.modes[0]] = 0.0
+        return self
+
+    def assume_rows(self) -> None:
+        """Give the rows as they are priors that are as wide as they are large."""
+        posterior, width = self.posterior, self.posterior.means.shape[1]
+        squares = np.array([np.mean(posterior.means[span] ** 2, axis=0) for span in self.spans])
+        posterior.alive[0] = alive = (squares > VANISHED).all(axis=0)
+        for mode, span in enumerate(self.spans):
+            posterior.centres[mode] = posterior.means[span].mean(axis=0) * alive
+            posterior.covariances[mode * width : (mode + 1) * width] = np.diag(squares[mode] * alive)
+        _publish(posterior)
+
+    def sweep(self, cells: Cells) -> float:
+        self.n_sweeps += 1
+        self.posterior.momentum = _MOMENTUM * (self.n_sweeps > _PLAIN_SWEEPS)
+        if self.n_sweeps > self._spare_sweeps:
+            self.posterior.rank = self.rank
+        for mode in self.modes:
+            self.turn(cells, mode, mode != self.modes[-1])
+        if self.posterior.alive.sum() > self.rank or self.posterior.rank > self.rank:
+            return math.nan
+        counts, levels = self.posterior.noise[:, COUNT], self.posterior.noise[:, LEVEL]
+        return -0.5 * sum(np.average(np.log(levels[span]), weights=counts[span] + 1) for span in self.spans)
+
+    def turn(self, cells: Cells, mode: int, may_change: bool) -> None:
+        """Solve for one mode's rows. Only with `may_change` can components come and go."""
+        posterior, span, tally = self.posterior, self.spans[mode], Tally(self.posterior.n_lanes)
+        # Scouts are no part of the model, so what they add must not outlast the fit.
+        is_real = np.append(posterior.alive[0, : posterior.n_lanes], 1.0)
+
+        def solve(first: int, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            rows, own = slice(span.start + first, span.start + first + len(sums)), Tally(posterior.n_lanes)
+            if self.past is not None:
+                sums += self.past[rows]
+            if self.kept is not None:
+                lines, columns = lanes_of_sums(posterior.n_lanes)
+                np.multiply(sums, is_real[lines] * is_real[columns], out=self.kept[rows])
+            solve_rows(posterior, mode, rows.start, sums, own)
+            return own.moments, own.totals
+
+        begin(posterior, mode, tally)
+        for moments, totals in cells.by_row(
+            partial(group_sums, posterior.n_lanes), posterior.sent, mode, solve
+        ):
+            tally.moments += moments
+            tally.totals += totals
+        finish(posterior, mode, span.start, span.stop, tally, self.past is None, may_change)
+
+    @property
+    def lanes(self) -> np.ndarray:
+        """The lanes that hold the `rank` components: the live ones, then any."""
+        return np.argsort(-self.posterior.alive[0], kind="stable")[: self.rank]
+
+    def rows(self) -> np.ndarray:
+        return (self.posterior.means * self.posterior.alive)[:, self.lanes]
+
+    def unseen_rows(self) -> np.ndarray:
+        return self.posterior.centres[:, self.lanes]
+
+
+@entry
+def begin(posterior: Posterior, mode: int, tally: Tally) -> None:
+    """Start a mode's turn."""
+    posterior.begin(mode, tally)
+
+
+@entry
+def solve_rows(posterior: Posterior, mode: int, first: int, sums: np.ndarray, tally: Tally) -> None:
+    """Solve for the rows from `first` on."""
+    for at in range(len(sums)):
+        posterior.solve(mode, first + at, sums, at, tally)
+
+
+@entry
+def finish(
+    posterior: Posterior, mode: int, first: int, last: int, tally: Tally, is_whole: bool, may_change: bool
+) -> None:
+    """End a mode's turn. The rows ``first:last`` have been solved, and `is_whole` says that it has no others."""
+    if is_whole:
+        posterior.learn(mode, tally)
+    posterior.judge(mode, tally, may_change, is_whole)
+    for row in range(first, last):
+        posterior.send(mode, row)
+
+
+@entry
+def _publish(posterior: Posterior) -> None:
+    for row in range(len(posterior.means)):
+        posterior.publish(row, 0.0)

@@ -1,0 +1,117 @@
+"""The compiled steps of ``loss="poisson"``: expectation-maximisation under a Dirichlet prior.
+
+A cell's count is shared among the components in proportion to their values there, and a row's *sums* are the shares
+that it has received. A component's *weight* is all its shares, and its column in a mode is a distribution: those
+sums, plus `strength` further counts that are spread as the mode's own totals are.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from tensorly_stream._compiled.jit import entry, inlined, kernel
+from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, maximum, splat, store, total
+
+#: The strength of a prior before it is learnt, and its bounds.
+START_STRENGTH, LEAST_STRENGTH, MOST_STRENGTH = 5.0, 0.1, 1e4
+#: The least value that a cell with a count is taken to have.
+LEAST_RATE = 1e-200
+# Running ahead leaves at least this share of a number.
+_LEAST_KEPT = 0.3
+
+
+@inlined
+def _product(rows: np.ndarray, ids: np.ndarray, cell: int, order: int, column: int) -> np.ndarray:
+    product = load(rows, ids[cell, 0], column, LANES)
+    for mode in range(1, order):
+        product *= load(rows, ids[cell, mode], column, LANES)
+    return product
+
+
+@inlined
+def add_cell(
+    sums: np.ndarray, rows: np.ndarray, ids: np.ndarray, cell: int, count: float, order: int, width: int
+) -> float:
+    """Share out a cell's count among the sums of its rows. Return the model's value there."""
+    parts = _product(rows, ids, cell, order, 0)
+    for column in range(LANES, width, LANES):
+        parts += _product(rows, ids, cell, order, column)
+    rate = max(total(parts), LEAST_RATE)
+    ratio = count / rate
+    for column in range(0, width, LANES):
+        shares = _product(rows, ids, cell, order, column) * ratio
+        for mode in range(order):
+            store(sums, ids[cell, mode], column, load(sums, ids[cell, mode], column, LANES) + shares)
+    return rate
+
+
+@inlined
+def row_total(matrix: np.ndarray, row: int) -> float:
+    """Return the sum of a row."""
+    parts = splat(0.0, LANES)
+    for column in range(0, matrix.shape[1], LANES):
+        parts += load(matrix, row, column, LANES)
+    return total(parts)
+
+
+@kernel
+def solve_row(
+    rows: np.ndarray,
+    ahead: np.ndarray,
+    sums: np.ndarray,
+    row: int,
+    scales: np.ndarray,
+    mode: int,
+    prior: float,
+    momentum: float,
+) -> None:
+    """Set a row to ``(sums + prior * their total) * scales[mode]``, and `ahead` a share of that step further."""
+    extra = prior * row_total(sums, row)
+    for column in range(0, rows.shape[1], LANES):
+        new = (load(sums, row, column, LANES) + extra) * load(scales, mode, column, LANES)
+        step = new - load(rows, row, column, LANES)
+        store(rows, row, column, new)
+        store(ahead, row, column, maximum(new + step * momentum, new * _LEAST_KEPT))
+
+
+@kernel
+def owed_to_prior(sums: np.ndarray, row: int, extra: float) -> float:
+    """Return how many of a row's counts are expected to have come from a prior that adds `extra` to each sum.
+
+    That is about ``extra * (digamma(sum + extra) - digamma(extra))``, summed.
+    """
+    owed = 0.0
+    for column in range(sums.shape[1]):
+        count = sums[row, column]
+        if count > 0.0:
+            ratio = count / (extra + 0.5)
+            owed += count / (count + extra) + extra * (math.log(1.0 + ratio) if ratio > 1e-3 else ratio)
+    return owed
+
+
+@kernel
+def next_strength(strength: float, owed: float, weights: np.ndarray) -> float:
+    """Take three steps in one of Minka's fixed point for a Dirichlet prior, given what a mode's rows owe to it."""
+    step = (owed / owed_to_prior(weights, 0, strength)) ** 3
+    return min(max(strength * min(step, 2.0), LEAST_STRENGTH), MOST_STRENGTH)
+
+
+def cell_sums(ids: np.ndarray, counts: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows' sums, and the total of the counts times the logs of the model's values."""
+    sums, rates = aligned_zeros(rows.shape), np.empty(len(counts))
+    _add_cells(ids.shape[1], rows.shape[1])(sums, rates, rows, ids, counts)
+    return sums, np.einsum("i,i", counts, np.log(rates, out=rates))[None]
+
+
+@cache
+def _add_cells(order: int, width: int) -> Callable[..., None]:
+    def add_cells(
+        sums: np.ndarray, rates: np.ndarray, rows: np.ndarray, ids: np.ndarray, counts: np.ndarray
+    ) -> None:
+        for cell in range(np.uint64(len(counts))):
+            rates[cell] = add_cell(sums, rows, ids, cell, counts[cell], order, width)
+
+    add_cells.__qualname__ = f"add_cells_{order}_{width}"
+    return entry(add_cells)
