@@ -52,11 +52,11 @@ class Table:
     """
 
     def __init__(self, X: Any) -> None:
-        self._index: pd.Index | None = None
+        self.index: pd.Index | None = None
         self._fetch: Callable[[int], Any]
         self.names: list[Any]
         if isinstance(X, pd.DataFrame):
-            self._index = X.index
+            self.index = X.index
             self.n_rows, self.names = len(X.index), X.columns.tolist()
             # The public way builds a Series, which takes longer than learning from ten rows.
             self._fetch = getattr(X, "_get_column_array", None) or (lambda position: X.iloc[:, position])
@@ -78,7 +78,7 @@ class Table:
 
     def row_name(self, position: int) -> str:
         """Name a row for a message: ``"row 3"``, or ``"row 3 (index 'x')"``."""
-        if self._index is not None and (label := show(self._index[position])) != str(position):
+        if self.index is not None and (label := show(self.index[position])) != str(position):
             return f"row {position} (index {label})"
         return f"row {position}"
 
@@ -115,7 +115,7 @@ class Table:
         listed = ", ".join(map(show, self.names[:20])) + (", ..." if len(self.names) > 20 else "")
         spellings = {str(known).casefold(): known for known in self.names}
         close = difflib.get_close_matches(str(name).casefold(), spellings, 1)
-        if self._index is not None and name in self._index.names:
+        if self.index is not None and name in self.index.names:
             remedy = "It is the index: pass X.reset_index()."
         elif self.names == list(range(len(self.names))):
             remedy = "Name them by position, as in modes=[0, 1]."

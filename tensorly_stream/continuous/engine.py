@@ -154,6 +154,11 @@ class Engine:
                 roster.allot(sizes)
                 self.solver.make_room(self.window)
 
+    def widen(self, sizes: Sequence[int]) -> None:
+        """Give the modes these sizes, with rows of zeros for the indices that have had no arrival."""
+        self.allot(sizes)
+        self.window.roster.sizes[:-1] = sizes
+
     def fill(self, times: np.ndarray, indices: np.ndarray, values: np.ndarray, since: Time) -> None:
         """Put rows into an empty window without learning from them. The clock goes to the last one."""
         self.clock = clock = int(times[-1, 0]), int(times[-1, 1])

@@ -1,7 +1,7 @@
 """The estimator that users see."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self, overload
 
 import numpy as np
 import pandas as pd
@@ -10,21 +10,26 @@ import sparse
 from tensorly_stream._core.backend import to_xarray
 from tensorly_stream._core.checks import (
     check_choice,
+    check_flag,
     check_int,
+    check_modes,
     check_random_state,
     check_tol,
     check_unchanged,
 )
 from tensorly_stream._core.estimator import NO_ROWS, Estimator
+from tensorly_stream._core.limits import MAX_HORIZON
 from tensorly_stream._inputs.tables import Table
 from tensorly_stream._inputs.times import Timeline
 from tensorly_stream._inputs.values import check_scale, check_value
 from tensorly_stream.als.algebra import normalize
 from tensorly_stream.als.sparse import SparseTensor
 from tensorly_stream.als.static import INITS, Init, check_start, fit
-from tensorly_stream.continuous import anomalies, reading, snapshot
+from tensorly_stream.continuous import anomalies, forecasts, reading, snapshot
 from tensorly_stream.continuous.engine import Engine
 from tensorly_stream.continuous.intake import Batch, Intake, Time, time_at
+from tensorly_stream.continuous.scoring.calendar import check_season
+from tensorly_stream.continuous.scoring.kernel import N_COLUMNS
 from tensorly_stream.continuous.settings import MAX_IDLE_LABELS, Layout, Method, Policy
 from tensorly_stream.continuous.stream import Stream
 
@@ -52,6 +57,9 @@ class ContinuousCP(Estimator):
         The column that holds values. By default each row counts as 1.
     shape : tuple of int, optional
         The sizes of `modes`. If given, those columns hold row indices in place of labels.
+    season : "auto", None, duration or number, or a list of up to three, default "auto"
+        The cycles that forecasts and scores learn. ``"auto"`` is the day and the week by the wall clock, where they
+        are longer than a period, and none where times are numbers. The window need not cover them.
     solver : {"refresh", "sns_mat", "sns_vec", "sns_rnd", "sns_vec+", "sns_rnd+"}, default "refresh"
         ``"refresh"`` is the fastest, and recovers by itself when the stream changes. The others are the paper's.
     effort : float, default 1
@@ -108,6 +116,7 @@ class ContinuousCP(Estimator):
         time: Hashable = "time",
         value: Hashable | None = None,
         shape: Sequence[int] | None = None,
+        season: Any = "auto",
         solver: str = "refresh",
         effort: float = 1.0,
         n_samples: int = 20,
@@ -128,6 +137,7 @@ class ContinuousCP(Estimator):
         self.time = time
         self.value = value
         self.shape = shape
+        self.season = season
         self.solver = solver
         self.effort = effort
         self.n_samples = n_samples
@@ -144,7 +154,7 @@ class ContinuousCP(Estimator):
     def fit(self, X: Any, y: None = None) -> Self:
         """Forget everything, set the clock to the last event of `X` and decompose that window by ALS.
 
-        A few rows that are far ahead of the rest are held, with a warning.
+        Forecasts and scores learn from all of `X`. A few rows that are far ahead of the rest are held, with a warning.
 
         Parameters
         ----------
@@ -158,8 +168,13 @@ class ContinuousCP(Estimator):
             if not len(history.times):
                 raise ValueError(NO_ROWS)
             intake.timeline.kind, rng = history.kind, check_random_state(self.random_state)
-            stream = Stream.from_history(intake, Engine(intake.layout, method, intake.timeline, rng), history)
-            self._decompose(stream.engine, method, self._init(intake, method), rng)
+            engine = Engine(intake.layout, method, intake.timeline, rng)
+            stream = Stream.from_history(
+                intake,
+                engine,
+                history,
+                lambda: self._decompose(engine, method, self._init(intake, method), rng),
+            )
             stream.report()
             self._stream = stream
         return self
@@ -185,29 +200,37 @@ class ContinuousCP(Estimator):
                 self._stream.feed(batch, verbose=self.verbose)
         return self
 
-    def partial_fit_score(self, X: Any) -> np.ndarray:
+    @overload
+    def partial_fit_score(self, X: Any, *, explain: Literal[False] = False) -> np.ndarray: ...
+    @overload
+    def partial_fit_score(self, X: Any, *, explain: Literal[True]) -> pd.DataFrame: ...
+    def partial_fit_score(self, X: Any, *, explain: bool = False) -> np.ndarray | pd.DataFrame:
         """Like `partial_fit`, and say how strange each row was before the model learnt from it.
 
         Parameters
         ----------
         X : table
+        explain : bool, default False
+            Return a DataFrame with the ``score``, its ``reason`` (``"value"``, ``"rate"`` or ``"burst"``), the
+            modes ``by`` which a cell or total stood out, and the ``observed`` and ``expected`` value or rows.
 
         Returns
         -------
-        ndarray of shape (n_rows,)
-            In the order of `X`, roughly in standard deviations; higher is stranger. NaN for a row that is
+        ndarray of shape (n_rows,), or DataFrame
+            In the order of `X`, in standard deviations: on normal data, 5 is rare. NaN for a row that is
             dropped or held, and until the stream has lasted a period.
         """
+        explain = check_flag(explain, "explain")
         with self._lock:
-            batch = self._read(Table(X))
-            scores = np.full(len(batch.times), np.nan)
+            batch = self._read(table := Table(X))
+            scores = np.full((len(batch.times), N_COLUMNS if explain else 1), np.nan)
             if self._stream is not None:
                 self._stream.feed(batch, scores, verbose=self.verbose)
-        if batch.positions is None:
-            return scores
-        in_order = np.empty_like(scores)
-        in_order[batch.positions] = scores
-        return in_order
+        if batch.positions is not None:
+            scores[batch.positions] = scores.copy()
+        return (
+            anomalies.explained(scores, check_modes(self.modes, 1), table.index) if explain else scores[:, 0]
+        )
 
     def update(self, labels: Any, time: Any, value: float = 1.0) -> float:
         """Process one event, with no table overhead.
@@ -278,8 +301,8 @@ class ContinuousCP(Estimator):
         Parameters
         ----------
         X : table
-            Has the columns in `modes`. Rows are placed in the latest period, unless there is a time column with
-            an earlier time.
+            Has the columns in `modes`. Rows are placed in the latest period, unless there is a time column. A
+            time after the clock gets the forecast for its period.
 
         Returns
         -------
@@ -288,6 +311,25 @@ class ContinuousCP(Estimator):
         """
         with self._lock:
             return reading.predict(self._fitted(), Table(X))
+
+    def forecast(self, horizon: int = 1, by: Hashable | Sequence[Hashable] | None = None) -> pd.DataFrame:
+        """Forecast the next periods, for each cell that the model remembers.
+
+        Parameters
+        ----------
+        horizon : int, default 1
+            How many periods. The first begins at the clock.
+        by : name or list of names, optional
+            Forecast the totals of these of `modes` in place of single cells; ``by=[]`` is the whole stream.
+
+        Returns
+        -------
+        DataFrame
+            Period by period: the labels, the end of the period in the time column, the ``forecast``, and the
+            ``lower`` and ``upper`` ends of a 90% interval.
+        """
+        with self._lock:
+            return forecasts.forecast(self._fitted(), check_int(horizon, "horizon", 1, MAX_HORIZON), by)
 
     def anomalies(self, top: int = 20, by: Hashable | Sequence[Hashable] | None = None) -> pd.DataFrame:
         """List the strangest cells of the latest period, including those where something failed to happen.
@@ -303,9 +345,9 @@ class ContinuousCP(Estimator):
         Returns
         -------
         DataFrame
-            The strangest first: the labels, the ``observed`` sum, the sum ``expected`` from the model and the
-            cell's own earlier periods, and the ``score``, roughly how many standard deviations apart they are.
-            It is empty until the stream has lasted a period.
+            The strangest first: the labels, the ``observed`` sum, the sum ``expected`` as it would have been
+            forecast, and the ``score`` and its ``reason``, as in `partial_fit_score`. It is empty until the stream
+            has lasted a period.
         """
         with self._lock:
             return anomalies.strangest(self._fitted(), check_int(top, "top", 0), by)
@@ -376,15 +418,21 @@ class ContinuousCP(Estimator):
             check_unchanged(
                 vars(self._stream.engine.method), vars(self._method()), "refit(), which keeps the window"
             )
+            cycles, learnt = check_season(self.season, intake.timeline), self._stream.feeder.scorer.cycles
+            if learnt:
+                check_unchanged({"season": learnt}, {"season": cycles}, "fit, which starts over")
             self._stream.intake.follow(intake.policy)
+            if cycles != learnt:
+                self._stream.feeder.restart_scorer()
             self._stream.feeder.plan_reviews()
             self._has_new_params = False
         return self._stream
 
     def _new_intake(self) -> Intake:
         layout = Layout(self.rank, self.n_periods, self.modes, self.time, self.value, self.shape)  # type: ignore[arg-type]
-        policy = Policy(self.max_gap, self.max_idle_labels, self.init, self.random_state)  # type: ignore[arg-type]
-        return Intake(layout, Timeline(self.period), policy)
+        policy = Policy(self.max_gap, self.max_idle_labels, self.init, self.random_state, self.season)  # type: ignore[arg-type]
+        check_season(self.season, timeline := Timeline(self.period))
+        return Intake(layout, timeline, policy)
 
     def _method(self) -> Method:
         check_int(self.n_iter_max, "n_iter_max", 0)

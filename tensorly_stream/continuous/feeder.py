@@ -1,4 +1,4 @@
-"""The one way from checked rows into the engine, and the forgetting of idle labels."""
+"""The one way from checked rows into the engine and the scorer, and the forgetting of idle labels."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -6,10 +6,15 @@ from operator import attrgetter
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from tensorly_stream._core.checks import check_size
 from tensorly_stream._core.interrupts import uninterrupted
 from tensorly_stream.continuous.engine import DivergenceError, Engine
 from tensorly_stream.continuous.intake import Batch, Intake, Time, count_through
+from tensorly_stream.continuous.scoring.calendar import check_season
+from tensorly_stream.continuous.scoring.kernel import Predictor
+from tensorly_stream.continuous.scoring.scorer import Scorer
 
 # A review of idle labels looks at every label. So that its cost per row is bounded, and also how far a mode can
 # overshoot, it comes at least this often in as many rows as there are labels.
@@ -20,11 +25,47 @@ Report = Callable[[int], object] | None
 
 
 class Feeder:
-    """Gives labels their indices and feeds the engine. After any exception, the two agree."""
+    """Gives labels their indices and feeds the engine and the scorer. After any exception, all three agree."""
 
     def __init__(self, intake: Intake, engine: Engine) -> None:
         self.intake, self.engine = intake, engine
+        self.scorer = self._new_scorer()
         self.plan_reviews()
+
+    def predictor(self) -> Predictor:
+        """Return the predictive model, level with the engine."""
+        self.scorer.catch_up(self.engine.n_arrivals)
+        return self.scorer.predictor
+
+    def restart_scorer(self) -> None:
+        """Begin forecasts and scores anew, from the rows of the window."""
+        scorer, (times, indices, values) = self._new_scorer(), self.engine.records()
+        if len(order := np.lexsort(times.T[::-1])):
+            scorer.learn(times[order], indices[order], values[order])
+            scorer.go_to(self.engine.clock)
+        self.scorer = scorer
+
+    def learn_history(self, history: Batch, stop: int) -> None:
+        """Give the scorer the first rows of a detached history, whose last window is in the engine.
+
+        Of the labels that are not in the window, the model takes on the latest, as many as may be idle.
+        """
+        intake, indices, unknown = self.intake, history.indices[:stop], {}
+        if history.names:
+            indices = indices.copy()
+        for mode, names in history.names.items():
+            labels, latest_first = intake.labels[mode], pd.unique(indices[::-1, mode])
+            kept = latest_first[: len(labels) + intake.policy.max_idle][::-1]
+            of_code = np.zeros(len(names), np.uint32)
+            of_code[kept] = labels.assign([names[code] for code in kept.tolist()])
+            of_code[latest_first[len(kept) :]] = unknown[mode] = np.arange(len(kept), len(latest_first))
+            indices[:, mode] = of_code[indices[:, mode]]
+        check_size(intake.sizes(), intake.layout.rank)
+        self.engine.widen(intake.sizes())
+        self.plan_reviews()
+        self.scorer.learn(history.times[:stop], indices, history.values[:stop])
+        for mode, passing in unknown.items():
+            self.scorer.forget(mode, passing)
 
     def plan_reviews(self) -> None:
         """Set after how many rows idle labels are reviewed.
@@ -50,7 +91,10 @@ class Feeder:
                 self.engine.allot(intake.sizes())
 
     def enter(self, batch: Batch, start: int, stop: int, scores: np.ndarray | None, report: Report) -> None:
-        """Feed the rows from `start` to `stop`, writing their `scores` and reporting how far it has got."""
+        """Feed the rows from `start` to `stop`, reporting how far it has got.
+
+        `scores` has a row for each, and one column or all those of an explanation.
+        """
         engine = self.engine
         offset = start - engine.n_arrivals
         try:
@@ -72,13 +116,10 @@ class Feeder:
             indices = intake.attach(batch, rows)
             if batch.names:
                 engine.allot(intake.sizes())
-            engine.feed(
-                batch.times[rows],
-                indices,
-                batch.values[rows],
-                None if scores is None else scores[rows],
-                report and (lambda n_done, start=start: report(start + n_done)),  # type: ignore[misc]
-            )
+            entering = batch.times[rows], indices, batch.values[rows]
+            self.scorer.offer(engine.n_arrivals, *entering, None if scores is None else scores[rows])
+            engine.feed(*entering, report=report and (lambda n_done, start=start: report(start + n_done)))  # type: ignore[misc]
+            self.scorer.catch_up(engine.n_arrivals)
             start = rows.stop
             if start == next_review:
                 self._forget()
@@ -91,14 +132,25 @@ class Feeder:
         if indices is None or self._has_spare_rows:
             indices = intake.assign(labels)
             engine.allot(intake.sizes())
-        score = engine.feed_one(time[0], time[1], indices, value)
-        if not engine.n_arrivals % self._interval:
+        n_arrivals = engine.n_arrivals + 1
+        self.scorer.offer_one(n_arrivals - 1, time[0], time[1], indices, value)
+        engine.feed_one(time[0], time[1], indices, value)
+        score = self.scorer.catch_up(n_arrivals)
+        if not n_arrivals % self._interval:
             self._forget()
         return score
+
+    def advance(self, time: Time) -> None:
+        """Let time pass."""
+        self.scorer.catch_up(self.engine.n_arrivals)
+        self.engine.advance(time)
+        self.scorer.go_to(time)
 
     def rewind(self, clock: Time) -> None:
         """Empty the window, and put the clock back."""
         lap, phase = self.engine.clock
+        self.scorer.catch_up(self.engine.n_arrivals)
+        self.scorer.go_to(clock, rewind=True)
         self.engine.advance((lap + self.intake.layout.n_periods, phase))
         self.engine.clock = clock
 
@@ -107,6 +159,13 @@ class Feeder:
         with uninterrupted():
             for labels, size in zip(self.intake.labels, self.engine.shape, strict=False):
                 labels.truncate(size)
+        with suppress(MemoryError):
+            self.scorer.catch_up(self.engine.n_arrivals)
+
+    def _new_scorer(self) -> Scorer:
+        layout, timeline = self.intake.layout, self.intake.timeline
+        cycles = check_season(self.intake.policy.season, timeline)
+        return Scorer(timeline, cycles, len(layout.modes), layout.value is not None)
 
     def _forget(self) -> None:
         """If a review is due, free the rows of the labels that have been idle longest in modes with too many."""
@@ -121,6 +180,7 @@ class Feeder:
                     chosen = indices[_earliest(times, len(indices) - max_idle)]
                     # The engine comes first: a label that has lost only its factor row learns it again.
                     self.engine.forget(mode, chosen)
+                    self.scorer.forget(mode, chosen)
                     self._has_spare_rows = True
                     labels.release(chosen.tolist())
 

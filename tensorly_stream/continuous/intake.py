@@ -147,7 +147,10 @@ class Intake:
         return labels, None
 
     def locate(self, table: Table, clock: Time) -> np.ndarray:
-        """Return the indices of the cells that a table's rows name, with -1 for what the window does not have."""
+        """Return the indices of the cells that a table's rows name.
+
+        They are -1 for an unknown label or a time before the window, and go on past the window after the clock.
+        """
         layout = self.layout
         indices = np.full((table.n_rows, len(layout.modes) + 1), layout.n_periods - 1, order="F")
         for mode, name in enumerate(layout.modes):
@@ -156,7 +159,9 @@ class Intake:
             else:
                 indices[:, mode] = read_indices(table, name, layout.shape[mode])
         if table.has(layout.time):
-            indices[:, -1] -= ages(self.timeline.read(table, layout.time)[0], clock).clip(0, layout.n_periods)
+            indices[:, -1] -= ages(self.timeline.read(table, layout.time)[0], clock).clip(
+                None, layout.n_periods
+            )
         return indices
 
     def check_growth(self, new_labels: list[list[Any]]) -> None:

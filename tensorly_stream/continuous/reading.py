@@ -11,6 +11,7 @@ from tensorly_stream.als.algebra import relative_error, squared_norm
 from tensorly_stream.als.cells import cell_values
 from tensorly_stream.als.packing import to_coo
 from tensorly_stream.continuous.engine import Engine
+from tensorly_stream.continuous.forecasts import values_ahead
 from tensorly_stream.continuous.stream import Stream
 
 
@@ -28,11 +29,15 @@ def window(engine: Engine) -> sparse.COO:
 
 
 def predict(stream: Stream, table: Table) -> np.ndarray:
-    """Return the model's value for each row's cell, and 0 where the window has no such cell."""
+    """Return the model's value for each row's cell, its forecast after the clock, and else 0."""
     indices = stream.intake.locate(table, stream.engine.clock)
-    if indices.min(initial=0) >= 0:
+    periods = indices[:, -1] - (stream.intake.layout.n_periods - 1)
+    if indices.min(initial=0) >= 0 and periods.max(initial=0) <= 0:
         return _values_at(stream.engine, indices)
-    values, is_known = np.zeros(len(indices)), (indices >= 0).all(axis=1)
+    values, is_ahead = np.zeros(len(indices)), periods > 0
+    if is_ahead.any():
+        values[is_ahead] = values_ahead(stream, indices[is_ahead, :-1], periods[is_ahead])
+    is_known = (indices >= 0).all(axis=1) & ~is_ahead
     values[is_known] = _values_at(stream.engine, indices[is_known])
     return values
 

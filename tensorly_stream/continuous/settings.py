@@ -92,6 +92,7 @@ class Policy:
     max_idle: int = MAX_IDLE_LABELS
     init: Any = "random"
     random_state: Any = None
+    season: Any = "auto"
 
     def __post_init__(self) -> None:
         is_unlimited = self.max_idle is None

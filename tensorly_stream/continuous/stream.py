@@ -1,5 +1,6 @@
 """A running model, and what becomes of each row that it is given: it enters, is dropped or is held."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from tensorly_stream.als.static import check_start
 from tensorly_stream.continuous.engine import Engine
 from tensorly_stream.continuous.feeder import Feeder, Report
 from tensorly_stream.continuous.intake import Batch, Intake, Row, Time, count_before, count_through, time_at
+from tensorly_stream.continuous.scoring.scorer import Scorer
 from tensorly_stream.continuous.settings import Method
 from tensorly_stream.continuous.strays import QUORUM, Holding, Trial
 
@@ -41,8 +43,10 @@ class Stream:
         return stream
 
     @classmethod
-    def from_history(cls, intake: Intake, engine: Engine, history: Batch) -> "Stream":
-        """Fill a new engine with the last window of a history, and hold the strays after it."""
+    def from_history(
+        cls, intake: Intake, engine: Engine, history: Batch, decompose: Callable[[], None]
+    ) -> "Stream":
+        """Fill a new engine with the last window of a history, `decompose` that, and hold the strays after it."""
         times, n_rows = history.times, len(history.times)
 
         def first_in_window(stop: int) -> int:
@@ -59,6 +63,8 @@ class Stream:
         engine.allot(intake.sizes())
         engine.fill(times[rows], indices, history.values[rows], intake.filling_since(times, rows.start))
         engine.n_arrivals = stop
+        decompose()
+        stream.feeder.learn_history(history, stop)
         if engine.n_rows < QUORUM:
             stream.trial = Trial(None)
             stream._note(intake.rows(history, max(stop - Trial.LENGTH - 1, 0), stop, 0))
@@ -71,6 +77,11 @@ class Stream:
     def time(self) -> Any:
         """The clock, in the kind of time that the user gave."""
         return self.intake.timeline.time(*self.engine.clock)
+
+    @property
+    def averages(self) -> bool:
+        """Whether cells and totals are means of what was observed, so that no row is no observation."""
+        return False
 
     @property
     def n_seen(self) -> int:
@@ -103,11 +114,11 @@ class Stream:
                 return score
             if self.intake.is_far(self.engine.clock, time):
                 self._hold([row := Row(time, self.n_seen, labels, value)])
-                return self._cross_gaps().get(row.number, np.nan)
+                return self._cross_gaps().get(row.number, [np.nan])[0]
         except BaseException:
             self.feeder.mend()
             raise
-        scores = np.full(1, np.nan)
+        scores = np.full((1, 1), np.nan)
         self.feed(self.intake.batch_of(time, labels, value), scores)
         return scores.item()
 
@@ -124,7 +135,7 @@ class Stream:
             raise
         self.trial = None
         self._go_on()
-        self.engine.advance(time)
+        self.feeder.advance(time)
         self.report()
 
     def report(self) -> None:
@@ -150,13 +161,20 @@ class Stream:
             "reported": self._reported,
         }
         spare = (np.fromiter(labels.spare, np.int64, len(labels.spare)) for labels in self.intake.labels)
-        return meta, {f"spare.{mode}": rows for mode, rows in enumerate(spare)}
+        self.feeder.predictor()
+        meta["scorer"], arrays = self.feeder.scorer.export()
+        return meta, arrays | {f"spare.{mode}": rows for mode, rows in enumerate(spare)}
 
     def restore(self, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
         """Take over what `export` gave, trusting none of it. A file of format 1 has none."""
         if not meta:
             self.engine.n_arrivals = self.engine.n_rows
+            self.feeder.restart_scorer()
             return
+        intake, has_values = self.intake, self.intake.layout.value is not None
+        self.feeder.scorer = Scorer.restore(
+            meta["scorer"], arrays, intake.timeline, intake.sizes(), has_values
+        )
         self.engine.n_arrivals = check_int(meta["n_arrivals"], "n_arrivals", 0, 2**62)
         self.holding = Holding.restore(meta["holding"], self.intake)
         self.trial = None if meta["trial"] is None else Trial.restore(meta["trial"], self.intake)
@@ -196,7 +214,7 @@ class Stream:
                 self._left_behind += far
         for number, score in self._cross_gaps().items():
             if scores is not None and number >= first:
-                scores[number - first] = score
+                scores[number - first] = score[: scores.shape[1]]
 
     def _enter(self, batch: Batch, start: int, stop: int, scores: np.ndarray | None, report: Report) -> None:
         """Let some rows of a batch enter, and the held rows that they reach."""
@@ -219,13 +237,14 @@ class Stream:
         with uninterrupted():
             self.n_dropped += self.holding.add(rows, waiting=waiting)
 
-    def _reach(self, time: Time) -> dict[int, float]:
-        """Let the held rows up to a time enter. Return their scores by their numbers."""
+    def _reach(self, time: Time) -> dict[int, list[float]]:
+        """Let the held rows up to a time enter. Return their scores, explained, by their numbers."""
         held, scores = self.holding.rows, {}
         while held and held[0].time <= time:
             row, n_seen = held[0], self.n_seen
             try:
-                scores[row.number] = self.feeder.enter_one(row.time, row.labels, row.value)
+                self.feeder.enter_one(row.time, row.labels, row.value)
+                scores[row.number] = self.feeder.scorer.explanation.tolist()
                 del held[0]
             except BaseException:
                 del held[: self.n_seen - n_seen]
@@ -233,7 +252,7 @@ class Stream:
             self._note([row])
         return scores
 
-    def _cross_gaps(self) -> dict[int, float]:
+    def _cross_gaps(self) -> dict[int, list[float]]:
         """Let the waiting rows enter, for as long as they are near or enough. Return as `_reach` does."""
         waiting, engine, scores = self.holding.waiting, self.engine, {}
         while waiting:

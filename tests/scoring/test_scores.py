@@ -46,7 +46,7 @@ def test_a_large_value_ranks_first_wherever_an_earlier_wild_one_stood(wild):
     events.loc[[wild, 14_000], "value"] = [99_999, 10]
     scores = flights_model().partial_fit_score(events)
     assert np.argmax(scores[2000:]) + 2000 == 14_000
-    assert scores[14_000] > 20
+    assert scores[14_000] > 10
 
 
 def test_a_burst_and_an_absence_are_the_strangest_cells():

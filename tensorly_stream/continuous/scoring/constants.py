@@ -1,0 +1,58 @@
+"""Every constant of the predictive model. One set serves all streams."""
+
+# Memories. A faded mean with memory m gives its latest observation a weight of 1 / m.
+#: Turns of the longest cycle that the model remembers, and the least that this amounts to in steps.
+MEMORY_TURNS, MEMORY_STEPS = 4.0, 50.0
+#: Turns of a shorter cycle that one of its slots remembers.
+SHORT_TURNS = 8.0
+#: Steps over which a series' recent level is measured.
+RECENT_STEPS = 12.0
+#: Observations over which a track's three recent levels are measured.
+RECENT_MEMORIES = (48.0, 6.0, 1.4)
+#: A recent level is expected to last this many times its memory.
+PERSISTENCE = 3.0
+#: Observations behind a track's spread, and behind its weights.
+SPREAD_MEMORY, WEIGHT_MEMORY = 100.0, 300.0
+#: Observations behind what a pool of series shares, and how many of a series' own that counts for.
+POOL_MEMORY, POOL_PRIOR = 2000.0, 3.0
+
+# Robustness.
+#: What scores above this is learnt as if it had scored this. The bound doubles while the excess lasts.
+LIMIT = 4.0
+#: The bound is never further out than this many standard deviations, however heavy the tails.
+WIDEST_LIMIT = 8.0
+#: The tails of counts grow heavier, by `TAIL_STEP` at a time, until only this share passes `LIMIT`.
+TAIL_SHARE, TAIL_STEP = 0.002, 0.005
+#: The tails of values are measured beyond this many standard deviations, where for a normal distribution the
+#: mean log ratio of the excess is `NORMAL_EXCESS`. No excess counts as more than `LARGEST_EXCESS`.
+TAIL_START, NORMAL_EXCESS, LARGEST_EXCESS = 2.0, 0.16, 1.2
+#: Excesses behind that mean, and how many normal ones it starts from.
+TAIL_MEMORY, TAIL_PRIOR = 50.0, 5.0
+#: A silence in which this many rows were due is an outage, and teaches no level.
+OUTAGE_ROWS = 10.0
+#: A series' recent level is trusted outright beyond this many standard deviations from its usual one.
+SIGNIFICANT = 3.0
+
+# Floors.
+#: Batches of rows a step that even a cell never seen before may have.
+LEAST_RATE = 0.1
+#: A value that has never varied is taken to have a spread of this share of its size.
+FLAT_SPREAD = 0.05
+#: Differences below this share of a value are rounding.
+ROUNDING = 1e-9
+#: The noise of a track that is never negative follows its season, down to this share of its level.
+LEAST_SEASON = 0.1
+#: No source of a forecast gets all the trust.
+MOST_TRUST = 0.98
+
+# Resolutions.
+#: A burst is measured over two of this many parts of a step.
+BURST_PARTS = 10
+#: Bins of the histogram of where in a step rows fall, and the rows that it remembers.
+POSITION_BINS, POSITION_MEMORY = 64, 20_000.0
+#: The most slots in a cycle, and the most bins in one of the low-rank part's time modes.
+MOST_SLOTS, MOST_BINS = 2016, 24
+#: Rows that the low-rank part's priors count for, in a label and in a bin.
+LABEL_PRIOR, BIN_PRIOR = 8.0, 20.0
+#: A series or a slot whose faded count is below this is dropped when its table is full.
+NEGLIGIBLE = 0.05

@@ -1,0 +1,32 @@
+"""Distances in standard deviations, and the scores that they make where tails are heavy.
+
+A `tail` is one over the degrees of freedom of Student's t: 0 for a normal distribution.
+"""
+
+import math
+
+from tensorly_stream._compiled.jit import inlined, kernel
+from tensorly_stream.continuous.scoring.constants import LEAST_RATE, LIMIT, WIDEST_LIMIT
+
+
+@inlined
+def to_score(distance: float, tail: float) -> float:
+    """Return the normal deviate that is about as rare as `distance` is under Student's t."""
+    return math.sqrt(math.log1p(distance * distance * tail) / tail)
+
+
+@inlined
+def limit_for(tail: float) -> float:
+    """Return the distance up to which an observation is learnt in full."""
+    return min(math.sqrt(math.expm1(LIMIT * LIMIT * tail) / tail), WIDEST_LIMIT)
+
+
+@kernel
+def excess_score(count: float, usual: float, dispersion: float, tail: float, best: float) -> float:
+    """Score a count by its quasi-Poisson deviance. Returns 0 if it is no excess, or plainly scores below `best`."""
+    usual += LEAST_RATE * dispersion
+    excess = count - usual
+    if excess <= 0 or excess * excess <= best * best * dispersion * usual:
+        return 0.0
+    deviance = 2.0 * (count * math.log(count / usual) - excess) / dispersion
+    return math.sqrt(math.log1p(max(deviance, 0.0) * tail) / tail)

@@ -1,0 +1,104 @@
+"""Cells in groups, as ``by`` asks: a total is forecast as the sum of its cells, so the two always agree."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from tensorly_stream.continuous.scoring import outlook, track
+from tensorly_stream.continuous.scoring.constants import ROUNDING
+from tensorly_stream.continuous.scoring.kernel import Predictor
+from tensorly_stream.continuous.scoring.outlook import Outlook
+from tensorly_stream.continuous.scoring.tables import ALL, FORGOTTEN
+
+
+class Expectation(NamedTuple):
+    """What to expect of each group in one period."""
+
+    cells: Outlook
+    #: The groups' own series; zeros for groups of several modes, which have none.
+    own: Outlook
+    #: Rows, and their variance over their mean.
+    n_rows: np.ndarray
+    dispersion: np.ndarray
+    #: The sum of the values.
+    total: np.ndarray
+
+
+def remembered(predictor: Predictor) -> tuple[np.ndarray, np.ndarray]:
+    """Return the positions and the indices of the cells that the model remembers."""
+    series = predictor.series
+    ids = series.ids[: series.size, : series.n_modes]
+    positions = np.flatnonzero(np.logical_and.reduce([column < FORGOTTEN for column in ids.T]))
+    return positions, ids.take(positions, 0)
+
+
+def factorize(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return a code for each row, and the distinct rows in the order of their codes."""
+    codes = np.zeros(len(indices), np.int64)
+    for column in indices.T:
+        codes = pd.factorize(codes << 32 | column)[0]
+    examples = np.zeros(codes.max(initial=-1) + 1, np.int64)
+    examples[codes] = np.arange(len(codes))
+    return codes, indices.take(examples, 0)
+
+
+def dispersion(excess: np.ndarray, count: np.ndarray) -> np.ndarray:
+    return np.maximum(1.0 + excess * np.sqrt(1.0 + count), 0.0)
+
+
+class Groups:
+    """Cells that share their labels in some modes. `indices` has those labels for each group."""
+
+    def __init__(
+        self, predictor: Predictor, positions: np.ndarray, cells: np.ndarray, modes: Sequence[int]
+    ) -> None:
+        self.predictor, self.positions = predictor, positions
+        self.are_cells = len(modes) == cells.shape[1]
+        if self.are_cells:
+            self.indices = cells[:, modes]
+        else:
+            self.codes, self.indices = factorize(cells[:, modes])
+            ids = np.full((len(self.indices), cells.shape[1]), ALL, np.uint32)
+            ids[:, modes] = self.indices
+            self.own = outlook.find(predictor, ids)
+
+    def sum(self, numbers: np.ndarray) -> np.ndarray:
+        """Add up a number for each cell."""
+        return numbers if self.are_cells else np.bincount(self.codes, numbers, len(self.indices))
+
+    def spread(self, numbers: np.ndarray) -> np.ndarray:
+        """Give each cell its group's number."""
+        return numbers if self.are_cells else numbers[self.codes]
+
+    def variance(self, deviations: np.ndarray, correlation: float) -> np.ndarray:
+        """Return the variance of each group's sum, where any two cells have this correlation."""
+        apart, correlation = self.sum(deviations**2), min(max(correlation, 0.0), 1.0)
+        return apart if self.are_cells else apart + correlation * (self.sum(deviations) ** 2 - apart)
+
+    def expect(self, clock: tuple[int, int], period: int) -> Expectation:
+        predictor = self.predictor
+        cells = outlook.look(predictor, clock, self.positions, period)
+        count, total = self.sum(cells.n_rows), self.sum(cells.n_rows * cells.value)
+        if self.are_cells:
+            return Expectation(cells, cells, count, dispersion(cells.excess, count), total)
+        own = outlook.look(predictor, clock, self.own, period)
+        # Cells that the model has forgotten live on in their totals.
+        lost = 1.0 - ratio(self.sum(cells.level), own.level, 1.0)
+        lost = own.n_rows * np.where(lost > ROUNDING, lost, 0.0)
+        count = count + lost
+        total = total + lost * (predictor.all_values[track.LEVEL] if predictor.has_values else 1.0)
+        # A group with no series varies as its cells do, and with the stream's total.
+        stream = outlook.look(predictor, clock, np.zeros(1, np.int64), period)
+        common = ratio(np.maximum(dispersion(stream.excess, stream.n_rows) - 1.0, 0.0), stream.n_rows, 0.0)
+        variance = self.sum(cells.n_rows * (dispersion(cells.excess, cells.n_rows) - common * cells.n_rows))
+        pooled = np.maximum(ratio(variance, count, 1.0) + common * count, 0.0)
+        return Expectation(
+            cells, own, count, np.where(self.own >= 0, dispersion(own.excess, count), pooled), total
+        )
+
+
+def ratio(above: np.ndarray, below: np.ndarray, otherwise: float) -> np.ndarray:
+    """Divide where the divisor is above zero."""
+    return np.divide(above, below, out=np.full(np.shape(above), otherwise), where=below > 0)

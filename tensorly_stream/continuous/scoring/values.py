@@ -1,0 +1,123 @@
+"""Is this value usual for its cell? A track of the cell's values, with their spread and their tail."""
+
+import math
+
+import numpy as np
+
+from tensorly_stream._compiled.jit import inlined, kernel
+from tensorly_stream.continuous.scoring import track
+from tensorly_stream.continuous.scoring.constants import (
+    FLAT_SPREAD,
+    LARGEST_EXCESS,
+    LIMIT,
+    NORMAL_EXCESS,
+    ROUNDING,
+    SPREAD_MEMORY,
+    TAIL_MEMORY,
+    TAIL_PRIOR,
+    TAIL_START,
+)
+from tensorly_stream.continuous.scoring.tails import limit_for
+from tensorly_stream.continuous.scoring.track import (
+    COUNT,
+    FAR,
+    IS_SIGNED,
+    LEVEL,
+    NEAR,
+    NOISE,
+    RAW,
+    WEIGHT,
+    learn,
+    teach_slot,
+    uncertainty,
+)
+
+# Further columns of a track of values. Spreads are mean absolute errors, scaled to a normal's standard deviation.
+# RUN counts the latest values in a row that were beyond the limit, with the sign of their side. The rest belong
+# to a cell: the step of its last row, the sum of the errors in that step, and the value expected there and in the
+# step with rows before it. INFLATION is by how much the sum of a step's errors exceeds that of independent ones.
+SPREAD, FAR_SPREAD, EXCESS, N_EXCESSES, RUN, FIRST, SECOND = range(track.WIDTH, track.WIDTH + 7)
+LAST_STEP, ERRORS, EXPECTED, EXPECTED_BEFORE, INFLATION, N_INFLATIONS, WIDTH = range(SECOND + 1, SECOND + 8)
+#: A track starts from the median of this many values, so that a wild one among them leaves no trace.
+N_FIRST = 3
+TO_NORMAL = math.sqrt(math.pi / 2)
+
+
+@inlined
+def spread(row: np.ndarray, ahead: float) -> float:
+    """Return the standard deviation of the value just predicted."""
+    near = row[SPREAD]
+    return (near + max(row[FAR_SPREAD] - near, 0.0) * uncertainty(ahead)) * math.sqrt(row[NOISE])
+
+
+@inlined
+def or_flat(deviation: float, value: float, expected: float) -> float:
+    """Return a standard deviation, or a share of the values' size if it is no more than rounding."""
+    size = max(abs(value), abs(expected))
+    return deviation if deviation > ROUNDING * size else FLAT_SPREAD * size if size else 1.0
+
+
+@inlined
+def tail(row: np.ndarray) -> float:
+    """Return the tail that a track has shown, and that the doubt about its spread adds."""
+    return 0.5 * max(row[EXCESS], 0.0) + 1.0 / min(max(row[COUNT] - 2.0, 1.0), SPREAD_MEMORY)
+
+
+@kernel
+def observe(
+    row: np.ndarray,
+    means: np.ndarray,
+    places: np.ndarray,
+    memories: np.ndarray,
+    value: float,
+    deviation: float,
+    rate: float,
+) -> float:
+    """Learn from the value just predicted, with standard deviation `deviation`. Returns it, bounded.
+
+    `memories` are those of the cycles' slots and then of the level, in steps, and `rate` is rows a step.
+    """
+    if row[COUNT] < N_FIRST:
+        _start(row, value)
+        return row[NEAR]
+    error = value - row[NEAR]
+    distance, side = abs(error) / deviation, math.copysign(1.0, error)
+    bounded, learnt, run = error, value, 0.0
+    if distance > TAIL_START:
+        limit = limit_for(tail(row)) if distance > LIMIT else LIMIT
+        run = max(side * row[RUN], 0.0)
+        if not run:
+            row[N_EXCESSES] = min(row[N_EXCESSES] + 1.0, TAIL_MEMORY)
+            excess = min(math.log(distance / TAIL_START), LARGEST_EXCESS) - NORMAL_EXCESS
+            row[EXCESS] += (excess - row[EXCESS]) / (row[N_EXCESSES] + TAIL_PRIOR)
+        if distance > limit:
+            bounded = side * limit * deviation
+            reach = abs(bounded) * 2.0**run
+            for place in places:  # What came at this time in the last turn too is no accident.
+                if not run and place >= 0 and means[place, WEIGHT] > 0:
+                    reach = max(reach, side * (means[place, RAW] - row[NEAR]))
+            learnt = row[NEAR] + side * min(reach, abs(error))
+        run = side * (run + 1.0) if distance > limit else 0.0
+    row[RUN] = run
+    unit, gain = TO_NORMAL / math.sqrt(row[NOISE]), 1.0 / min(row[COUNT] - 1.0, SPREAD_MEMORY)
+    row[SPREAD] += gain * (unit * abs(bounded) - row[SPREAD])
+    row[FAR_SPREAD] += gain * (unit * abs(row[NEAR] + bounded - row[FAR]) - row[FAR_SPREAD])
+    learn(row, means, places, learnt, memories[-1] * rate, 1.0)
+    for cycle in range(len(places)):
+        if places[cycle] >= 0:
+            teach_slot(means[places[cycle]], learnt, value, memories[cycle] * rate, 1.0)
+    return row[NEAR] + bounded
+
+
+@inlined
+def _start(row: np.ndarray, value: float) -> None:
+    row[COUNT] += 1.0
+    row[IS_SIGNED] = row[IS_SIGNED] or value < 0
+    if row[COUNT] == 1:
+        row[FIRST] = row[LEVEL] = value
+    elif row[COUNT] == 2:
+        row[SECOND], row[LEVEL] = value, 0.5 * (row[FIRST] + value)
+    else:
+        low, high = min(row[FIRST], row[SECOND]), max(row[FIRST], row[SECOND])
+        row[LEVEL] = median = min(max(value, low), high)
+        row[SPREAD] = row[FAR_SPREAD] = 2.0 * min(median - min(low, value), max(high, value) - median)
