@@ -145,8 +145,13 @@ class RowSolver(State):
     @compiled
     def descend(self, lower: float, upper: float) -> None:
         """Make one pass of clipped coordinate descent (Eq. 21-23)."""
+        add_product(self.rows, RHS, -1.0, self.rows, OLD, self.system, self.rank)
+        self.follow(lower, upper)
+
+    @compiled
+    def follow(self, lower: float, upper: float) -> None:
+        """Like `descend`, where ``rows[RHS]`` is already less ``rows[OLD] @ system``."""
         rows, system, width = self.rows, self.system, self.rows.shape[1]
-        add_product(rows, RHS, -1.0, rows, OLD, system, self.rank)
         gradient = rows[RHS, 0]
         for k in range(self.rank):
             inverse = 1.0 / system[k, k] if system[k, k] > VANISHED else 0.0

@@ -9,7 +9,7 @@ from tensorly_stream._compiled.jit import entry, inlined
 from tensorly_stream._compiled.lanes import LANES, load, store
 from tensorly_stream._numerics.block_solver import BlockSolver, descend_rows
 from tensorly_stream._numerics.products import add_product
-from tensorly_stream._numerics.row_solver import OLD, RHS, SPARE, RowSolver
+from tensorly_stream._numerics.row_solver import RHS, SPARE, RowSolver
 from tensorly_stream._numerics.tolerances import DEPENDENT, VANISHED
 
 
@@ -81,10 +81,9 @@ def _descend_columns(
         for k in range(len(gram)):
             if gram[k, k] > VANISHED:
                 solver.begin(columns, k)
-                gain = 1.0 / gram[k, k]
                 for at in range(0, len(basis), LANES):
-                    store(rows, SPARE, at, load(rows, OLD, at, LANES) + gain * load(targets, k, at, LANES))
-                add_product(rows, SPARE, -gain, gram, k, columns, len(gram))
-                add_product(rows, RHS, 1.0, rows, SPARE, basis, len(basis))
-                solver.descend(0.0, np.inf)
+                    store(rows, SPARE, at, load(targets, k, at, LANES))
+                add_product(rows, SPARE, -1.0, gram, k, columns, len(gram))
+                add_product(rows, RHS, 1.0 / gram[k, k], rows, SPARE, basis, len(basis))
+                solver.follow(0.0, np.inf)
                 solver.finish(columns, k)

@@ -53,12 +53,13 @@ class DenseTensor:
         rank = int(np.flatnonzero(factors[others[0]].any(axis=0)).max(initial=-1)) + 1
         if rank == 0 or self._array.size == 0:
             return
-        columns = [factor[:size, :rank].T for factor, size in zip(factors, shape, strict=True)]
-        if not all(np.array_equal(self._applied.get(other, ()), columns[other]) for other in others):
+        rows = [factor[:size] for factor, size in zip(factors, shape, strict=True)]
+        columns = [part[:, :rank].T for part in rows]
+        if not all(np.array_equal(self._applied.get(other, ()), rows[other]) for other in others):
             matrix = self._array.reshape(math.prod(shape[:split]), -1)
             product = _khatri_rao([columns[other] for other in others], rank)
             self._partial = product @ (matrix.T if mode < split else matrix)
-            self._applied = {other: columns[other].copy() for other in others}
+            self._applied = {other: rows[other].copy() for other in others}
         before = _khatri_rao(columns[own.start : mode], rank)
         after = _khatri_rao(columns[mode + 1 : own.stop], rank)
         partial = self._partial

@@ -107,12 +107,18 @@ class ALS:
             self.solve(mode)
         return self.explained(modes[-1])
 
-    def converge(self, modes: Sequence[int], squared_norm: float, n_iter_max: int, tol: float) -> float:
-        """Sweep until the squared residual falls by less than `tol` times itself, and return it."""
+    def converge(
+        self, modes: Sequence[int], squared_norm: float, n_iter_max: int, tol: float, least: float = 0.0
+    ) -> float:
+        """Sweep until the squared residual falls by less than `tol` times itself, and return it.
+
+        Sweeps also end once the relative error changes by less than `least`.
+        """
         residual = np.inf
         for _ in range(n_iter_max):
             previous, residual = residual, squared_norm - self.sweep(modes)
-            if residual <= _SETTLED * squared_norm or abs(previous - residual) < tol * residual:
+            enough = max(tol * residual, 2 * least * abs(residual) ** 0.5 * abs(squared_norm) ** 0.5)
+            if residual <= _SETTLED * squared_norm or abs(previous - residual) < enough:
                 break
         return residual
 

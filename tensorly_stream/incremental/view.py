@@ -14,6 +14,8 @@ from tensorly_stream.incremental.model import Model, View
 _RIDGE = 0.01
 # A new pattern replaces the weakest if that removes this share of the squared error.
 _WORTH_A_PLACE = 1e-3
+# A change of the relative error that is not worth another trial, or another sweep of slow coordinate descent.
+_INVISIBLE = 1e-5
 # Below this cosine with its earlier self, a column has flipped its sign.
 _FLIPPED = -0.5
 
@@ -52,6 +54,7 @@ def compress(model: Model, crosses: Sequence[np.ndarray], time: int, is_upset: b
     past = Past(model.weights, [np.empty((0, len(gram))) for gram in grams], list(grams))
     total = squared_norm(model.weights, grams)
     order = [time, *(mode for mode in range(len(grams)) if mode != time)]
+    least = _INVISIBLE if settings.non_negative else 0.0
 
     def converged(view: View) -> tuple[float, ALS]:
         mixes = [mix * (view.weights if mode == time else 1.0) for mode, mix in enumerate(view.mixes)]
@@ -59,7 +62,7 @@ def compress(model: Model, crosses: Sequence[np.ndarray], time: int, is_upset: b
         als = _Restrained(None, held, settings.rank, settings.non_negative, past, mixes)
         als.total = total
         als.measure(order[1:])
-        return als.converge(order, total, settings.most_sweeps, settings.fine_tol), als
+        return als.converge(order, total, settings.most_sweeps, settings.fine_tol, least), als
 
     old = View(model.view.weights, [])
     for mix, cross, gram in zip(model.view.mixes, crosses, grams, strict=True):
@@ -85,7 +88,9 @@ def compress(model: Model, crosses: Sequence[np.ndarray], time: int, is_upset: b
         remainder, rival = converged(start)
         if remainder >= (1 - _WORTH_A_PLACE) * residual:
             break
-        residual, best = remainder, rival
+        gain, residual, best = residual**0.5 - max(remainder, 0.0) ** 0.5, remainder, rival
+        if gain < _INVISIBLE * total**0.5:
+            break
     return _aligned(_view_of(best), old, grams, order, settings.rank)
 
 

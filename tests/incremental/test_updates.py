@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tensorly.tenalg import khatri_rao
 
 from tensorly_stream import IncrementalParafac, datasets, metrics, sparse_parafac
+from tensorly_stream.als.loop import ALS
 from tensorly_stream.als.pruning import least_missed
 from tensorly_stream.incremental import update
 from tensorly_stream.incremental.factor import Factor
@@ -184,6 +185,14 @@ def test_a_factor_equals_a_plain_matrix(steps):
     np.testing.assert_allclose(
         factor.take(np.arange(len(plain) + 1)), np.pad(plain, [(0, 1), (0, 0)]), atol=1e-10
     )
+
+
+def test_a_close_non_negative_view_is_not_polished_for_ever(monkeypatch):
+    X, sweeps, sweep = np.random.default_rng(0).random((20, 20)), [], ALS.sweep
+    model = IncrementalParafac(64, non_negative=True, random_state=0).fit(X)
+    monkeypatch.setattr(ALS, "sweep", lambda *args: sweeps.append(1) or sweep(*args))
+    assert metrics.fitness(model.partial_fit(X.T, accumulate=True).decomposition_, X + X.T) > 0.995
+    assert len(sweeps) < 400
 
 
 def test_redundant_components_leave_together(monkeypatch):
