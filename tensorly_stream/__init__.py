@@ -1,5 +1,7 @@
 """CP decompositions that stay current as data arrives."""
 
+from importlib import import_module
+
 from tensorly_stream import datasets, metrics, plotting
 from tensorly_stream._saving import load
 from tensorly_stream.als.parafac import sparse_parafac
@@ -7,3 +9,9 @@ from tensorly_stream.continuous.estimator import ContinuousCP
 from tensorly_stream.incremental.estimator import IncrementalParafac
 
 __all__ = ["ContinuousCP", "IncrementalParafac", "datasets", "load", "metrics", "plotting", "sparse_parafac"]
+
+
+def __getattr__(name: str) -> object:
+    if name == "spark":  # Imported on first use, since it needs PySpark.
+        return import_module("tensorly_stream.spark")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,11 +2,8 @@
 
 import doctest
 import importlib.util
-import os
 import pkgutil
 import re
-import shutil
-import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -16,11 +13,6 @@ import tensorly_stream
 from tensorly_stream import datasets
 
 ROOT = Path(__file__).parents[1]
-SPARK = [
-    pytest.mark.spark,
-    pytest.mark.skipif(not (shutil.which("java") or os.environ.get("JAVA_HOME")), reason="Spark needs Java"),
-    pytest.mark.filterwarnings("ignore:.*pandas"),
-]
 
 
 def examples(page):
@@ -61,27 +53,9 @@ def _in_a_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture
-def spark(monkeypatch):
-    sql = pytest.importorskip("pyspark.sql")
-    monkeypatch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
-    monkeypatch.setenv("PYSPARK_PYTHON", sys.executable)
-    options = {"spark.master": "local[1]", "spark.ui.enabled": "false", "spark.sql.shuffle.partitions": "1"}
-    with sql.SparkSession.builder.config(map=options).getOrCreate() as session:
-        yield session
-
-
 @pytest.mark.parametrize("page", [page for page in PAGES if not needs_spark(page)], ids=lambda p: p.name)
 def test_a_page_runs(page):
     run(page)
-
-
-@pytest.mark.parametrize(
-    "page", [pytest.param(page, marks=SPARK, id=page.name) for page in PAGES if needs_spark(page)]
-)
-def test_a_page_runs_on_spark(page, spark):
-    Path("ratings").mkdir()  # The folder that the streaming recipe watches.
-    run(page, spark=spark)
 
 
 @pytest.mark.parametrize("test", DOCTESTS, ids=lambda test: test.name)

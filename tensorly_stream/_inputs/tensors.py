@@ -121,7 +121,7 @@ def read_tensor(
 
 def is_sparse(X: Any) -> bool:
     """Tell whether `X` is a sparse array of any library."""
-    return isinstance(X, sparse.SparseArray) or hasattr(X, "tocoo") or _is_sparse_torch(X)
+    return isinstance(X, sparse.SparseArray) or hasattr(type(X), "tocoo") or _is_sparse_torch(X)
 
 
 def _is_sparse_torch(X: Any) -> bool:

@@ -1,6 +1,7 @@
 """The one ALS loop. It fits a tensor, a CP model, or their sum."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -93,13 +94,12 @@ class ALS:
         """Bring `grams` and `crosses` up to date for factors that were set or changed."""
         for mode in modes:
             rows = self.factors[mode]
-            self.grams[mode] = inner(rows, rows, self.rank)
-            if self.past is not None:
-                self.crosses[mode] = self._held_cross[mode] = inner(self.past.rows[mode], rows)
-                if (rest := self.past.rest[mode]) is not None:
-                    cross = rest @ self.mixes[mode]
-                    self.crosses[mode] = self.crosses[mode] + cross
-                    self.grams[mode] += self.mixes[mode].T @ cross
+            cross = None if self.past is None else inner(self.past.rows[mode], rows)
+            self._measured(mode, inner(rows, rows, self.rank), cross)
+
+    def sweeping(self) -> AbstractContextManager["ALS"]:
+        """Return the context of a series of sweeps. Until it ends, a cluster may hold newer `factors`."""
+        return getattr(self.tensor, "sweeping", nullcontext)(self)
 
     def sweep(self, modes: Sequence[int]) -> float:
         """Solve for each of `modes` in turn. Return how much of the squared norm the model explains."""
@@ -115,24 +115,23 @@ class ALS:
         Sweeps also end once the relative error changes by less than `least`.
         """
         residual = np.inf
-        for _ in range(n_iter_max):
-            previous, residual = residual, squared_norm - self.sweep(modes)
-            enough = max(tol * residual, 2 * least * abs(residual) ** 0.5 * abs(squared_norm) ** 0.5)
-            if residual <= _SETTLED * squared_norm or abs(previous - residual) < enough:
-                break
+        with self.sweeping() as als:
+            for _ in range(n_iter_max):
+                previous, residual = residual, squared_norm - als.sweep(modes)
+                enough = max(tol * residual, 2 * least * abs(residual) ** 0.5 * abs(squared_norm) ** 0.5)
+                if residual <= _SETTLED * squared_norm or abs(previous - residual) < enough:
+                    break
         return residual
 
     def solve(self, mode: int) -> None:
         """Replace one factor by the best one, given the others."""
         if self.past is not None:
             self._share = self.past.weights[:, None] * hadamard(self.crosses, mode)
-        self._solve_rows(mode, self._target(mode), hadamard(self.grams, mode))
-        self.measure([mode])
+        self._solve(mode, hadamard(self.grams, mode))
 
     def explained(self, solved: int) -> float:
         """Return the data's squared norm less the residual's, just after mode `solved` was solved for."""
-        rows = self.factors[solved]
-        overlap = np.einsum("ij,ij", self._scratch[: len(rows)], rows)
+        overlap = self._held_overlap(solved)
         if self.past is not None:
             overlap += self.past.weights @ hadamard(self.crosses).sum(axis=1)
             overlap -= np.vdot(self._share, self._held_cross[solved])
@@ -154,6 +153,25 @@ class ALS:
             if self.mixes:
                 self.mixes[mode] *= signs[mode]
 
+    def _solve(self, mode: int, gram: np.ndarray) -> None:
+        self._solve_rows(mode, self._target(mode), gram)
+        self.measure([mode])
+
+    def _measured(self, mode: int, held_gram: np.ndarray, held_cross: np.ndarray | None) -> None:
+        """Set a mode's `grams` and `crosses`, given those of the rows held."""
+        self.grams[mode] = held_gram
+        if self.past is not None and held_cross is not None:
+            self.crosses[mode] = self._held_cross[mode] = held_cross
+            if (rest := self.past.rest[mode]) is not None:
+                cross = rest @ self.mixes[mode]
+                self.crosses[mode] = self.crosses[mode] + cross
+                self.grams[mode] += self.mixes[mode].T @ cross
+
+    def _held_overlap(self, solved: int) -> float:
+        """Return the inner product of the rows just solved for with their target."""
+        rows = self.factors[solved]
+        return np.einsum("ij,ij", self._scratch[: len(rows)], rows)
+
     def _target(self, mode: int) -> np.ndarray:
         """Return the MTTKRP of the rows held. The past's part of it is its rows times `_share`."""
         target = self._scratch[: len(self.factors[mode])]
@@ -161,12 +179,18 @@ class ALS:
             target.fill(0.0)
         else:
             multiply(self.past.rows[mode], self._share, target)
+        self._add_mttkrp(target, mode)
+        return target
+
+    def _add_mttkrp(self, target: np.ndarray, mode: int) -> None:
         if self.tensor is not None:
             self.tensor.add_mttkrp(target, self.factors, mode)
-        return target
 
     def _solve_rows(self, mode: int, target: np.ndarray, gram: np.ndarray) -> None:
         solve(self.factors[mode], target, gram, self.non_negative, self.descent)
+        self._solve_rest(mode, gram)
+
+    def _solve_rest(self, mode: int, gram: np.ndarray) -> None:
         if self.past is not None and (rest := self.past.rest[mode]) is not None:
             solve_mix(self.mixes[mode], rest, self._share, gram, self.non_negative)
 

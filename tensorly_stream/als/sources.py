@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorly_stream._core.checks import check_size
+from tensorly_stream._core.kinds import SQUARED
 from tensorly_stream._inputs.tables import Table
 from tensorly_stream._inputs.tensors import Entries, Schema, is_spark, read_table, read_tensor, refuse_tensor
 from tensorly_stream._inputs.values import check_scale
@@ -42,11 +43,15 @@ def opened(
         if schema is None:
             source = _packed(read_tensor(X, lone_slice), [], rank, any_scale)
         elif is_spark(X):
-            from tensorly_stream.als.spark import SparkTensor
+            from tensorly_stream.spark.sources import open_frame
+            from tensorly_stream.spark.tensor import SparkTensor, pack
 
-            tensor = SparkTensor(X, schema, cleanup)
-            check_size(tensor.shape, rank)
-            source = Source(tensor, tensor.shape, tensor.new_labels)
+            data = open_frame(X, schema, SQUARED, pack, cleanup, any_scale)
+            if isinstance(data, tuple):
+                source = _packed(*data, rank, any_scale)
+            else:
+                check_size(data.shape, rank)
+                source = Source(SparkTensor(data), data.shape, data.new_labels)
         else:
             refuse_tensor(X, schema)
             source = _packed(*read_table(Table(X), schema), rank, any_scale)

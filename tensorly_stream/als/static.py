@@ -44,12 +44,13 @@ def fit(
         return [np.zeros((size, rank)) for size in shape], []
     als = start(tensor, rank, init, non_negative, rng)
     errors: list[float] = []
-    for _ in (progress := trange(n_iter_max, desc="ALS", unit="sweep") if verbose else range(n_iter_max)):
-        errors.append(abs(1 - als.sweep(range(len(shape))) / tensor.squared_norm) ** 0.5)
-        if not isinstance(progress, range):
-            progress.set_postfix(error=errors[-1], refresh=False)
-        if len(errors) > 1 and abs(errors[-2] - errors[-1]) < tol:
-            break
+    with als.sweeping() as sweeper:
+        for _ in (progress := trange(n_iter_max, desc="ALS", unit="sweep") if verbose else range(n_iter_max)):
+            errors.append(abs(1 - sweeper.sweep(range(len(shape))) / tensor.squared_norm) ** 0.5)
+            if not isinstance(progress, range):
+                progress.set_postfix(error=errors[-1], refresh=False)
+            if len(errors) > 1 and abs(errors[-2] - errors[-1]) < tol:
+                break
     if isinstance(init, str):
         als.orient(slice(rank), len(shape) - 1)
     return list(map(_spread, (rows[:, :rank] for rows in als.factors), tensor.used, shape)), errors

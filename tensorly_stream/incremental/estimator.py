@@ -251,7 +251,9 @@ class IncrementalParafac(Estimator):
         with self._lock:
             model, schema = self._fitted(), self._schema
             if schema is not None and is_spark(X):
-                return queries.predict_on_spark(model, schema, X)
+                from tensorly_stream.spark.predict import with_predictions
+
+                return with_predictions(X, schema, queries.predictor(model, schema))
             return queries.predict(model, queries.read_cells(X, schema, model.shape))
 
     @property

@@ -1,6 +1,6 @@
 """Questions to a fitted model: values at cells, and rows for new slices."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -44,22 +44,10 @@ def predict(model: Model, cells: Sequence[np.ndarray]) -> np.ndarray:
     return cell_values(model.view.weights, factors, positions)
 
 
-def predict_on_spark(model: Model, schema: Schema, frame: Any) -> Any:
-    """Return a Spark DataFrame with a further column. It carries a copy of the model as it is now."""
-    from pyspark.sql.types import StructType
-
-    from tensorly_stream._inputs.spark import by_position, check_frame
-
-    if "prediction" in frame.columns:
-        raise ValueError("X already has a column named 'prediction'; drop or rename it.")
-    if not frame.isStreaming:
-        check_frame(frame, schema._replace(value=None))
+def predictor(model: Model, schema: Schema) -> Callable[[Any], np.ndarray]:
+    """Return `predict` for tables, as a function that holds only the public model and can be pickled."""
     factors = [model.rows(mode, np.arange(size + 1)) for mode, size in enumerate(model.shape)]
-    values = partial(cell_values, model.view.weights, factors)
-    task = partial(_with_predictions, values, Schema(schema.labels, None), frame.columns)
-    plain = by_position(frame)
-    result = plain.mapInArrow(task, StructType(list(plain.schema)).add("prediction", "double"))
-    return result.toDF(*frame.columns, "prediction")
+    return partial(_predict_table, model.view.weights, factors, schema)
 
 
 def project_tensor(model: Model, X: Any, mode: int | None) -> np.ndarray:
@@ -127,8 +115,5 @@ def _project(model: Model, tensor: Tensor, mode: int, n_slices: int, first: int 
     return out
 
 
-def _with_predictions(
-    values: Callable[..., np.ndarray], schema: Schema, names: list[str], batches: Iterator[Any]
-) -> Iterator[Any]:
-    for batch in batches:
-        yield batch.append_column("prediction", values(read_cells(batch.rename_columns(names), schema, ())))
+def _predict_table(weights: np.ndarray, factors: list[np.ndarray], schema: Schema, X: Any) -> np.ndarray:
+    return cell_values(weights, factors, read_cells(X, schema, ()))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +41,7 @@ def opened_cells(
     mask: Any = None,
 ) -> Iterator[Source]:
     """Check and pack `X`, a table if there is a `schema`. What it takes on a cluster is released after."""
-    with ExitStack():
+    with ExitStack() as cleanup:
         if schema is None:
             data = read_observed(X, lone_slice, mask) if kind == MISSING else read_tensor(X, lone_slice, kind)
             check_size(data.shape, rank)
@@ -50,7 +51,14 @@ def opened_cells(
                 "mask is for tensors. For a table, pass absent='missing' and leave out the unknown rows."
             )
         elif is_spark(X):
-            raise TypeError("A Spark DataFrame takes only loss='squared' with absent='zero'.")
+            from tensorly_stream.spark.cells import SparkCells, pack
+            from tensorly_stream.spark.sources import open_frame
+
+            found = open_frame(X, schema, kind, partial(pack, kind == MISSING), cleanup, kind != MISSING)
+            if isinstance(found, tuple):
+                source = Source(_packed(found[0], kind), found[0].shape, found[1])
+            else:
+                source = Source(SparkCells(found), found.shape, found.new_labels)
         else:
             refuse_tensor(X, schema)
             entries, new_labels = read_table(Table(X), schema, kind)

@@ -1,0 +1,139 @@
+"""A DataFrame of entries: how large it is, and whether the local readers accept it.
+
+No rule about input is written here. Spark only picks the rows that are shown to a reader.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from tensorly_stream._core.kinds import MISSING
+from tensorly_stream._core.limits import MAX_VALUE
+from tensorly_stream._inputs.tables import Table
+from tensorly_stream._inputs.tensors import Entries, Schema, read_table
+from tensorly_stream.spark.columns import Header, selected
+
+#: What a reader raises for bad input.
+REFUSALS = TypeError, ValueError
+
+
+class Survey(NamedTuple):
+    """What one pass over a DataFrame tells. The counts are estimates."""
+
+    n_cells: int
+    n_labels: list[int]
+    #: The least and the greatest value.
+    extremes: np.ndarray
+
+
+class Frame:
+    """The columns of a DataFrame that `schema` names, for a model of this `kind`.
+
+    Attributes
+    ----------
+    rows : DataFrame
+        The columns `modes`, then the value if there is one, all named by position.
+    """
+
+    def __init__(self, X: Any, schema: Schema, kind: str) -> None:
+        if X.isStreaming:
+            raise TypeError("X is a streaming DataFrame. Pass its batches, with writeStream.foreachBatch.")
+        names = schema.names if schema.value is None else [*schema.names, schema.value]
+        self.schema, self.kind, self.header = schema, kind, Header.of(X, names)
+        self.modes = [str(mode) for mode in range(len(schema.labels))]
+        self._value = None if schema.value is None else str(len(self.modes))
+        self.rows = self._as_given = selected(X, names)
+        if self._value and isinstance(self.rows.schema[-1].dataType, T.NumericType | T.BooleanType):
+            self.rows = self.rows.withColumn(self._value, F.col(self._value).cast("double"))
+
+    def size(self) -> tuple[int, int]:
+        """Return the number of rows, and about how many bytes they take as Arrow data."""
+        n_rows, n_bytes = self.rows.agg(F.count("*"), F.sum(sum(map(_width, self.rows.schema)))).first()
+        return n_rows, n_bytes or 0
+
+    def gathered(self) -> tuple[Entries, list[list[Any]]]:
+        """Read all rows on the driver."""
+        return self._read(self.rows.toArrow())
+
+    def gathered_cells(self) -> tuple[Entries, list[list[Any]]]:
+        """Read a row for each cell on the driver. The values must have been through `survey`."""
+        value = F.lit(1.0) if self._value is None else F.nanvl(self._value, F.lit(None))
+        cells = self.rows.groupBy(self.modes).agg((F.avg if self.kind == MISSING else F.sum)(value)).toArrow()
+        name = object()  # Unlike that of any mode.
+        table = Table(self.header._replace(names=[*self.schema.names, name]).columns(cells))
+        with self.naming_the_row():
+            return read_table(table, self.schema._replace(value=name), self.kind)
+
+    def survey(self) -> Survey:
+        """Count cells and labels, and refuse bad types and values."""
+        first = self.rows.limit(1).toArrow()
+        with self.naming_the_row():
+            self._read(first)
+        value = F.lit(1.0) if self._value is None else F.col(self._value)
+        # To Spark, NaN is the greatest number.
+        extremes = F.array(F.min(value), F.max(value), F.max(F.nanvl(value, F.lit(None))))
+        counts = map(F.approx_count_distinct, [F.xxhash64(*self.modes), *self.modes])
+        values, has_null, n_cells, *n_labels = self.rows.agg(
+            extremes, F.bool_or(value.isNull()), *counts
+        ).first()
+        values = pa.array(values + [None] * has_null, pa.float64())
+        examples = first.select(self.modes).take([0] * len(values)).append_column("value", values)
+        with self.naming_the_row():
+            return Survey(n_cells, n_labels, self._read(examples)[0].values)
+
+    @contextmanager
+    def naming_the_row(self) -> Iterator[None]:
+        """Replace a reader's error about a part of the rows by its error about them all."""
+        try:
+            yield
+        except REFUSALS as error:
+            raise (self._refusal() or error) from None
+
+    def _read(self, data: pa.Table) -> tuple[Entries, list[list[Any]]]:
+        return read_table(Table(self.header.columns(data)), self.schema, self.kind)
+
+    def _refusal(self) -> Exception | None:
+        """Show the reader the first row of each label and of each kind of value."""
+        numbered = self._as_given.withColumn("id", F.monotonically_increasing_id())
+        kinds = []
+        if self._value is not None:
+            number = F.col(self._value).cast("string").try_cast("double")
+            kinds = [F.isnull(self._value), F.isnan(number), F.abs(number) > MAX_VALUE, number < 0]
+        firsts = [
+            numbered.groupBy(F.col(mode).cast("string"), *kinds).agg(F.min("id").alias("id")).select("id")
+            for mode in self.modes
+        ]
+        examples = (
+            numbered.join(reduce(lambda a, b: a.union(b), firsts), "id", "semi").toArrow().sort_by("id")
+        )
+        examples = examples.select(numbered.columns)
+        try:
+            read_table(_Excerpt(self.header, examples, numbered), self.schema, self.kind)
+        except REFUSALS as error:
+            return error
+        return None
+
+
+class _Excerpt(Table):
+    """Rows of a DataFrame, named by their places in the whole of it."""
+
+    def __init__(self, header: Header, rows: pa.Table, whole: Any) -> None:
+        super().__init__(header.columns(rows))
+        self._ids, self._whole = rows["id"], whole
+
+    def row_name(self, position: int) -> str:
+        return f"row {self._whole.where(F.col('id') < self._ids[position].as_py()).count()}"
+
+
+def _width(field: T.StructField) -> Any:
+    if isinstance(field.dataType, T.StringType | T.BinaryType):
+        return F.coalesce(F.octet_length(field.name), F.lit(0)) + 4
+    if isinstance(field.dataType, T.AtomicType):
+        return F.lit(16 if isinstance(field.dataType, T.DecimalType) else 8)
+    return F.coalesce(F.octet_length(F.col(field.name).cast("string")), F.lit(0)) + 8

@@ -1,0 +1,183 @@
+"""Jobs over partitions that are packed once.
+
+Spark caches two tables. `pieces`, on disk, holds each partition's bytes, and Spark computes it again if an executor is
+lost. `heads` has one small row for each partition. A job reads only that, which brings its task to the executor
+whose `Store` has the partition. The function, with what the executors have not yet seen, travels in the closure.
+"""
+
+import gc
+import pickle
+import uuid
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from functools import cache, partial
+from typing import Any, TypeVar
+
+import pyarrow as pa
+from pyspark import StorageLevel, TaskContext
+from pyspark.sql import functions as F
+
+from tensorly_stream.spark import store
+from tensorly_stream.spark.store import Item, Missing, Packed, Parcels, Sent, Store
+
+Key = TypeVar("Key")
+Batches = Iterator[pa.RecordBatch]
+#: Turns a partition's rows into what is kept of them, and a summary for the driver.
+Packer = Callable[[list[pa.RecordBatch]], tuple[Any, Any]]
+
+# The JVM copies a row several times, and its collector copes badly with arrays of half a megabyte or more.
+_PIECE = 2**18
+_PIECES = "number int, is_head boolean, data binary"
+# Connect would keep the last few dozen closures on the server's heap.
+_PLAN_CACHE = "spark.connect.session.planCache.enabled"
+
+
+class Transport:
+    """Packs each partition of `rows`, and runs functions on them. `cleanup` is told how to release them."""
+
+    def __init__(self, rows: Any, packer: Packer, n_parts: int, cleanup: ExitStack) -> None:
+        self._session, self._token = rows.sparkSession, f"tensorly_stream_{uuid.uuid4().hex}"
+        self._items: weakref.WeakSet[Item] = weakref.WeakSet()
+        self._numbers: list[int] = []
+        conf = self._session.conf
+        before = conf.get(_PLAN_CACHE, None)
+        cleanup.callback(
+            partial(conf.unset, _PLAN_CACHE) if before is None else partial(conf.set, _PLAN_CACHE, before)
+        )
+        conf.set(_PLAN_CACHE, "false")
+        cleanup.callback(self._remove_files, n_parts)
+        pieces = rows.mapInArrow(partial(_pack, self._token, packer), _PIECES)
+        self._pieces = self._cached(pieces, "pieces", StorageLevel.DISK_ONLY, cleanup)
+        self._heads = self._cached(
+            self._pieces.where("is_head"), "heads", StorageLevel.MEMORY_AND_DISK_DESER, cleanup
+        )
+
+    def summaries(self) -> Iterator[tuple[int, Any]]:
+        """Pack the partitions. Yield the number and the summary of each that has rows."""
+        found = _joined(self._heads.toArrow())
+        self._numbers = sorted(found)
+        return _unpickled(found)
+
+    def run(self, item: Item) -> Iterator[tuple[int, Any]]:
+        """Yield each partition's number and its value of `item`, in order."""
+        needed = {each.name: each for each in item.needs()}.values()
+        self._items.update(needed)
+        sent = [each for each in needed if isinstance(each, Sent)]
+        new = {key: data for each in sent if not each.is_delivered for key, data in each.parcels.items()}
+        *early, last = _in_loads({key: len(data) for key, data in new.items()})
+        heads = self._heads.select("number")
+        for keys in early:
+            self._job(heads, {key: new[key] for key in keys}, None)
+        found = self._job(heads, {key: new[key] for key in last}, item)
+        for each in sent:
+            each.is_delivered = True
+        if missed := [number for number in self._numbers if number not in found]:
+            found |= self._run_again(
+                item, missed, {key: data for each in sent for key, data in each.parcels.items()}
+            )
+        return _unpickled(found)
+
+    def _run_again(self, item: Item, numbers: list[int], parcels: Parcels) -> dict[int, list[pa.Buffer]]:
+        """Run tasks that carry all that they need, and so succeed wherever Spark puts them."""
+        found, sizes = {}, dict.fromkeys(numbers, 0)
+        for (_, number, _), data in parcels.items():
+            if number in sizes:
+                sizes[number] += len(data)
+        for group in _in_loads(sizes):
+            pieces = self._pieces.where(F.col("number").isin(group) & ~F.col("is_head"))
+            theirs = {key: data for key, data in parcels.items() if key[1] is None or key[1] in group}
+            found |= self._job(pieces, theirs, item)
+        if len(found) < len(numbers):
+            raise RuntimeError(
+                "X changed while it was being fitted, or the executors' files were removed. Cache X."
+            )
+        return found
+
+    def _job(self, rows: Any, parcels: Parcels, item: Item | None) -> dict[int, list[pa.Buffer]]:
+        names = {Packed().name, *(each.name for each in self._items)}
+        return _joined(rows.mapInArrow(partial(_task, self._token, names, parcels, item), _PIECES).toArrow())
+
+    def _cached(self, frame: Any, name: str, level: StorageLevel, cleanup: ExitStack) -> Any:
+        """As a view, the plan stays on a Connect server, which would otherwise get and analyse it for each job."""
+        frame.createTempView(view := f"{self._token}_{name}")
+        cleanup.callback(self._session.catalog.dropTempView, view)
+        return self._session.table(view).persist(level)
+
+    def _remove_files(self, n_parts: int) -> None:
+        # Tasks without a preferred place are spread over all executors.
+        tasks = self._session.range(n_parts, numPartitions=n_parts)
+        tasks.mapInArrow(partial(_remove, self._token), _PIECES).toArrow()
+
+
+def _in_loads(sizes: dict[Key, int]) -> list[list[Key]]:
+    """Cut the keys into groups, at least one, that are each small enough for a job."""
+    loads: list[list[Key]] = [[]]
+    total = 0
+    for key, size in sizes.items():
+        if total and total + size > store.PARCEL:
+            loads.append([])
+            total = 0
+        loads[-1].append(key)
+        total += size
+    return loads
+
+
+def _cut(number: int, data: Any, is_head: bool = False) -> Batches:
+    for start in range(0, len(data), _PIECE):
+        piece = bytes(data[start : start + _PIECE])
+        yield pa.record_batch(
+            {"number": pa.array([number], pa.int32()), "is_head": [is_head], "data": [piece]}
+        )
+
+
+def _joined(table: pa.Table) -> dict[int, list[pa.Buffer]]:
+    pieces = defaultdict(list)
+    for number, data in zip(table["number"].to_pylist(), table["data"], strict=True):
+        pieces[number].append(data.as_buffer())
+    return dict(pieces)
+
+
+def _unpickled(pieces: dict[int, list[pa.Buffer]]) -> Iterator[tuple[int, Any]]:
+    for number in sorted(pieces):
+        yield number, pickle.loads(b"".join(pieces.pop(number)))
+
+
+@cache
+def spare_the_collector() -> None:
+    """Spark collects garbage after each task. Visiting the modules that we import would take 70 ms each time."""
+    gc.collect()
+    gc.freeze()
+
+
+def _pack(token: str, packer: Packer, batches: Batches) -> Batches:
+    spare_the_collector()
+    if rows := list(batches):
+        context = TaskContext.get()
+        assert context is not None
+        files, name = Store(token, context.partitionId()), Packed().name
+        packed, summary = packer(rows)
+        files.save(name, packed)
+        yield from _cut(files.number, pickle.dumps(summary), is_head=True)
+        yield from _cut(files.number, files.read(name))
+
+
+def _task(
+    token: str, names: set[str], parcels: Parcels, item: Item | None, batches: Iterable[Any]
+) -> Batches:
+    spare_the_collector()
+    if rows := [batch for batch in batches if batch.num_rows]:
+        files = Store(token, rows[0]["number"][0].as_py(), parcels)
+        files.keep_only(names)
+        if "data" in rows[0].schema.names:
+            files.write(Packed().name, (piece.as_buffer() for batch in rows for piece in batch["data"]))
+        if item is not None:
+            with suppress(Missing):
+                yield from _cut(files.number, memoryview(pickle.dumps(item.value(files), 5)))
+
+
+def _remove(token: str, batches: Batches) -> Batches:
+    for _ in batches:
+        store.remove(token)
+    yield from ()

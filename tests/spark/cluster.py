@@ -1,0 +1,46 @@
+"""A cluster on loopback, with real executor processes and a Connect server."""
+
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+
+
+def start(master="local-cluster[2,1,1024]", **options):
+    """Return a classic session, and the address of its Connect server."""
+    from pyspark.sql import SparkSession
+
+    os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options |= {
+        "spark.master": master,
+        "spark.driver.host": "127.0.0.1",
+        "spark.ui.enabled": "false",
+        "spark.ui.showConsoleProgress": "false",
+        "spark.default.parallelism": "2",
+        "spark.sql.shuffle.partitions": "2",
+        "spark.plugins": "org.apache.spark.sql.connect.SparkConnectPlugin",
+        "spark.connect.grpc.binding.address": "127.0.0.1",
+        "spark.connect.grpc.binding.port": str(port),
+    }
+    return SparkSession.builder.config(map=options).getOrCreate(), f"sc://127.0.0.1:{port}"
+
+
+def on_executors(spark, function, n_tasks=2):
+    """Return the text that `function` gives in each of a few tasks."""
+
+    def task(batches):
+        return (pa.record_batch({"text": [str(function())]}) for _ in batches)
+
+    tasks = spark.range(n_tasks, numPartitions=n_tasks).mapInArrow(task, "text string")
+    return [row.text for row in tasks.collect()]
+
+
+def kill_an_executor(spark):
+    # A Python worker's parent is Spark's daemon, whose parent is the executor.
+    (daemon,) = on_executors(spark, os.getppid, 1)
+    os.kill(int(Path(f"/proc/{daemon}/stat").read_text().rpartition(")")[2].split()[1]), signal.SIGKILL)

@@ -1,0 +1,62 @@
+"""One cluster serves all these tests, through a classic session and through Connect."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.spark.cluster import start
+
+# The tests' JVMs are short-lived, so their optimising compiler would cost more than it saves.
+QUICK_START = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if Path(__file__).parent in item.path.parents:
+            item.add_marker(pytest.mark.spark)
+            item.add_marker(pytest.mark.filterwarnings("ignore:.*pandas"))
+
+
+@pytest.fixture(scope="package")
+def sessions():
+    pytest.importorskip("pyspark")
+    if not (shutil.which("java") or os.environ.get("JAVA_HOME")):
+        pytest.skip("Spark needs Java")
+    from pyspark.sql.connect.session import SparkSession
+
+    options = {f"spark.{role}.extraJavaOptions": QUICK_START for role in ("driver", "executor")}
+    classic, address = start(**options, **{"spark.executorEnv.PYTHONPATH": str(Path(__file__).parents[2])})
+    connect = SparkSession(address)
+    yield {"classic": classic, "connect": connect}
+    connect.stop()
+    classic.stop()
+
+
+def _chosen(sessions, kind, monkeypatch):
+    from tensorly_stream.spark.sources import GATHER_SETTING
+
+    if (
+        kind == "connect"
+    ):  # As SparkSession.builder.remote does. It decides what pyspark.sql.functions builds.
+        monkeypatch.setenv("SPARK_CONNECT_MODE_ENABLED", "1")
+    sessions[kind].conf.unset(GATHER_SETTING)
+    sessions[kind].conf.set("spark.sql.session.timeZone", "UTC")
+    return sessions[kind]
+
+
+@pytest.fixture(params=["classic", "connect"])
+def spark(sessions, request, monkeypatch):
+    """Each kind of session in turn."""
+    return _chosen(sessions, request.param, monkeypatch)
+
+
+@pytest.fixture
+def classic(sessions, monkeypatch):
+    return _chosen(sessions, "classic", monkeypatch)
+
+
+@pytest.fixture
+def connect(sessions, monkeypatch):
+    return _chosen(sessions, "connect", monkeypatch)
