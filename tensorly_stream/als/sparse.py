@@ -25,6 +25,8 @@ _SHORTEST_RUN = 16
 _SHORTEST_SHARED_RUN = 64
 # Rows of a factor that stay in a core's own cache.
 _CACHED_ROWS = 4096
+# Adding a number that another core wrote takes as long as this many multiply-adds.
+_COST_OF_ADDING = 10
 # Entries by which the rows of a larger factor are fetched early.
 _AHEAD = 16
 # Entries from which it pays to compile kernels that leave out the padding, or read narrow values.
@@ -59,7 +61,7 @@ class SparseTensor:
         # Head modes that ALS solves one after the other find each run's sum over the leaves unchanged.
         adjacent = any((head + 1) % len(sizes) in self._heads for head in self._heads)
         self._shares_sums = adjacent and len(starts) * _SHORTEST_SHARED_RUN <= len(self._values)
-        self._sums = np.empty(0)
+        self._sums = self._blank = np.empty(0)
         self._summed: list[np.ndarray] = []
         self.squared_norm = _squared_norm(self._values)
         if len(self._values) >= _MANY_ENTRIES:
@@ -124,11 +126,20 @@ class SparseTensor:
         shared = mode == self._heads[0]
         if not shared and n_threads > 1:
             n_threads = max(1, min(n_threads, n // (4 * n_rows)))
-        copies = [out if shared else aligned_zeros((n_rows, out.shape[1])) for _ in range(1, n_threads)]
+        copies = [out] * (n_threads - 1) if shared else self._blanks(n_threads - 1, n_rows, out.shape[1])
         kernel = kernels.gather if mode in self._heads else kernels.scatter
         _launch(kernel, [out, *copies], self._cuts(n_threads), self._starts, self._values, heads, leaves)
-        for part in [] if shared else copies:
-            out[:n_rows] += part
+        if copies and not shared:
+            ends = np.linspace(
+                0, n_rows, n_threads_for(_COST_OF_ADDING * copies[0].size * len(copies)) + 1
+            ).astype(int)
+            in_parallel(partial(_drain, out, copies), list(map(slice, ends, ends[1:])))
+
+    def _blanks(self, count: int, n_rows: int, width: int) -> list[np.ndarray]:
+        """Return matrices of zeros, which the caller must leave so. Fresh memory would cost a page fault per page."""
+        if len(self._blank) < count * n_rows * width:
+            self._blank = aligned_zeros(count * n_rows * width)
+        return list(self._blank[: count * n_rows * width].reshape(count, n_rows, width))
 
     def _cuts(self, n_parts: int) -> list[int]:
         """Cut the runs into parts of like size that share no row of the first head mode."""
@@ -138,6 +149,12 @@ class SparseTensor:
         entries = np.arange(n_parts, dtype=np.uint64) * np.uint64(len(self._values) // n_parts)
         runs = np.searchsorted(self._starts, entries, "right") - 1
         return [*np.searchsorted(root, root[runs]).tolist(), len(root)]
+
+
+def _drain(out: np.ndarray, copies: Sequence[np.ndarray], rows: slice) -> None:
+    for part in copies:
+        out[rows] += part[rows]
+        part[rows] = 0.0
 
 
 def _squared_norm(values: np.ndarray) -> float:
