@@ -62,11 +62,14 @@ def starts_of_runs(columns: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def sorted_cells(
-    columns: list[np.ndarray], values: np.ndarray, sizes: Sequence[int]
+    columns: list[np.ndarray], values: np.ndarray, sizes: Sequence[int], n_keys: int | None = None
 ) -> tuple[list[np.ndarray], np.ndarray]:
-    """Sort entries by their columns, the first one foremost, and add up those of one cell."""
-    if not _is_sorted(columns):
-        order = _sorting_order(columns, sizes)
+    """Sort entries by their columns, the first one foremost, and add up those of one cell.
+
+    `n_keys` promises that entries which agree in that many columns are in order already.
+    """
+    if not is_sorted(columns[:n_keys]):
+        order = _sorting_order(columns[:n_keys], sizes[:n_keys])
         columns, values = [column[order] for column in columns], values[order]
         del order
     first = starts_of_runs(columns)
@@ -86,7 +89,8 @@ def to_coo(columns: list[np.ndarray], values: np.ndarray, shape: tuple[int, ...]
     return sparse.COO(np.array(columns, np.int64), values, shape, has_duplicates=False, sorted=True)
 
 
-def _is_sorted(columns: Sequence[np.ndarray]) -> bool:
+def is_sorted(columns: Sequence[np.ndarray]) -> bool:
+    """Tell whether entries are in order, the first column foremost."""
     tied: np.ndarray | bool = True
     for column in columns:
         if (tied & (column[1:] < column[:-1])).any():
@@ -102,6 +106,11 @@ def _sorting_order(columns: Sequence[np.ndarray], sizes: Sequence[int]) -> np.nd
     the entry's position.
     """
     n = len(columns[0])
+    if math.prod(sizes) <= 2**16:  # A stable sort of such narrow keys is a radix sort.
+        return np.argsort(
+            np.ravel_multi_index([column.astype(np.intp) for column in columns], sizes).astype(np.uint16),
+            kind="stable",
+        )
     if n.bit_length() + max(sizes).bit_length() > 64:
         return np.lexsort(columns[::-1])
     left = list(zip(columns, sizes, strict=True))

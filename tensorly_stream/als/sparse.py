@@ -12,6 +12,7 @@ from tensorly_stream._core.threads import in_parallel, n_threads_for
 from tensorly_stream.als import kernels
 from tensorly_stream.als.packing import (
     index_type,
+    is_sorted,
     largest_of,
     narrowed,
     renumber,
@@ -48,8 +49,11 @@ class SparseTensor:
         self.used = list(used)
         sizes = [len(rows) for rows in used]
         self._heads, self._leaves = _layout(sizes, len(values))
-        modes, n_heads = self._heads + self._leaves, len(self._heads)
-        columns, self._values = sorted_cells([local[m] for m in modes], values, [sizes[m] for m in modes])
+        modes, n_heads = self._heads + sorted(self._leaves), len(self._heads)
+        n_keys = n_heads if is_sorted(local) else None
+        columns, self._values = sorted_cells(
+            [local[m] for m in modes], values, [sizes[m] for m in modes], n_keys
+        )
         del local
         starts = np.flatnonzero(starts_of_runs(columns[:n_heads]))
         leaf_type = index_type(max(sizes[leaf] for leaf in self._leaves))

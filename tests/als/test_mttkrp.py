@@ -41,7 +41,8 @@ def test_mttkrp(shape, density, rank, monkeypatch):
     X = rng.normal(size=shape) * (rng.random(shape) < density)
     factors = [rng.normal(size=(size, rank)) for size in shape]
     cells = rng.permutation(np.tile(np.argwhere(X), (2, 1)))
-    for tensor in SparseTensor(list(cells.T), X[tuple(cells.T)] / 2, shape), DenseTensor(X):
+    shuffled = SparseTensor(list(cells.T), X[tuple(cells.T)] / 2, shape)
+    for tensor in shuffled, SparseTensor(np.nonzero(X), X[X != 0], shape), DenseTensor(X):
         assert tensor.squared_norm == pytest.approx((X**2).sum())
         for mode in [*range(X.ndim), 0]:
             rows = [pad(factor[used]) for factor, used in zip(factors, tensor.used, strict=True)]

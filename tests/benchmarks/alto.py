@@ -9,7 +9,6 @@ import argparse
 import json
 import os
 import re
-import statistics
 import subprocess
 import sys
 import time
@@ -20,7 +19,7 @@ from tensorly_stream import sparse_parafac
 from tensorly_stream.als.loop import ALS
 from tests.benchmarks.tensors import TENSORS, memory, read_tensor, reset_peak_memory, tensor_file
 
-N_SWEEPS = 5
+N_SWEEPS = 8
 
 
 def run(command: list, threads: int) -> str:
@@ -32,7 +31,7 @@ def run(command: list, threads: int) -> str:
 
 
 def measure_ours(path: Path, ranks: list[int]) -> Iterator[list[float]]:
-    """Yield the median ms per sweep, seconds for all else in the call, and peak MB beyond interpreter and input."""
+    """Yield the ms of the fastest sweep, seconds for all else in the call, and peak MB beyond interpreter and input."""
     X, seconds, sweep = read_tensor(path), [], ALS.sweep
 
     def timed(als: ALS, modes: range) -> float:
@@ -49,17 +48,17 @@ def measure_ours(path: Path, ranks: list[int]) -> Iterator[list[float]]:
         peak, start = memory("VmHWM") - before, time.perf_counter()
         sparse_parafac(X, rank, n_iter_max=N_SWEEPS, tol=0, random_state=0)
         whole, last = time.perf_counter() - start, seconds[-N_SWEEPS:]
-        yield [statistics.median(last) * 1000, whole - sum(last), peak]
+        yield [min(last) * 1000, whole - sum(last), peak]
 
 
 def measure_alto(binary: str, path: Path, rank: int, threads: int) -> list[float]:
-    """Return the same for ALTO: its median sweep, its own set-up timers, and its peak less the input."""
+    """Return the same for ALTO: its fastest sweep, its own set-up timers, and its peak less the input."""
     peak = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:]); print(r.getrusage(-1).ru_maxrss)"
     text = run(
         [sys.executable, "-c", peak, binary, "-b", path, "-r", rank, "-m", N_SWEEPS, "-e", 1e-30],
         threads,
     )
-    sweep = statistics.median(map(float, re.findall(r"time\(for MTTKRP\): ([\d.]+)", text)))
+    sweep = min(map(float, re.findall(r"time\(for MTTKRP\): ([\d.]+)", text)))
     setup = sum(map(float, re.findall(r"ALTO: \w+ time = ([\d.]+)", text)))
     return [sweep * 1000, setup, int(re.findall(r"^\d+$", text, re.M)[-1]) / 1000 - path.stat().st_size / 1e6]
 
