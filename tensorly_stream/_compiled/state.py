@@ -66,9 +66,14 @@ def resized(array: np.ndarray, length: int, n_kept: int | None = None) -> np.nda
     return new
 
 
+def is_oversized(n_used: int, capacity: int) -> bool:
+    """Tell whether storage is large and mostly idle."""
+    return capacity > max(16 * n_used, 4096)
+
+
 def capacity_for(n_used: int, capacity: int) -> int:
     """Return the power of two to hold `n_used` items and a few more: `capacity`, unless full or mostly idle."""
-    if n_used + 2 <= capacity <= max(16 * n_used, 4096):
+    if n_used + 2 <= capacity and not is_oversized(n_used, capacity):
         return capacity
     return 1 << max(n_used + n_used // 4, 32).bit_length()
 

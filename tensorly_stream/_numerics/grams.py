@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, splat, store
 from tensorly_stream._compiled.state import Matrix, State, compiled, expanded
-from tensorly_stream._numerics.products import STRIP, by_blocks
+from tensorly_stream._numerics.products import by_blocks
 
 
 @by_blocks
@@ -25,6 +25,27 @@ def _add_outer(args: tuple[Any, ...], column: int, lanes: int) -> float:
     for k in range(rank):
         row = load(stack, source + k, column, lanes) + rows[np.uint64(left), k] * added
         store(stack, target + k, column, row - rows[np.uint64(old), k] * removed)
+    return 0.0
+
+
+@by_blocks
+def _add_four(args: tuple[Any, ...], column: int, lanes: int) -> float:
+    """Add to four rows of a Gram matrix from the diagonal on, so that each factor row is loaded once for all."""
+    stack, start, k, rows, version, ids = args
+    column += k & -LANES
+    a, b = load(stack, start + k, column, lanes), load(stack, start + k + 1, column, lanes)
+    c, d = load(stack, start + k + 2, column, lanes), load(stack, start + k + 3, column, lanes)
+    first = np.uint64(version + k)
+    for i in ids:
+        row = load(rows, i, version + column, lanes)
+        a += rows[i, first] * row
+        b += rows[i, first + np.uint64(1)] * row
+        c += rows[i, first + np.uint64(2)] * row
+        d += rows[i, first + np.uint64(3)] * row
+    store(stack, start + k, column, a)
+    store(stack, start + k + 1, column, b)
+    store(stack, start + k + 2, column, c)
+    store(stack, start + k + 3, column, d)
     return 0.0
 
 
@@ -65,12 +86,22 @@ class Grams(State):
                 store(self.stack, k, column, splat(0.0, LANES))
 
     @compiled
+    def add_rows(self, mode: int, rows: np.ndarray, version: int, ids: np.ndarray) -> None:
+        """Add the factor rows ``rows[ids, version:]`` to the blocks on and above the diagonal."""
+        for k in range(0, self.rank, 4):
+            _add_four(
+                self.stack.shape[1] - (k & -LANES), (self.stack, self.start(mode), k, rows, version, ids)
+            )
+
+    @compiled
     def mirror(self, mode: int) -> None:
-        """Complete a matrix of which only the blocks on and above the diagonal were computed."""
+        """Complete a matrix after `add_rows`."""
         start = self.start(mode)
-        for k in range(STRIP, self.rank):
-            for r in range(k - k % STRIP):
-                self.stack[start + k, r] = self.stack[start + r, k]
+        for k in range(LANES, self.rank):
+            for r in range(k & -LANES):
+                self.stack[np.uint64(start + k), np.uint64(r)] = self.stack[
+                    np.uint64(start + r), np.uint64(k)
+                ]
 
     @compiled
     def product(self, mode: int, n_crossed: int, out: np.ndarray) -> None:

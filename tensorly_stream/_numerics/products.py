@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from tensorly_stream._compiled.hints import keep_rolled
 from tensorly_stream._compiled.jit import inlined
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, splat, store, total, transposed
-from tensorly_stream._compiled.state import Floats, IdMatrix, Ints, Matrix, State, compiled
+from tensorly_stream._compiled.state import Floats, IdMatrix, Ints, Matrix, State, compiled, expanded
 
-# The widest block of `by_blocks`.
+#: The widest block of `by_blocks`.
 STRIP = 24
 
 
@@ -34,6 +35,7 @@ def by_blocks(body: Callable[..., float]) -> Callable[..., float]:
     def blocks(width: int, args: tuple[Any, ...]) -> float:
         result = 0.0
         for column in range(0, width, STRIP):
+            keep_rolled()
             if width - column >= STRIP:
                 result += block(args, column, STRIP)
             elif width - column == 16:
@@ -47,20 +49,29 @@ def by_blocks(body: Callable[..., float]) -> Callable[..., float]:
 
 
 @inlined
-def _product(factors: "Factors", ids: np.ndarray, entry: int, mode: int, column: int, lanes: int) -> Any:
-    """Multiply the rows that an entry names, except that of `mode`."""
-    rows, starts, order = factors.rows, factors.starts, ids.shape[1]
-    other = np.uint64(mode == 0)
-    product = load(rows, ids[entry, other], starts[other] + column, lanes)
+def others(factors: "Factors", mode: int, column: int) -> tuple[Any, ...]:
+    """Return what `row_product` needs to leave out `mode`, so that a loop looks it up only once."""
+    starts, order = factors.starts, len(factors.starts)
+    first, second = np.uint64(mode == 0), np.uint64(min(1 + (mode <= 1), order - 1))
+    third = np.uint64(min(2 + (mode <= 2), order - 1))
+    columns = starts[first] + column, starts[second] + column, starts[third] + column
+    return factors, (first, second, third), columns, mode, column
+
+
+@inlined
+def row_product(plan: tuple[Any, ...], ids: np.ndarray, entry: int, lanes: int) -> Any:
+    """Multiply the rows that an entry names in the `others` of a mode."""
+    factors, modes, columns, mode, column = plan
+    rows, order = factors.rows, ids.shape[1]
+    product = load(rows, ids[entry, modes[0]], columns[0], lanes)
     if order > 2:
-        other = np.uint64(1 + (mode <= 1))
-        product *= load(rows, ids[entry, other], starts[other] + column, lanes)
+        product *= load(rows, ids[entry, modes[1]], columns[1], lanes)
         if order > 3:
-            other = np.uint64(2 + (mode <= 2))
-            product *= load(rows, ids[entry, other], starts[other] + column, lanes)
+            product *= load(rows, ids[entry, modes[2]], columns[2], lanes)
             for k in range(3, order - 1):
+                keep_rolled()
                 other = np.uint64(k + (mode <= k))
-                product *= load(rows, ids[entry, other], starts[other] + column, lanes)
+                product *= load(rows, ids[entry, other], factors.starts[other] + column, lanes)
     return product
 
 
@@ -68,10 +79,10 @@ def _product(factors: "Factors", ids: np.ndarray, entry: int, mode: int, column:
 def _scatter(args: tuple[Any, ...], column: int, lanes: int) -> float:
     factors, entries, start, stop, mode, target = args
     rows, ids, values = factors.rows, entries.ids, entries.values
-    energy = 0.0
+    plan, energy = others(factors, mode, column), 0.0
     for entry in range(np.uint64(start), np.uint64(stop)):
         row, value = ids[entry, np.uint64(mode)], values[entry]
-        term = value * _product(factors, ids, entry, mode, column, lanes)
+        term = value * row_product(plan, ids, entry, lanes)
         store(rows, row, target + column, load(rows, row, target + column, lanes) + term)
         energy += value * value
     return energy if column == 0 else 0.0
@@ -81,31 +92,50 @@ def _scatter(args: tuple[Any, ...], column: int, lanes: int) -> float:
 def _gather(args: tuple[Any, ...], column: int, lanes: int) -> float:
     factors, entries, chosen, start, stop, mode, out, row = args
     ids, values = entries.ids, entries.values
-    result = load(out, row, column, lanes)
+    plan, result = others(factors, mode, column), load(out, row, column, lanes)
     for position in range(np.uint64(start), np.uint64(stop)):
         entry = chosen[position]
-        result += values[entry] * _product(factors, ids, entry, mode, column, lanes)
+        result += values[entry] * row_product(plan, ids, entry, lanes)
     store(out, row, column, result)
     return 0.0
 
 
 @by_blocks
 def _value(args: tuple[Any, ...], column: int, lanes: int) -> float:
-    factors, ids, entry, out, row = args
-    return total(
-        _product(factors, ids, entry, ids.shape[1] - 1, column, lanes) * load(out, row, column, lanes)
-    )
+    factors, ids, entry, weights, row = args
+    last = np.uint64(ids.shape[1] - 1)
+    period = load(factors.rows, ids[entry, last], factors.starts[last] + column, lanes)
+    weighted = period * load(weights, row, column, lanes)
+    return total(row_product(others(factors, ids.shape[1] - 1, column), ids, entry, lanes) * weighted)
+
+
+@by_blocks
+def _transfer(args: tuple[Any, ...], column: int, lanes: int) -> float:
+    factors, entries, start, stop, target = args
+    rows, ids, last = factors.rows, entries.ids, entries.ids.shape[1] - 1
+    labels = row_product(others(factors, last, column), ids, np.uint64(start), lanes)
+    for entry in range(np.uint64(start), np.uint64(stop)):
+        keep_rolled()
+        row = ids[entry, np.uint64(last)]
+        store(
+            rows,
+            row,
+            target + column,
+            load(rows, row, target + column, lanes) + entries.values[entry] * labels,
+        )
+    return 0.0
 
 
 @by_blocks
 def _subtract_model(args: tuple[Any, ...], column: int, lanes: int) -> float:
     factors, entries, start, stop = args
     ids, values, last = entries.ids, entries.values, entries.ids.shape[1] - 1
+    plan = others(factors, last, column)
     for entry in range(np.uint64(start), np.uint64(stop)):
         period = load(
             factors.rows, ids[entry, np.uint64(last)], factors.starts[np.uint64(last)] + column, lanes
         )
-        values[entry] -= total(_product(factors, ids, entry, last, column, lanes) * period)
+        values[entry] -= total(row_product(plan, ids, entry, lanes) * period)
     return 0.0
 
 
@@ -133,6 +163,38 @@ def add_product(
 ) -> None:
     """Add ``scale * weights[source, :n_terms] @ matrix[:n_terms]`` to ``out[row]``."""
     _combine(matrix.shape[1], (weights, np.int64(source), scale, matrix, n_terms, out, np.int64(row)))
+
+
+@inlined
+def four_products(
+    left: np.ndarray, rows: Any, matrix: np.ndarray, depth: int, column: int, lanes: int
+) -> Any:
+    """Return a block of ``left[row, :depth] @ matrix[:depth]`` for four rows, which share each load of the matrix."""
+    a = b = c = d = splat(0.0, lanes)
+    for inner in range(np.uint64(depth)):
+        row = load(matrix, inner, column, lanes)
+        a += row * left[rows[0], inner]
+        b += row * left[rows[1], inner]
+        c += row * left[rows[2], inner]
+        d += row * left[rows[3], inner]
+    return a, b, c, d
+
+
+@inlined
+def copy_rows(
+    target: np.ndarray,
+    row: int,
+    column: int,
+    source: np.ndarray,
+    first: int,
+    start: int,
+    shape: tuple[int, int],
+) -> None:
+    """Copy a block of this shape from ``source[first:, start:]`` to ``target[row:, column:]``."""
+    for i in range(shape[0]):
+        for k in range(0, shape[1], LANES):
+            keep_rolled()
+            store(target, row + i, column + k, load(source, first + i, start + k, LANES))
 
 
 @inlined
@@ -177,6 +239,11 @@ class Factors(State):
         """
         return _scatter(self.width, (self, entries, start, stop, mode, target))
 
+    @expanded
+    def transfer(self, entries: Entries, start: int, stop: int, target: int) -> None:
+        """Like `scatter` for the time mode, given entries that differ in their periods alone."""
+        _transfer(self.width, (self, entries, start, stop, target))
+
     @compiled
     def gather(
         self,
@@ -197,6 +264,6 @@ class Factors(State):
         _subtract_model(self.width, (self, entries, start, stop))
 
     @compiled
-    def value(self, entries: Entries, entry: int, activity: np.ndarray, row: int) -> float:
-        """Return the model's value at an entry's labels, with ``activity[row]`` as the time row."""
-        return _value(self.width, (self, entries.ids, np.uint64(entry), activity, row))
+    def value(self, entries: Entries, entry: int, weights: np.ndarray, row: int) -> float:
+        """Return the model's value at an entry, with ``weights[row]`` as the weights of the components."""
+        return _value(self.width, (self, entries.ids, np.uint64(entry), weights, row))

@@ -126,6 +126,17 @@ class RowSolver(State):
                     store(self.upper, column + k, first, tile[k])
 
     @compiled
+    def invert(self, out: np.ndarray) -> None:
+        """Write the inverse of `system` to `out`, with zeros for components that depend on earlier ones."""
+        self.factorize()
+        for k in range(self.rank):
+            for column in range(0, len(out), LANES):
+                pivots = load(self.inverse_pivots, 0, column, LANES)
+                store(self.rows, SPARE, column, load(self.upper, k, column, LANES) * pivots)
+                store(out, k, column, splat(0.0, LANES))
+            add_product(out, k, 1.0, self.rows, SPARE, self.lower, self.rank)
+
+    @compiled
     def substitute(self) -> None:
         """Solve exactly, after `factorize`. This is the pseudo-inverse's fit, also of a singular system."""
         rows = self.rows

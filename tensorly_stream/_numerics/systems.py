@@ -5,10 +5,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from tensorly_stream._compiled.jit import entry, inlined
+from tensorly_stream._compiled.jit import entry
 from tensorly_stream._compiled.lanes import LANES, load, store
 from tensorly_stream._numerics.block_solver import BlockSolver, descend_rows
-from tensorly_stream._numerics.products import add_product
+from tensorly_stream._numerics.products import add_product, copy_rows
 from tensorly_stream._numerics.row_solver import RHS, SPARE, RowSolver
 from tensorly_stream._numerics.tolerances import DEPENDENT, VANISHED
 
@@ -43,25 +43,15 @@ def _block_solver(width: int, thread: int) -> BlockSolver:
     return BlockSolver(width, non_negative=True)
 
 
-@inlined
-def _copy(out: np.ndarray, matrix: np.ndarray) -> None:
-    for row in range(len(out)):
-        for column in range(0, len(out), LANES):
-            store(out, row, column, load(matrix, row, column, LANES))
-
-
 @entry
 def _invert(solver: RowSolver, out: np.ndarray, gram: np.ndarray) -> bool:
-    _copy(solver.system, gram)
-    solver.factorize()
+    copy_rows(solver.system, 0, 0, gram, 0, 0, gram.shape)
+    solver.invert(out)
     for k in range(len(gram)):
-        if gram[k, k] > VANISHED:
-            for column in range(0, len(gram), LANES):
-                pivots = load(solver.inverse_pivots, 0, column, LANES)
-                store(solver.rows, SPARE, column, load(solver.upper, k, column, LANES) * pivots)
-            add_product(out, k, 1.0, solver.rows, SPARE, solver.lower, len(gram))
-            if not (solver.inverse_pivots[0, k] and DEPENDENT * out[k, k] * gram[k, k] < 1):
-                return False
+        if gram[k, k] > VANISHED and not (
+            solver.inverse_pivots[0, k] and DEPENDENT * out[k, k] * gram[k, k] < 1
+        ):
+            return False
     return True
 
 
@@ -76,7 +66,7 @@ def _descend_columns(
 ) -> None:
     """Each of `columns` in turn has a best value given the others, and descends towards that in the norm of `basis`."""
     rows = solver.rows
-    _copy(solver.system, basis)
+    copy_rows(solver.system, 0, 0, basis, 0, 0, basis.shape)
     for _ in range(n_passes):
         for k in range(len(gram)):
             if gram[k, k] > VANISHED:

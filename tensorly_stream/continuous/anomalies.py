@@ -7,7 +7,6 @@ import pandas as pd
 from scipy.special import xlogy
 
 from tensorly_stream.continuous.forecasts import labelled, modes_of
-from tensorly_stream.continuous.intake import ages
 from tensorly_stream.continuous.scoring import kernel, outlook, totals
 from tensorly_stream.continuous.scoring.constants import FLAT_SPREAD, LEAST_RATE, ROUNDING
 from tensorly_stream.continuous.scoring.kernel import RATE, REASONS, VALUE
@@ -35,9 +34,7 @@ def explained(results: np.ndarray, modes: list[Any], index: Any) -> pd.DataFrame
 def strangest(stream: Stream, top: int, by: Any) -> pd.DataFrame:
     """Return the table of `ContinuousCP.anomalies`."""
     predictor, modes, clock = stream.feeder.predictor(), modes_of(stream, by), stream.engine.clock
-    times, indices, values = stream.engine.records()
-    rows = np.flatnonzero(ages(times, clock) == 0)
-    times, indices, values = times.take(rows, 0), indices.take(rows, 0), values[rows]
+    times, indices, values = stream.engine.records(since=stream.engine.layout.n_periods - 1)
     positions, cells, of_row = _cells(predictor, indices)
     groups = Groups(predictor, positions, cells, modes)
     expected = groups.expect(clock, 0)

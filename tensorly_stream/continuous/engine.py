@@ -1,6 +1,7 @@
-"""Runs the kernels: grows their storage, and keeps window and solver consistent when a call is cut short.
+"""Runs the event loop: grows its storage, and leaves the window true to its clock when a call is cut short.
 
-Kernels check no bounds, so arrays that belong together are replaced with Ctrl-C held back.
+Kernels check no bounds. So each part allocates all that it needs before it assigns any of it, with signals held
+back, and the loop asks every part for room before an event.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,89 +11,65 @@ from typing import Any
 import numpy as np
 from numba import typeof
 
-from tensorly_stream._compiled.lanes import LANES, padded
 from tensorly_stream._core.interrupts import uninterrupted
-from tensorly_stream._inputs.times import Timeline
 from tensorly_stream._numerics.randomness import Random
 from tensorly_stream.als.algebra import normalize
 from tensorly_stream.continuous.intake import Time, ages
-from tensorly_stream.continuous.paper.solver import SliceNStitch
-from tensorly_stream.continuous.refresh.solver import Refresh
 from tensorly_stream.continuous.settings import Layout, Method
-from tensorly_stream.continuous.window.events import DIVERGED, DONE, FULL, Window, run
-from tensorly_stream.continuous.window.schedule import Records
-from tensorly_stream.continuous.window.scorer import Scorer
+from tensorly_stream.continuous.solvers.loop import DIVERGED, DONE, FULL, Task, run
+from tensorly_stream.continuous.solvers.paper.solver import SliceNStitch
+from tensorly_stream.continuous.solvers.protocol import Solver
+from tensorly_stream.continuous.solvers.refresh.solver import Refresh
+from tensorly_stream.continuous.window.modes import LAP, SUPPORT
+from tensorly_stream.continuous.window.window import Rows, Window
 
 
 class DivergenceError(ValueError):
     """An unclipped solver's factors have run away from the data."""
 
 
+def new_solver(window: Window, rank: int, method: Method, random: Random) -> Solver:
+    """Return the solver that a method names."""
+    if method.solver == "refresh":
+        return Refresh(window, rank, method.effort, method.non_negative, random)
+    clip = method.clip or 0.0
+    return SliceNStitch(window, method.solver, rank, method.n_samples, clip, method.non_negative, random)
+
+
 class Engine:
     """A window and the solver that follows it."""
 
-    solver: Refresh | SliceNStitch
-
-    def __init__(self, layout: Layout, method: Method, timeline: Timeline, rng: np.random.Generator) -> None:
-        self.layout, self.method = layout, method
-        scorer = Scorer(float(timeline.period), timeline.numeric, padded(layout.rank) + LANES)
-        self.window = Window(len(layout.modes), layout.n_periods, scorer)
+    def __init__(self, layout: Layout, method: Method, rng: np.random.Generator) -> None:
+        self.layout, self.method, self.random = layout, method, Random(rng)
+        self.window = Window(len(layout.modes), layout.n_periods)
+        self.solver = new_solver(self.window, layout.rank, method, self.random)
         if layout.shape is not None:
-            self.window.roster.allot(layout.shape)
-            self.window.roster.sizes[:-1] = layout.shape
-        self.solver = self._new_solver(method, Random(rng))
-        one = self.window.batch
-        self._one, self._one_score = one, self.window.scores
-        self._views: Any = (
-            one.times.reshape(-1).data,
-            one.ids.reshape(-1).data,
-            one.values.data,
-            self._one_score.data,
+            self.widen(layout.shape)
+        one = Rows(np.zeros((1, 2), np.int64), np.zeros((1, len(layout.modes)), np.uint32), np.zeros(1))
+        self._feeding_one, self._advancing = (
+            Task(one),
+            Task(Rows(one.times[:0], one.indices[:0], one.values[:0])),
         )
-
-    def _new_solver(self, method: Method, random: Random) -> Refresh | SliceNStitch:
-        window, rank = self.window, self.layout.rank
-        if method.solver == "refresh":
-            return Refresh(window, rank, method.effort, method.non_negative, random)
-        clip = method.clip or 0.0
-        return SliceNStitch(window, method.solver, rank, method.n_samples, clip, method.non_negative, random)
+        self._one: Any = one, one.times.reshape(-1).data, one.indices.reshape(-1).data, one.values.data
 
     @cached_property
-    def _run(self) -> Callable[[Window, Any], int]:
-        """The kernel for this solver, without the dispatch that costs as much as an event."""
-        return run.compile((typeof(self.window), typeof(self.solver)))  # type: ignore[attr-defined]
+    def _run(self) -> Callable[[Window, Solver, Task], int]:
+        """The loop for this solver, without the dispatch that costs as much as a row."""
+        return run.compile((typeof(self.window), typeof(self.solver), typeof(self._advancing)))  # type: ignore[attr-defined]
 
     @property
     def clock(self) -> Time:
+        """The end of the latest period. Set it only while the window is empty."""
         return self.window.lap, self.window.phase
 
     @clock.setter
     def clock(self, time: Time) -> None:
-        self.window.lap, self.window.phase = self.window.end_lap, self.window.end_phase = time
+        self.window.lap, self.window.phase = time
 
     @property
     def n_rows(self) -> int:
         """The number of rows in the window."""
         return self.window.schedule.ring.size + self.window.schedule.late.size
-
-    @property
-    def n_done(self) -> int:
-        """How many rows of the latest `feed` or `feed_one` are in. Zero it first, to be sure after any exception."""
-        return self.window.n_done
-
-    @n_done.setter
-    def n_done(self, n_rows: int) -> None:
-        self.window.n_done = n_rows
-
-    def idle(self, mode: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return the indices of a mode that have no row in the window, and the clock when each last had an arrival."""
-        ids = self.window.roster.of_mode(mode)
-        indices = np.flatnonzero(self.window.roster.support[ids] == 0)
-        return indices, self.window.roster.last_times[ids[indices]]
-
-    def forget(self, mode: int, indices: np.ndarray) -> None:
-        """Zero the factor rows of idle indices, so that new labels can take them."""
-        self.solver.factors.rows[self.window.roster.of_mode(mode)[indices]] = 0.0
 
     @property
     def n_arrivals(self) -> int:
@@ -103,118 +80,99 @@ class Engine:
     def n_arrivals(self, n_rows: int) -> None:
         self.window.n_arrivals = n_rows
 
-    def records(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the times, indices and values of the window's rows."""
-        schedule, parts = self.window.schedule, []
-        for records, first in (schedule.ring, schedule.front), (schedule.late, 0):
-            chosen = (first + np.arange(records.size)) % len(records.values)
-            parts.append((records.times[chosen], records.ids[chosen], records.values[chosen]))
-        times, ids, values = map(np.concatenate, zip(*parts, strict=True))
-        times[:, 0] -= self.layout.n_periods - ids[:, -1].astype(np.int64)
-        return times, self.window.roster.to_indices(ids)[:, :-1], values
-
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.window.roster.sizes.tolist())
+        return tuple(self.window.modes.sizes.tolist())
+
+    def records(self, since: int = 0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the times, indices and values of the rows in the periods from `since` on."""
+        return self.window.rows(since)
 
     def entries(self) -> tuple[np.ndarray, np.ndarray]:
         """Return copies of the indices and values of the window's non-zero cells."""
         cells = self.window.cells
-        kept = np.flatnonzero(cells.entries.values[: cells.size])
-        return self.window.roster.to_indices(cells.entries.ids[kept]), cells.entries.values[kept]
+        ids, values = cells.entries.ids[: cells.size], cells.entries.values[: cells.size]
+        kept = np.flatnonzero(values)
+        return self.window.modes.to_indices(ids if len(kept) == len(ids) else ids[kept]), values[kept]
 
     def rows(self, mode: int, indices: Any = slice(None)) -> np.ndarray:
         """Return rows of a mode's factor, which is not normalised."""
         if mode == len(self.layout.modes):
-            return self.solver.periods(self.window)[indices]
-        return self.solver.rows(self.window.roster.of_mode(mode)[indices])
+            return self.solver.time_factor(self.window)[indices]
+        return self.solver.rows(self.window.modes.of_mode(mode)[indices])
 
     def live_rows(self, mode: int) -> np.ndarray:
         """Return those rows of a mode other than time that may be non-zero, in any order."""
-        roster = self.window.roster
-        return self.solver.rows(roster.live[mode, : roster.n_live[mode]])
+        return self.solver.rows(self.window.modes.live_of(mode))
 
     def decomposition(self) -> tuple[np.ndarray, list[np.ndarray]]:
         """Return the weights and the factors with unit columns."""
         return normalize([self.rows(mode) for mode in range(len(self.shape))])
 
+    def idle(self, mode: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the indices of a mode that have no row in the window, and the clock when each last had an arrival."""
+        ids, usage = self.window.modes.of_mode(mode), self.window.modes.usage
+        indices = np.flatnonzero(usage[ids, SUPPORT] == 0)
+        return indices, usage[ids[indices], LAP:]
+
+    def forget(self, mode: int, indices: np.ndarray) -> None:
+        """Zero the factor rows of idle indices, so that new labels can take them."""
+        self.solver.forget(self.window.modes.of_mode(mode)[indices])
+
     def adopt(self, method: Method, weights: np.ndarray, factors: list[np.ndarray]) -> None:
         """Go on from a decomposition of the window, with a new solver."""
+        solver = new_solver(self.window, self.layout.rank, method, self.random)
+        solver.adopt(self.window, weights, [factor * (weights != 0) for factor in factors])
         with uninterrupted():
-            solver = self._new_solver(method, self.solver.random)
-            solver.adopt(self.window, weights, [factor * (weights != 0) for factor in factors])
             self.method, self.solver = method, solver
             vars(self).pop("_run", None)
 
     def allot(self, sizes: Sequence[int]) -> None:
         """Make room for modes of these sizes."""
-        roster = self.window.roster
-        if any(map(int.__gt__, sizes, roster.allotted)):
+        modes = self.window.modes
+        if any(map(int.__gt__, sizes, modes.allotted)):
             with uninterrupted():
-                roster.allot(sizes)
-                self.solver.make_room(self.window)
+                modes.allot(sizes)
 
     def widen(self, sizes: Sequence[int]) -> None:
         """Give the modes these sizes, with rows of zeros for the indices that have had no arrival."""
         self.allot(sizes)
-        self.window.roster.sizes[:-1] = sizes
+        self._make_room()
+        self.window.modes.sizes[:-1] = sizes
 
-    def fill(self, times: np.ndarray, indices: np.ndarray, values: np.ndarray, since: Time) -> None:
-        """Put rows into an empty window without learning from them. The clock goes to the last one."""
-        self.clock = clock = int(times[-1, 0]), int(times[-1, 1])
-        # In the order of their next moves, none of them counts as late.
-        order = np.lexsort((times[:, 1], times[:, 0] + ages(times, clock)))
-        self.window.schedule.make_room(len(order))
-        self.window.learning = 0
-        self.feed(times[order], indices[order], values[order])
-        self.window.learning = 1
-        # Their order and the fixed clock have made the paces meaningless.
-        self.window.cells.paces[:] = 0.0
-        self.window.scorer.start_lap, self.window.scorer.start_phase = since
+    def fill(self, times: np.ndarray, indices: np.ndarray, values: np.ndarray) -> None:
+        """Put rows from before the clock into an empty window. No solver learns of them, so `adopt` must follow."""
+        order = np.lexsort((times[:, 1], times[:, 0] + ages(times, self.clock)))
+        self.window.load(Rows(times[order], indices[order], values[order]))
 
     def feed(
         self,
         times: np.ndarray,
         indices: np.ndarray,
         values: np.ndarray,
-        scores: np.ndarray | None = None,
         report: Callable[[int], object] | None = None,
     ) -> None:
-        """Process rows in time order, writing their `scores` and now and then reporting how many are in."""
-        window = self.window
-        try:
-            window.batch, window.n_done = Records.of(times, indices, values), 0
-            window.scores = self._one_score[:0] if scores is None else scores
-            self._drive(report)
-        finally:
-            window.batch, window.scores, self._one.size = self._one, self._one_score, 0
+        """Process rows in time order, now and then reporting how many are in."""
+        self._drive(Task(Rows(times, indices, values)), report)
 
-    def feed_one(self, lap: int, phase: int, indices: Sequence[int], value: float) -> float:
-        """Process one row, and return its score."""
-        times, ids, values, scores = self._views
-        times[0], times[1], values[0] = lap, phase, value
+    def feed_one(self, lap: int, phase: int, indices: Sequence[int], value: float) -> None:
+        """Process one row."""
+        one, times, own_indices, values = self._one
+        times[0], times[1], values[0], one.n_done = lap, phase, value, 0
         for mode, index in enumerate(indices):
-            ids[mode] = index
-        self._one.size, self.window.n_done = 1, 0
-        self._drive()
-        return scores[0]
+            own_indices[mode] = index
+        self._drive(self._feeding_one)
 
     def advance(self, time: Time) -> None:
-        """Process the shifts and expiries up to a time, which is not before the clock."""
-        try:
-            self.window.end_lap, self.window.end_phase = time
-            self._one.size = 0
-            self._drive()
-        finally:
-            # If this was cut short, the next call must not carry on to `time`.
-            self.clock = self.clock
+        """Process the shifts and expiries up to a time."""
+        self._advancing.lap, self._advancing.phase = time
+        self._drive(self._advancing)
 
-    def _drive(self, report: Callable[[int], object] | None = None) -> None:
-        window = self.window
+    def _drive(self, task: Task, report: Callable[[int], object] | None = None) -> None:
         try:
-            while (status := self._run(window, self.solver)) != DONE:
+            while (status := self._run(self.window, self.solver, task)) != DONE:
                 if status == FULL:
-                    self.make_room()
+                    self._make_room()
                 elif status == DIVERGED:
                     raise DivergenceError(
                         f"solver={self.method.solver!r} has diverged, as unclipped solvers can. The model holds "
@@ -222,33 +180,14 @@ class Engine:
                         "for example by model.set_params(solver='refresh').refit()."
                     )
                 elif report is not None:
-                    report(window.n_done)
+                    report(task.rows.n_done)
         except BaseException:
-            # An engine that is interrupted while it fills is thrown away.
-            if "_run" in vars(self) and window.learning:
-                self._stop_at_clock()
+            if task.learns and "_run" in vars(self):
+                with uninterrupted():
+                    self._drive(Task(self._advancing.rows, learns=False))
             raise
-        if len(window.schedule.ring.values) > max(16 * window.schedule.ring.size, 4096):
-            self.make_room()
 
-    def _stop_at_clock(self) -> None:
-        """Abandon the call, but take in, without learning, the rows and moves up to the clock.
-
-        The window then matches its definition, and the caller can go on with the rows after the clock.
-        """
-        window, batch = self.window, self.window.batch
+    def _make_room(self) -> None:
         with uninterrupted():
-            batch.size = int(np.count_nonzero(ages(batch.times[: batch.size], self.clock) >= 0))
-            window.learning, self.clock = 0, self.clock
-            while (status := self._run(window, self.solver)) != DONE:
-                if status == FULL:
-                    self.make_room()
-            window.learning = 1
-
-    def make_room(self) -> None:
-        """Fit the storage to the window, with room for a few more events."""
-        window = self.window
-        with uninterrupted():
-            window.schedule.make_room(0)
-            window.cells.make_room(window.cells.size)
-            self.solver.make_room(window)
+            self.window.make_room()
+            self.solver.make_room(self.window)

@@ -25,7 +25,7 @@ from tensorly_stream._inputs.values import check_scale, check_value
 from tensorly_stream.als.algebra import normalize
 from tensorly_stream.als.sparse import SparseTensor
 from tensorly_stream.als.static import INITS, Init, check_start, fit
-from tensorly_stream.continuous import anomalies, forecasts, reading, snapshot
+from tensorly_stream.continuous import anomalies, forecasts, persistence, reading
 from tensorly_stream.continuous.engine import Engine
 from tensorly_stream.continuous.intake import Batch, Intake, Time, time_at
 from tensorly_stream.continuous.scoring.calendar import check_season
@@ -168,7 +168,7 @@ class ContinuousCP(Estimator):
             if not len(history.times):
                 raise ValueError(NO_ROWS)
             intake.timeline.kind, rng = history.kind, check_random_state(self.random_state)
-            engine = Engine(intake.layout, method, intake.timeline, rng)
+            engine = Engine(intake.layout, method, rng)
             stream = Stream.from_history(
                 intake,
                 engine,
@@ -286,7 +286,7 @@ class ContinuousCP(Estimator):
             weights, factors = engine.decomposition()
             if method.non_negative:
                 factors = [np.abs(factor) for factor in factors]
-            rng = np.random.default_rng(engine.solver.random.position % 2**64)
+            rng = np.random.default_rng(engine.random.position % 2**64)
             self._decompose(engine, method, [*factors[:-1], factors[-1] * weights], rng)
         return self
 
@@ -490,7 +490,7 @@ class ContinuousCP(Estimator):
         return f"{stream.engine.n_rows:,} rows in a {shape} window that ends at {stream.time}"
 
     def _export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        return snapshot.take(self._fitted())
+        return persistence.take(self._fitted())
 
     def _restore(self, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-        self._stream = snapshot.restore(meta, arrays)
+        self._stream = persistence.restore(meta, arrays)

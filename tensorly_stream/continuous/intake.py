@@ -239,11 +239,6 @@ class Intake:
         ends = [before, *(max(clock, time_at(times, row)) for row in range(start, len(times)))]
         return [row for row, pair in enumerate(pairwise(ends), start) if self.is_far(*pair)]
 
-    def filling_since(self, times: np.ndarray, first: int) -> Time:
-        """Return the time of the row before `first` if that one was still in the window at `first`'s time."""
-        before, time = time_at(times, max(first - 1, 0)), time_at(times, first)
-        return before if before > self.edge(time) else time
-
 
 def _select(column: np.ndarray, positions: np.ndarray | None) -> np.ndarray:
     return column if positions is None else column[positions]

@@ -15,7 +15,7 @@ from tensorly_stream._core.checks import (
     check_size,
     show,
 )
-from tensorly_stream.continuous.paper.solver import NAMES
+from tensorly_stream.continuous.solvers.paper.solver import NAMES
 
 SOLVERS = ("refresh", *NAMES)
 #: The default `max_gap`, as a share of the window. A row half a window ahead is far, with some room to spare.

@@ -61,7 +61,8 @@ class Stream:
         indices = intake.attach(history, rows)
         check_size(intake.sizes(), intake.layout.rank)
         engine.allot(intake.sizes())
-        engine.fill(times[rows], indices, history.values[rows], intake.filling_since(times, rows.start))
+        engine.clock = time_at(times, stop - 1)
+        engine.fill(times[rows], indices, history.values[rows])
         engine.n_arrivals = stop
         decompose()
         stream.feeder.learn_history(history, stop)
@@ -323,7 +324,7 @@ class Stream:
 
 def _new_engine(intake: Intake, method: Method, clock: Time) -> Engine:
     layout, policy = intake.layout, intake.policy
-    engine = Engine(layout, method, intake.timeline, check_random_state(policy.random_state))
+    engine = Engine(layout, method, check_random_state(policy.random_state))
     engine.clock = clock
     if layout.shape is not None and not isinstance(policy.init, str):
         init = check_start(policy.init, (*layout.shape, layout.n_periods), layout.rank, method.non_negative)

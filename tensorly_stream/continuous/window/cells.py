@@ -2,39 +2,25 @@
 
 import numpy as np
 
+from tensorly_stream._compiled.hints import keep_rolled
 from tensorly_stream._compiled.jit import entry, inlined, signed
-from tensorly_stream._compiled.state import (
-    Floats,
-    IdMatrix,
-    Ids,
-    Keys,
-    Matrix,
-    State,
-    capacity_for,
-    compiled,
-    expanded,
-    resized,
-)
+from tensorly_stream._compiled.lanes import aligned_zeros, padded
+from tensorly_stream._compiled.state import IdMatrix, Ids, Matrix, State, compiled, expanded
 from tensorly_stream._numerics.products import Entries
 from tensorly_stream._numerics.randomness import MULTIPLIER
 
-# Columns of `Cells.links`.
-_NEXT, COUNT = 0, 1
+#: The most periods in a tile, so that a long, thin window does not pay for its empty ones.
+SPAN = 16
+#: Columns of `Cells.books`: what rounding has left out of a cell's value, and the number of rows in the cell.
+RESIDUE, COUNT = range(2)
+# Columns of `Cells.tiles`. The ids of the labels and the first period follow, and then the slots.
+_NEXT, _N_CELLS, _KEY = range(3)
 
 
 @inlined
-def stir(key: np.uint64, row: int) -> np.uint64:
-    """Extend the hash of a cell's first ids by the next. The high bits are the well-mixed ones."""
-    return (key + np.uint64(row)) * MULTIPLIER
-
-
-@inlined
-def fingerprint(ids: np.ndarray, row: int) -> np.uint64:
-    """Hash the cell ``ids[row]``."""
-    key = np.uint64(0)
-    for mode in range(ids.shape[1]):
-        key = stir(key, ids[np.uint64(row), mode])
-    return key
+def stir(key: np.uint64, number: int) -> np.uint64:
+    """Extend a hash by a number. The high bits are the well-mixed ones."""
+    return (key + np.uint64(number)) * MULTIPLIER
 
 
 @inlined
@@ -48,151 +34,160 @@ def two_sum(high: float, low: float, term: float) -> tuple[float, float]:
 
 
 class Cells(State):
-    """A packed list of cells with a chained hash table over it.
+    """A packed list of cells, for sweeps, and an index to it by labels, for events.
 
-    A cell exists while at least one row contributes to it. Deleting one moves the last into its place, so the
-    order depends only on the events, never on the capacity. `paces` belongs to the scorer.
-    Chains hold ``cell + 1``, and end with 0.
+    A cell exists while at least one row lies in it. Deleting one moves the last into its place, so the order
+    depends only on the events, never on the capacity.
+
+    The index has a *tile* for each tuple of labels, with a slot for each of up to `SPAN` periods side by side. A
+    row remembers its tile, so a shift finds both of its cells there, and only an arrival needs the hash table
+    `heads`. Slots and chains hold a position plus one, or 0. Unused tiles are chained from `free`.
     """
 
     entries: Entries
-    residues: Floats
-    paces: Matrix
-    keys: Keys
-    links: IdMatrix
-    heads: Ids
+    books: Matrix
+    owners: Ids
     size: int
+    tiles: IdMatrix
+    heads: Ids
+    n_tiles: int
+    free: int
 
-    def __init__(self, order: int) -> None:
-        self.entries = Entries(0, order)
-        self.residues, self.keys = np.zeros(0), np.zeros(0, np.uint64)
-        self.links, self.paces = np.zeros((0, 2), np.uint32), np.zeros((0, 2))
-        self.make_room(0)
+    def __init__(self, order: int, n_periods: int, capacity: int) -> None:
+        self.entries, self.books = Entries(capacity, order), aligned_zeros((capacity, 2))
+        self.tiles = aligned_zeros((capacity, padded(_KEY + order + min(n_periods, SPAN))), np.uint32)
+        self.owners, self.heads = np.zeros(capacity, np.uint32), np.zeros(2 * capacity, np.uint32)
 
-    def make_room(self, n_cells: int) -> None:
-        """Size the storage for `n_cells` and a few more."""
-        capacity = capacity_for(n_cells, len(self.links))
-        if capacity != len(self.links):
-            self.entries.ids = resized(self.entries.ids, capacity, self.size)
-            self.entries.values = resized(self.entries.values, capacity, self.size)
-            self.residues = resized(self.residues, capacity, self.size)
-            self.links = resized(self.links, capacity, self.size)
-            self.paces = resized(self.paces, capacity, self.size)
-            self.keys, self.heads = np.zeros(capacity, np.uint64), np.zeros(4 * capacity, np.uint32)
-            if self.size:
-                _rehash(self, self.entries.ids[:0])
+    def add_empty(self, ids: np.ndarray) -> bool:
+        """Create cells in this order. Returns whether they were distinct."""
+        return not len(ids) or _add_empty(self, ids)
 
-    def recount(self, rows: np.ndarray) -> bool:
-        """Index cells that were written in directly, given the cell of each of their contributors.
-
-        Returns whether every contributor has a cell and every cell a contributor.
-        """
-        return _rehash(self, rows) and bool(self.links[: self.size, COUNT].all())
+    def labels(self, tiles: np.ndarray) -> np.ndarray:
+        """Return the ids of these tiles in the modes other than time."""
+        own = self.tiles[: self.n_tiles, _KEY : _KEY + self.entries.ids.shape[1] - 1]
+        return np.ascontiguousarray(own).take(tiles, axis=0)
 
     @expanded
-    def bucket(self, key: np.uint64) -> np.uint64:
+    def label(self, tile: int, mode: int) -> int:
+        """Return a tile's id in a mode other than time."""
+        return self.tiles[np.uint64(tile), np.uint64(_KEY + mode)]
+
+    @expanded
+    def slot(self, period: int) -> np.uint64:
+        """Return the column of a period in its tile."""
+        return np.uint64(_KEY + self.entries.ids.shape[1] + (period & (SPAN - 1)))
+
+    @expanded
+    def at(self, tile: int, period: int) -> int:
+        """Return the position of a tile's cell, or -1."""
+        return signed(self.tiles[np.uint64(tile), self.slot(period)]) - 1
+
+    @expanded
+    def bucket(self, ids: np.ndarray, row: int) -> np.uint64:
+        """Hash the tile of the cell ``ids[row]``."""
+        last = ids.shape[1] - 1
+        key = np.uint64(ids[np.uint64(row), np.uint64(last)] & -SPAN) << np.uint64(32)
+        for mode in range(last):
+            keep_rolled()
+            key = stir(key, ids[np.uint64(row), np.uint64(mode)])
         return (key >> np.uint64(32)) * np.uint64(len(self.heads)) >> np.uint64(32)
 
     @expanded
-    def find(self, ids: np.ndarray, row: int, key: np.uint64) -> int:
-        """Return the position of the cell ``ids[row]``, whose fingerprint is `key`, or -1."""
-        own = self.entries.ids
-        link = self.heads[self.bucket(key)]
+    def search(self, ids: np.ndarray, row: int, link: int) -> int:
+        """Return the tile of the cell ``ids[row]`` from the chain that starts with `link`, or -1."""
+        last = ids.shape[1] - 1
         while link:
-            cell = np.uint64(link) - np.uint64(1)
-            if self.keys[cell] == key:
-                mode = 0
-                while own[cell, np.uint64(mode)] == ids[np.uint64(row), np.uint64(mode)]:
-                    mode += 1
-                    if mode == own.shape[1]:
-                        return signed(cell)
-            link = self.links[cell, _NEXT]
-        return -1
-
-    @expanded
-    def peek(self, key: np.uint64) -> int:
-        """Return the position of a cell with this fingerprint, or -1. That is exact enough for a statistic."""
-        link = self.heads[self.bucket(key)]
-        while link and self.keys[link - 1] != key:
-            link = self.links[link - 1, _NEXT]
+            difference = self.label(link - 1, last) ^ (ids[np.uint64(row), np.uint64(last)] & -SPAN)
+            for mode in range(last):
+                keep_rolled()
+                difference |= self.label(link - 1, mode) ^ ids[np.uint64(row), np.uint64(mode)]
+            if not difference:
+                break
+            link = self.tiles[np.uint64(link - 1), _NEXT]
         return link - 1
 
-    @expanded
-    def look_up(self, keys: np.ndarray, n_keys: int, values: np.ndarray, start: int) -> None:
-        """Write the values of cells, most of them empty, to `values` from `start` on. Overwrites `keys`."""
-        # Sifting takes no branches, so its trips to memory overlap.
-        n_likely = 0
-        for i in range(n_keys):
-            key, likely = keys[i], np.uint64(n_likely)
-            values[np.uint64(start + i)], keys[likely], keys[likely + np.uint64(n_keys)] = 0.0, key, start + i
-            n_likely += self.heads[self.bucket(key)] != 0
-        for i in range(n_likely):
-            cell = self.peek(keys[i])
-            values[keys[np.uint64(n_keys + i)]] = self.entries.values[max(cell, 0)] * (cell >= 0)
+    @compiled
+    def find(self, ids: np.ndarray, row: int) -> int:
+        """Return the position of the cell ``ids[row]``, or -1."""
+        tile = self.search(ids, row, self.heads[self.bucket(ids, row)])
+        return self.at(tile, ids[np.uint64(row), -1]) if tile >= 0 else -1
+
+    @compiled
+    def tile_for(self, ids: np.ndarray, row: int) -> int:
+        """Return the tile of the cell ``ids[row]``, which is made if there is none."""
+        tiles, bucket, last = self.tiles, self.bucket(ids, row), ids.shape[1] - 1
+        tile = self.search(ids, row, self.heads[bucket])
+        if tile >= 0:
+            return tile
+        new = np.uint64(self.free - 1 if self.free else self.n_tiles)
+        self.n_tiles += not self.free
+        self.free, tiles[new, _NEXT], self.heads[bucket] = tiles[new, _NEXT], self.heads[bucket], new + 1
+        for mode in range(last):
+            keep_rolled()
+            tiles[new, np.uint64(_KEY + mode)] = ids[np.uint64(row), np.uint64(mode)]
+        tiles[new, np.uint64(_KEY + last)] = ids[np.uint64(row), np.uint64(last)] & -SPAN
+        return signed(new)
 
     @expanded
-    def link(self, cell: int, key: np.uint64) -> None:
-        bucket = self.bucket(key)
-        self.keys[np.uint64(cell)], self.links[np.uint64(cell), _NEXT] = key, self.heads[bucket]
-        self.heads[bucket] = cell + 1
-
-    @expanded
-    def relink(self, cell: int, key: np.uint64, link: int) -> None:
-        """Make whatever points at `cell` hold `link` instead."""
-        bucket = self.bucket(key)
-        before = self.heads[bucket]
-        if before == cell + 1:
-            self.heads[bucket] = link
-            return
-        while self.links[before - 1, _NEXT] != cell + 1:
-            before = self.links[before - 1, _NEXT]
-        self.links[before - 1, _NEXT] = link
-
-    @expanded
-    def create(self, ids: np.ndarray, row: int, key: np.uint64) -> int:
-        """Append the cell ``ids[row]``, with no contributors yet, and return its position."""
-        cell = np.uint64(self.size)
+    def create(self, tile: int, period: int) -> int:
+        """Append a cell with no rows yet, and return its position."""
+        cell, ids = np.uint64(self.size), self.entries.ids
+        last = ids.shape[1] - 1
+        for mode in range(last):
+            keep_rolled()
+            ids[cell, np.uint64(mode)] = self.label(tile, mode)
+        ids[cell, np.uint64(last)], self.owners[cell] = period, tile
+        self.entries.values[cell] = self.books[cell, RESIDUE] = self.books[cell, COUNT] = 0.0
         self.size += 1
-        for mode in range(ids.shape[1]):
-            self.entries.ids[cell, mode] = ids[np.uint64(row), mode]
-        self.entries.values[cell] = self.residues[cell] = self.paces[cell, 0] = self.paces[cell, 1] = 0.0
-        self.links[cell, COUNT] = 0
-        self.link(signed(cell), key)
+        self.tiles[np.uint64(tile), self.slot(period)] = self.size
+        self.tiles[np.uint64(tile), _N_CELLS] += 1
         return signed(cell)
 
     @expanded
-    def add(self, position: int, value: float, n_rows: int) -> int:
-        """Add `value` and `n_rows` contributors to a cell, and return how many it has."""
-        cell, values = np.uint64(position), self.entries.values
-        values[cell], self.residues[cell] = two_sum(values[cell], self.residues[cell], value)
-        count = self.links[cell, COUNT] + n_rows
-        self.links[cell, COUNT] = count
-        return count
+    def add(self, position: int, value: float, n_rows: float) -> float:
+        """Add `value` and `n_rows` rows to a cell, and return its value before."""
+        cell, values, books = np.uint64(position), self.entries.values, self.books
+        before = values[cell]
+        values[cell], books[cell, RESIDUE] = two_sum(before, books[cell, RESIDUE], value)
+        books[cell, COUNT] += n_rows
+        return before
+
+    @expanded
+    def delete(self, position: int) -> None:
+        """Remove a cell, and its tile if that has no other."""
+        ids, values, books, tiles = self.entries.ids, self.entries.values, self.books, self.tiles
+        self.size -= 1
+        cell, last, time = np.uint64(position), np.uint64(self.size), np.uint64(ids.shape[1] - 1)
+        tile = self.owners[cell]
+        tiles[self.owners[last], self.slot(ids[last, time])] = position + 1
+        tiles[tile, self.slot(ids[cell, time])] = 0
+        tiles[tile, _N_CELLS] -= 1
+        if not tiles[tile, _N_CELLS]:
+            self.release(tile, self.bucket(ids, position))
+        for mode in range(ids.shape[1]):
+            keep_rolled()
+            ids[cell, np.uint64(mode)] = ids[last, np.uint64(mode)]
+        values[cell], self.owners[cell] = values[last], self.owners[last]
+        books[cell, RESIDUE], books[cell, COUNT] = books[last, RESIDUE], books[last, COUNT]
 
     @compiled
-    def delete(self, position: int, key: np.uint64) -> None:
-        """Remove a cell, whose fingerprint is `key`."""
-        ids, links = self.entries.ids, self.links
-        self.size -= 1
-        cell, last = np.uint64(position), np.uint64(self.size)
-        self.relink(position, key, links[cell, _NEXT])
-        if cell != last:
-            self.relink(self.size, self.keys[last], position + 1)
-            self.keys[cell] = self.keys[last]
-            self.paces[cell, 0], self.paces[cell, 1] = self.paces[last, 0], self.paces[last, 1]
-            for mode in range(ids.shape[1]):
-                ids[cell, mode] = ids[last, mode]
-            self.entries.values[cell], self.residues[cell] = self.entries.values[last], self.residues[last]
-            links[cell, _NEXT], links[cell, COUNT] = links[last, _NEXT], links[last, COUNT]
+    def release(self, tile: int, bucket: np.uint64) -> None:
+        """Move an empty tile from its bucket to the unused ones."""
+        tiles, before = self.tiles, self.heads[bucket]
+        if before == tile + 1:
+            self.heads[bucket] = tiles[tile, _NEXT]
+        else:
+            while tiles[before - 1, _NEXT] != tile + 1:
+                before = tiles[before - 1, _NEXT]
+            tiles[before - 1, _NEXT] = tiles[tile, _NEXT]
+        tiles[tile, _NEXT], self.free = self.free, tile + 1
 
 
 @entry
-def _rehash(cells: Cells, rows: np.ndarray) -> bool:
-    for cell in range(cells.size):
-        cells.link(cell, fingerprint(cells.entries.ids, cell))
-    for row in range(len(rows)):
-        cell = cells.find(rows, row, fingerprint(rows, row))
-        if cell < 0:
+def _add_empty(cells: Cells, ids: np.ndarray) -> bool:
+    for row in range(len(ids)):
+        tile = cells.tile_for(ids, row)
+        if cells.at(tile, ids[row, -1]) >= 0:
             return False
-        cells.links[cell, COUNT] += 1
+        cells.create(tile, ids[row, -1])
     return True

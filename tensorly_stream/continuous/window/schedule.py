@@ -8,16 +8,10 @@ cost. A late row does not fit at the back of the ring; it waits in a heap until 
 import numpy as np
 
 from tensorly_stream._compiled.jit import inlined
-from tensorly_stream._compiled.state import (
-    Floats,
-    IdMatrix,
-    IntMatrix,
-    State,
-    capacity_for,
-    compiled,
-    expanded,
-    resized,
-)
+from tensorly_stream._compiled.state import Floats, IdMatrix, IntMatrix, State, compiled, expanded
+
+#: A row: the lap and phase of its next move, the tile and period where it is, and its value.
+Move = tuple[int, int, int, int, float]
 
 
 @inlined
@@ -26,130 +20,124 @@ def earlier(lap: int, phase: int, other_lap: int, other_phase: int) -> bool:
     return (lap < other_lap) | ((lap == other_lap) & (phase < other_phase))
 
 
-class Records(State):
-    """Rows of a stream: a time, a cell and a value each. `size` of them are in use."""
+class Moves(State):
+    """Holds `size` moves from position `front` on, and around the end. The capacity is a power of two."""
 
     times: IntMatrix
-    ids: IdMatrix
+    places: IdMatrix
     values: Floats
+    front: int
     size: int
 
-    def __init__(self, length: int, order: int) -> None:
-        self.times = np.zeros((length, 2), np.int64)
-        self.ids = np.zeros((length, order), np.uint32)
-        self.values = np.zeros(length)
+    def __init__(self, capacity: int) -> None:
+        self.times, self.places = np.zeros((capacity, 2), np.int64), np.zeros((capacity, 2), np.uint32)
+        self.values = np.zeros(capacity)
 
-    @classmethod
-    def of(cls, times: np.ndarray, ids: np.ndarray, values: np.ndarray) -> "Records":
-        """Wrap arrays, without copying them."""
-        records = cls.__new__(cls)
-        records.times, records.ids, records.values, records.size = times, ids, values, len(values)
-        return records
+    def parts(self, since: int = 0) -> list[tuple[np.ndarray, ...]]:
+        """Return the times, places and values of the moves from a period on, before and after the end."""
+        n_first, parts = min(self.size, len(self.values) - self.front), []
+        for span in slice(self.front, self.front + n_first), slice(self.size - n_first):
+            part = self.times[span], self.places[span], self.values[span]
+            chosen = np.flatnonzero(part[1][:, 1] >= since) if since else None
+            parts.append(part if chosen is None else tuple(array.take(chosen, axis=0) for array in part))
+        return parts
 
-    def make_room(self, n_records: int, first: int = 0) -> bool:
-        """Size the storage for `n_records` and a few more. If it changes, record `first` becomes record 0."""
-        capacity = capacity_for(n_records, len(self.values))
-        if capacity == len(self.values):
-            return False
-        for name in "times", "ids", "values":
-            old = getattr(self, name)
-            front = old[first : first + self.size]
-            new = resized(front, capacity)
-            new[len(front) : self.size] = old[: self.size - len(front)]
-            setattr(self, name, new)
-        return True
+    def resized(self, capacity: int) -> "Moves":
+        """Return a copy with another capacity."""
+        new = Moves(capacity)
+        new.size = self.size
+        for array, *pieces in zip((new.times, new.places, new.values), *self.parts(), strict=True):
+            np.concatenate(pieces, out=array[: self.size])
+        return new
 
     @expanded
-    def put(self, position: int, source: "Records", source_position: int) -> None:
-        here, there = np.uint64(position), np.uint64(source_position)
-        self.times[here, 0], self.times[here, 1] = source.times[there, 0], source.times[there, 1]
-        self.values[here] = source.values[there]
-        for mode in range(self.ids.shape[1]):
-            self.ids[here, mode] = source.ids[there, mode]
+    def position(self, number: int) -> np.uint64:
+        return np.uint64((self.front + number) & (len(self.values) - 1))
 
     @expanded
-    def before(self, position: int, other: "Records", other_position: int) -> bool:
-        here, there = np.uint64(position), np.uint64(other_position)
-        return earlier(self.times[here, 0], self.times[here, 1], other.times[there, 0], other.times[there, 1])
+    def get(self, number: int) -> Move:
+        at = self.position(number)
+        tile, period = np.int64(self.places[at, 0]), np.int64(self.places[at, 1])
+        return self.times[at, 0], self.times[at, 1], tile, period, self.values[at]  # type: ignore[return-value]
+
+    @expanded
+    def put(self, number: int, move: Move) -> None:
+        at = self.position(number)
+        self.times[at, 0], self.times[at, 1], self.places[at, 0], self.places[at, 1], self.values[at] = move
+
+
+@inlined
+def _before(move: Move, other: Move) -> bool:
+    return earlier(move[0], move[1], other[0], other[1])
 
 
 class Schedule(State):
     """Every row in the window, by the time of its next move."""
 
-    ring: Records
-    front: int
-    late: Records
-
-    def __init__(self, order: int) -> None:
-        self.ring, self.late = Records(0, order), Records(0, order)
-        self.make_room(0)
-
-    def make_room(self, n_more: int) -> None:
-        """Size the storage for the rows there are, `n_more` on time, and a few of either kind."""
-        if self.ring.make_room(self.ring.size + n_more, self.front):
-            self.front = 0
-        self.late.make_room(self.late.size)
+    ring: Moves
+    late: Moves
 
     @expanded
     def n_rows(self) -> int:
         return self.ring.size + self.late.size
 
     @expanded
+    def get(self, number: int) -> Move:
+        """Return one of the `n_rows`, counted in any fixed order."""
+        return self.ring.get(number) if number < self.ring.size else self.late.get(number - self.ring.size)
+
+    @expanded
     def has_room(self) -> bool:
         return (self.ring.size < len(self.ring.values)) & (self.late.size < len(self.late.values))
 
     @expanded
-    def push(self, row: Records) -> None:
-        """Schedule the first record of `row`."""
-        ring = self.ring
-        back, mask = self.front + ring.size, len(ring.values) - 1
-        if ring.size and row.before(0, ring, (back - 1) & mask):
-            self.push_late(row)
-        else:
-            ring.put(back & mask, row, 0)
-            ring.size += 1
-
-    @expanded
     def is_due(self, lap: int, phase: int) -> bool:
         """Return whether any row moves at or before a time."""
-        ring, late, front = self.ring, self.late, np.uint64(self.front)
+        ring, late, front = self.ring, self.late, np.uint64(self.ring.front)
         if ring.size and not earlier(lap, phase, ring.times[front, 0], ring.times[front, 1]):
             return True
         return late.size > 0 and not earlier(lap, phase, late.times[0, 0], late.times[0, 1])
 
     @expanded
-    def pop(self, row: Records) -> None:
-        """Take out the row that moves first, into the first record of `row`."""
+    def push(self, move: Move, may_be_late: bool) -> None:
+        """Schedule a row. Only one that has just arrived can be late."""
         ring = self.ring
-        if self.late.size and (ring.size == 0 or self.late.before(0, ring, self.front)):
-            self.pop_late(row)
+        if may_be_late and ring.size and _before(move, ring.get(ring.size - 1)):
+            self.push_late(move)
         else:
-            row.put(0, ring, self.front)
-            self.front = (self.front + 1) & (len(ring.values) - 1)
-            ring.size -= 1
+            ring.put(ring.size, move)
+            ring.size += 1
+
+    @expanded
+    def pop(self) -> Move:
+        """Take out the row that moves first."""
+        ring = self.ring
+        move = ring.get(0)
+        if self.late.size and (ring.size == 0 or _before(self.late.get(0), move)):
+            return self.pop_late()
+        ring.front, ring.size = (ring.front + 1) & (len(ring.values) - 1), ring.size - 1
+        return move
 
     @compiled
-    def push_late(self, row: Records) -> None:
-        heap = self.late
-        hole = heap.size
+    def push_late(self, move: Move) -> None:
+        heap, hole = self.late, self.late.size
         heap.size += 1
-        while hole and row.before(0, heap, (hole - 1) >> 1):
-            heap.put(hole, heap, (hole - 1) >> 1)
+        while hole and _before(move, heap.get((hole - 1) >> 1)):
+            heap.put(hole, heap.get((hole - 1) >> 1))
             hole = (hole - 1) >> 1
-        heap.put(hole, row, 0)
+        heap.put(hole, move)
 
     @compiled
-    def pop_late(self, row: Records) -> None:
-        heap = self.late
-        row.put(0, heap, 0)
+    def pop_late(self) -> Move:
+        heap, hole = self.late, 0
         heap.size -= 1
-        hole = 0
+        first, last = heap.get(0), heap.get(heap.size)
         while 2 * hole + 1 < heap.size:
             child = 2 * hole + 1
-            if child + 1 < heap.size and heap.before(child + 1, heap, child):
-                child += 1
-            if not heap.before(child, heap, heap.size):
+            child += child + 1 < heap.size and _before(heap.get(child + 1), heap.get(child))
+            if not _before(heap.get(child), last):
                 break
-            heap.put(hole, heap, child)
+            heap.put(hole, heap.get(child))
             hole = child
-        heap.put(hole, heap, heap.size)
+        heap.put(hole, last)
+        return first

@@ -4,6 +4,7 @@ import numpy as np
 
 from tensorly_stream._compiled.state import IdMatrix, Ids, IntMatrix, State, compiled, expanded, resized
 from tensorly_stream.continuous.window.cells import Cells
+from tensorly_stream.continuous.window.window import Window
 
 # Columns of `Slices.segments`.
 START, SIZE, _ROOM = range(3)
@@ -18,6 +19,7 @@ class Slices(State):
 
     pool: Ids
     top: int
+    n_cells: int
     segments: IntMatrix
     places: IdMatrix
 
@@ -26,43 +28,46 @@ class Slices(State):
         self.segments = np.zeros((0, 3), np.int64)
         self.places = np.zeros((0, order), np.uint32)
 
-    def make_room(self, cells: Cells, n_ids: int) -> None:
+    def make_room(self, window: Window) -> None:
         """Follow the capacity of the cells and the number of factor rows."""
-        if n_ids != len(self.segments):
-            self.segments = resized(self.segments, n_ids)
-        is_resized = len(cells.residues) != len(self.places)
-        if is_resized:
-            self.places = resized(self.places, len(cells.residues), cells.size)
-        if is_resized or not self.has_room(cells):
-            self.repack(cells)
+        capacity = len(window.cells.owners)
+        if capacity != len(self.places) or not self.has_room(window):
+            self.repack(window, resized(self.places, capacity, window.cells.size), self.n_cells)
 
-    def repack(self, cells: Cells) -> None:
-        """Lay all segments out afresh, each in the order of `places`."""
-        ids, places = cells.entries.ids[: cells.size].ravel(), self.places[: cells.size].ravel()
-        sizes = np.bincount(ids, minlength=len(self.segments))
-        rooms = sizes + sizes // 2
-        starts = np.cumsum(rooms) - rooms
-        order = self.places.shape[1]
-        self.top = int(rooms.sum())
-        pool = np.zeros(self.top + 3 * order * len(self.places) + len(sizes), np.uint32)
-        pool[starts[ids] + places] = np.arange(len(ids)) // order
-        self.pool, self.segments = pool, np.column_stack([starts, sizes, rooms])
-
-    def arrange(self, cells: Cells, priorities: np.ndarray) -> None:
+    def arrange(self, window: Window, priorities: np.ndarray) -> None:
         """Index the cells from scratch, ordering each slice by `priorities`, one column per mode."""
-        for mode in range(self.places.shape[1]):
+        cells, places = window.cells, np.zeros_like(self.places)
+        for mode in range(places.shape[1]):
             ids = cells.entries.ids[: cells.size, mode]
             order = np.lexsort((priorities[:, mode], ids))
-            self.places[order, mode] = np.arange(len(ids)) - np.searchsorted(ids[order], ids[order])
-        self.repack(cells)
+            places[order, mode] = np.arange(len(ids)) - np.searchsorted(ids[order], ids[order])
+        self.repack(window, places, cells.size)
+
+    def repack(self, window: Window, places: np.ndarray, n_cells: int) -> None:
+        """Lay the segments of the first cells out afresh, each in the order of `places`."""
+        ids, order = window.cells.entries.ids[:n_cells].ravel(), places.shape[1]
+        sizes = np.bincount(ids, minlength=len(window.modes.usage))
+        rooms = sizes + sizes // 2
+        starts, top = np.cumsum(rooms) - rooms, int(rooms.sum())
+        pool = np.zeros(top + 3 * order * len(places) + len(sizes), np.uint32)
+        pool[starts[ids] + places[:n_cells].ravel()] = np.arange(len(ids)) // order
+        segments = np.column_stack([starts, sizes, rooms])
+        self.pool, self.segments, self.places, self.top, self.n_cells = pool, segments, places, top, n_cells
 
     @expanded
-    def has_room(self, cells: Cells) -> bool:
-        return self.top + self.places.shape[1] * (2 * cells.size + _LEAST_ROOM) <= len(self.pool)
+    def has_room(self, window: Window) -> bool:
+        n_cells, (capacity, order) = window.cells.size, self.places.shape
+        has_ids = len(self.segments) == len(window.modes.usage)
+        return (
+            has_ids
+            & (n_cells < capacity)
+            & (self.top + order * (2 * n_cells + _LEAST_ROOM) <= len(self.pool))
+        )
 
     @compiled
     def insert(self, cells: Cells, cell: int) -> None:
         pool, segments = self.pool, self.segments
+        self.n_cells += 1
         for mode in range(self.places.shape[1]):
             row = cells.entries.ids[cell, mode]
             start, size = segments[row, START], segments[row, SIZE]
@@ -79,7 +84,7 @@ class Slices(State):
     def remove(self, cells: Cells, cell: int) -> None:
         """Forget a cell that is about to be deleted, and follow the last cell to its position."""
         pool, segments, places, ids = self.pool, self.segments, self.places, cells.entries.ids
-        last = cells.size - 1
+        last = self.n_cells = cells.size - 1
         for mode in range(places.shape[1]):
             row = ids[cell, mode]
             segments[row, SIZE] -= 1

@@ -11,11 +11,14 @@ from tensorly_stream._numerics.grams import Grams
 from tensorly_stream._numerics.products import Entries, Factors, add_product
 from tensorly_stream._numerics.randomness import Random
 from tensorly_stream._numerics.row_solver import NEW, OLD, RHS, ZERO, RowSolver
-from tensorly_stream.continuous.paper.sampler import Sampler
-from tensorly_stream.continuous.paper.slices import SIZE, START, Slices
+from tensorly_stream._numerics.tolerances import ROUNDING
+from tensorly_stream.continuous.solvers.cache import ANY, Cache
+from tensorly_stream.continuous.solvers.paper.sampler import Sampler
+from tensorly_stream.continuous.solvers.paper.slices import SIZE, START, Slices
 from tensorly_stream.continuous.window.cells import two_sum
-from tensorly_stream.continuous.window.events import Window
+from tensorly_stream.continuous.window.modes import SUPPORT
 from tensorly_stream.continuous.window.schedule import earlier
+from tensorly_stream.continuous.window.window import Window
 
 NAMES = ("sns_mat", "sns_vec", "sns_rnd", "sns_vec+", "sns_rnd+")
 # In a balanced model, no entry is much above the window's norm to the power 1 / order: its "scale".
@@ -24,7 +27,7 @@ _DEFAULT_CLIP = 4.0
 # (squared norm) is this many times the window's largest.
 _WILD_ENTRY, _WILD_ENERGY = 1e6, 100.0
 _EVENTS_PER_CHECK = 16
-_SWEEPS_PER_RESTART = 10
+_RESTARTS_PER_WINDOW, _SWEEPS_PER_RESTART = 10, 10
 _NEVER = 2**62
 
 
@@ -41,12 +44,11 @@ class SliceNStitch(State):
     """Updates the rows that each event touches, or for ``sns_mat`` makes an ALS sweep.
 
     The paper starts from an ALS fit of a full window. From an empty one, this solver warms up until a window's
-    length has passed (`warm_until`): it restarts ALS each period (`next_lap`) and whenever the rows have doubled
+    length has passed (`warm_until`): it restarts ALS every few periods (`next_lap`) and whenever the rows have doubled
     (`next_size`), and between restarts it uses the clipped update, which a singular system cannot upset.
     """
 
     factors: Factors
-    activity: Matrix
     grams: Grams
     solver: RowSolver
     slices: Slices
@@ -82,7 +84,7 @@ class SliceNStitch(State):
         non_negative: bool,
         random: Random,
     ) -> None:
-        order, width = len(window.roster.sizes), padded(rank)
+        order, width = len(window.modes.sizes), padded(rank)
         self.rank, self.random = rank, random
         self.sweeps_always, self.samples, self.clips = name == "sns_mat", "rnd" in name, "+" in name
         self.clip, self.non_negative = clip, non_negative
@@ -97,38 +99,46 @@ class SliceNStitch(State):
         self.make_room(window)
 
     def make_room(self, window: Window) -> None:
-        """Follow the window's capacity."""
-        n_ids = len(window.roster.listed)
-        if len(self.factors.rows) != n_ids:
-            self.factors.rows = self.activity = window.roster.grown(self.factors.rows)
-        self.slices.make_room(window.cells, n_ids)
+        self.factors.rows = window.modes.grown(self.factors.rows)
+        self.slices.make_room(window)
+
+    def keep(self, cache: Cache) -> None:
+        numbers = "energy energy_residue peak_energy warm_until next_lap next_size start_phase"
+        cache.numbers(
+            "paper", self, sweeps_due=(0, _SWEEPS_PER_RESTART + 1), **dict.fromkeys(numbers.split(), ANY)
+        )
+        cache.array("paper.grams", self.grams.stack[: self.grams.order * self.factors.width])
+        cache.by_id("paper.rows", self.factors.rows)
+        places = cache.array("paper.places", self.slices.places[: cache.window.cells.size])
+        if cache.is_reading:
+            self.slices.arrange(cache.window, places.copy())
+
+    def forget(self, ids: np.ndarray) -> None:
+        self.factors.rows[ids] = 0.0
 
     def adopt(self, window: Window, weights: np.ndarray, factors: list[np.ndarray]) -> None:
-        """Go on from a decomposition with unit columns. Only a new solver may adopt one."""
-        cells, roster = window.cells, window.roster
-        self.slices.arrange(cells, np.zeros((cells.size, len(factors))))
+        cells, modes = window.cells, window.modes
+        self.slices.arrange(window, np.zeros((cells.size, len(factors))))
         for mode, factor in enumerate(factors):
-            ids = roster.of_mode(mode)
+            ids = modes.of_mode(mode)
             used = np.flatnonzero(factor.any(axis=1))
             self.factors.rows[ids[used], : self.rank] = factor[used] * weights ** (1 / len(factors))
             self.grams.assign(mode, self.factors.rows[ids[used]])
-            roster.enlist(mode, ids[used])
+            modes.enlist(mode, ids[used])
         self.energy = float(np.square(cells.entries.values[: cells.size]).sum())
         self.peak_energy = max(self.energy, float(weights @ weights))
         # No row update revives a component that is zero, so more data must bring another ALS.
         self.next_size = _NEVER if weights.all() else 2 * window.schedule.n_rows()
 
     def rows(self, ids: np.ndarray) -> np.ndarray:
-        """Return the factor rows with these ids, none of them a period's."""
         return self.factors.rows[ids, : self.rank]
 
-    def periods(self, window: Window) -> np.ndarray:
-        """Return the factor of the time mode."""
+    def time_factor(self, window: Window) -> np.ndarray:
         return self.rows(np.arange(window.n_periods))
 
     @expanded
     def has_room(self, window: Window) -> bool:
-        return self.slices.has_room(window.cells)
+        return (len(self.factors.rows) == len(window.modes.usage)) & self.slices.has_room(window)
 
     @expanded
     def cell_changed(self, window: Window, cell: int, side: int, before: float, is_new: bool) -> None:
@@ -143,15 +153,14 @@ class SliceNStitch(State):
         self.slices.remove(window.cells, cell)
 
     @compiled
-    def react(self, window: Window) -> float:
-        """Learn from the current event. Returns the work done, or -1 if the factors have diverged."""
+    def react(self, window: Window, learns: bool) -> float:
         n_rows = window.schedule.n_rows()
         self.peak_energy = max(self.peak_energy, self.energy)
         if n_rows == 0:
             self.energy = self.energy_residue = self.peak_energy = 0.0
             self.next_size, self.sweeps_due = 0, 1
             return 0.0
-        if not window.learning:
+        if not learns:
             return 0.0
         if self.next_size == 0:
             self.warm_until, self.start_phase = window.lap + window.n_periods + 1, window.phase
@@ -159,7 +168,8 @@ class SliceNStitch(State):
         is_period_over = not earlier(window.lap, window.phase, self.next_lap, self.start_phase)
         if n_rows >= self.next_size or (is_period_over and is_warming):
             self.next_size = 2 * n_rows if is_warming else _NEVER
-            self.next_lap = window.lap + (window.phase >= self.start_phase)
+            n_laps = max(window.n_periods // _RESTARTS_PER_WINDOW, 1)
+            self.next_lap = window.lap + n_laps - (window.phase < self.start_phase)
             self.sweeps_due = _SWEEPS_PER_RESTART
             return self.shake(window)
         if not is_warming and self.warm_until != -_NEVER:
@@ -191,10 +201,10 @@ class SliceNStitch(State):
                 work += self.gather_slice(window, mode, row)
             if mode != last:
                 grams.product(mode, 0, solver.system)
-            work += 0.3 * solver.system.size
+            work += 4.0 * solver.system.size
             if not clips and (step == 0 or mode != last):
                 solver.factorize()
-                work += 0.03 * solver.system.size * solver.rank
+                work += 0.5 * solver.system.size * solver.rank
             if clips:
                 solver.descend(0.0 if self.non_negative else -clip, clip)
             else:
@@ -233,7 +243,7 @@ class SliceNStitch(State):
                         out.values[stop] = change.values[side]
                         stop += 1
             self.bounds[step + 1] = stop
-        return stop * (10.0 + 0.2 * self.factors.width)
+        return 4.0 * stop * last * self.factors.width
 
     @compiled
     def gather_slice(self, window: Window, mode: int, row: int) -> float:
@@ -242,7 +252,7 @@ class SliceNStitch(State):
         self.factors.gather(
             window.cells.entries, slices.pool, start, start + size, mode, self.solver.rows, RHS
         )
-        return 0.2 * size * self.factors.width
+        return 1.0 * size * self.grams.order * self.factors.width
 
     @compiled
     def size_of_solution(self) -> float:
@@ -265,30 +275,22 @@ class SliceNStitch(State):
 
     @expanded
     def is_behind(self, window: Window) -> bool:
-        return self.sweeps_due > 0 and window.learning != 0
-
-    @expanded
-    def is_startled(self, window: Window) -> bool:
-        return False
-
-    @expanded
-    def brace(self, window: Window) -> None:
-        pass
+        return self.sweeps_due > 0
 
     @compiled
     def catch_up(self, window: Window) -> float:
         """Algorithm 2: make one ALS sweep, by solving every live row against its slice."""
-        solver, grams, roster, rows = self.solver, self.grams, window.roster, self.factors.rows
+        solver, grams, modes, rows = self.solver, self.grams, window.modes, self.factors.rows
         work = 0.0
         for mode in range(grams.order):
             grams.product(mode, 0, solver.system)
             if not self.non_negative:
                 solver.factorize()
             grams.clear(mode)
-            for position in range(roster.n_live[mode] - 1, -1, -1):
-                row = roster.live[mode, position]
+            for position in range(modes.n_live[mode] - 1, -1, -1):
+                row = modes.live[mode, position]
                 solver.begin(rows, row)
-                work += self.gather_slice(window, mode, row) + 0.3 * solver.system.size
+                work += self.gather_slice(window, mode, row) + 4.0 * solver.system.size
                 if self.non_negative and self.slices.segments[row, SIZE]:
                     solver.descend(0.0, math.inf)
                 elif self.slices.segments[row, SIZE]:
@@ -297,8 +299,8 @@ class SliceNStitch(State):
                     solver.begin(solver.rows, ZERO)
                 solver.finish(rows, row)
                 grams.exchange(mode, mode, solver.rows, NEW, NEW, ZERO)
-                if not roster.support[row]:
-                    roster.retire(mode, position)
+                if not modes.usage[row, SUPPORT]:
+                    modes.retire(mode, position)
         self.balance(window)
         self.sweeps_due -= 1
         return work
@@ -306,7 +308,7 @@ class SliceNStitch(State):
     @compiled
     def balance(self, window: Window) -> None:
         """Give each component the same norm in every mode."""
-        grams, roster, rows, scales = self.grams, window.roster, self.factors.rows, self.scales
+        grams, modes, rows, scales = self.grams, window.modes, self.factors.rows, self.scales
         for k in range(grams.rank):
             energy = 1.0
             for mode in range(grams.order):
@@ -317,8 +319,8 @@ class SliceNStitch(State):
                 scales[1, k] = math.sqrt(scales[0, k] / grams.square(mode, k)) if scales[0, k] > 0 else 0.0
             for column in range(0, rows.shape[1], LANES):
                 scale = load(scales, 1, column, LANES)
-                for position in range(roster.n_live[mode]):
-                    row = roster.live[mode, position]
+                for position in range(modes.n_live[mode]):
+                    row = modes.live[mode, position]
                     store(rows, row, column, scale * load(rows, row, column, LANES))
                 for k in range(grams.rank):
                     row = grams.start(mode) + k
@@ -329,17 +331,17 @@ class SliceNStitch(State):
     @compiled
     def shake(self, window: Window) -> float:
         """Add noise to every component: strong ones come back where they were, weak and dead ones start afresh."""
-        solver, grams, roster, rows = self.solver, self.grams, window.roster, self.factors.rows
+        solver, grams, modes, rows = self.solver, self.grams, window.modes, self.factors.rows
         scale = max(self.energy, 0.0) ** (0.5 / grams.order)
         work = 0.0
         for mode in range(grams.order):
             for k in range(grams.rank):
                 square = grams.square(mode, k)
-                self.scales[0, k] = scale / math.sqrt(square) if square > 1e-12 * scale * scale else 0.0
+                self.scales[0, k] = scale / math.sqrt(square) if square > ROUNDING * scale * scale else 0.0
             grams.clear(mode)
-            noise = scale / math.sqrt(roster.n_live[mode])
-            for position in range(roster.n_live[mode]):
-                row = roster.live[mode, position]
+            noise = scale / math.sqrt(modes.n_live[mode])
+            for position in range(modes.n_live[mode]):
+                row = modes.live[mode, position]
                 solver.begin(rows, row)
                 for k in range(grams.rank):
                     solver.rows[NEW, k] = (
@@ -347,5 +349,5 @@ class SliceNStitch(State):
                     )
                 solver.finish(rows, row)
                 grams.exchange(mode, mode, solver.rows, NEW, NEW, ZERO)
-                work += 0.3 * solver.system.size
+                work += 4.0 * solver.system.size
         return work

@@ -2,25 +2,35 @@
 
 import numpy as np
 
-from tensorly_stream._compiled.state import IntMatrix, Keys, State, compiled, expanded
+from tensorly_stream._compiled.jit import inlined, signed
+from tensorly_stream._compiled.state import IdMatrix, IntMatrix, Keys, State, compiled, expanded
 from tensorly_stream._numerics.products import Entries
 from tensorly_stream._numerics.randomness import Random, draw
-from tensorly_stream.continuous.window.cells import fingerprint, stir
-from tensorly_stream.continuous.window.events import Window
+from tensorly_stream.continuous.window.cells import Cells, stir
+from tensorly_stream.continuous.window.window import Window
+
+
+@inlined
+def _fingerprint(ids: np.ndarray, row: int) -> np.uint64:
+    """Hash the cell ``ids[row]``."""
+    key = np.uint64(0)
+    for mode in range(ids.shape[1]):
+        key = stir(key, ids[np.uint64(row), mode])
+    return key
 
 
 class Sampler(State):
     """Draws cells of a slice evenly, empty ones included. `seen` is a hash set of this `round`'s draws."""
 
     keys: Keys
-    kept: Keys
+    likely: IdMatrix
     seen: IntMatrix
     round: int
     random: Random
 
     def __init__(self, n_samples: int, random: Random) -> None:
         self.keys, self.random = np.zeros(n_samples, np.uint64), random
-        self.kept = np.zeros(2 * n_samples, np.uint64)
+        self.likely = np.zeros((n_samples, 2), np.uint32)
         self.seen = np.zeros((32 << n_samples.bit_length(), 2), np.int64)
 
     @compiled
@@ -30,7 +40,10 @@ class Sampler(State):
         Draws that hit the cells of the current event are dropped, as in the paper.
         """
         ids, keys, change = out.ids, self.keys, window.change.ids
-        left, entered = fingerprint(change, window.first_change), fingerprint(change, window.last_change - 1)
+        left, entered = (
+            _fingerprint(change, window.first_change),
+            _fingerprint(change, window.last_change - 1),
+        )
         self.round += 1
         n_missing, stop = len(keys), start
         while n_missing:
@@ -45,15 +58,29 @@ class Sampler(State):
                     if stop != first + proposal:
                         for n in range(ids.shape[1]):
                             ids[stop, n] = ids[first + proposal, n]
-                    self.kept[np.uint64(stop - start)] = key
                     stop += 1
-        window.cells.look_up(self.kept, stop - start, out.values, start)
+        self.look_up(window.cells, out, start, stop)
         return stop
+
+    @expanded
+    def look_up(self, cells: Cells, out: Entries, start: int, stop: int) -> None:
+        """Write the values of a range of `out`, most of whose cells are empty."""
+        # Sifting takes no branches, so its trips to memory overlap.
+        n_likely = 0
+        for entry in range(start, stop):
+            link, slot = cells.heads[cells.bucket(out.ids, entry)], np.uint64(n_likely)
+            out.values[np.uint64(entry)], self.likely[slot, 0], self.likely[slot, 1] = 0.0, entry, link
+            n_likely += link != 0
+        for i in range(n_likely):
+            entry = signed(self.likely[i, 0])
+            tile = cells.search(out.ids, entry, self.likely[i, 1])
+            cell = cells.at(tile, out.ids[entry, -1]) if tile >= 0 else -1
+            out.values[entry] = cells.entries.values[max(cell, 0)] * (cell >= 0)
 
     @expanded
     def propose(self, window: Window, mode: int, row: int, ids: np.ndarray, first: int, n_cells: int) -> None:
         """Write cells of a slice, drawn with replacement, to `ids` from `first` on, and their hashes to `keys`."""
-        keys, roster, position = self.keys, window.roster, self.random.position
+        keys, modes, position = self.keys, window.modes, self.random.position
         for i in range(n_cells):
             keys[i] = 0
         for n in range(ids.shape[1]):
@@ -61,7 +88,7 @@ class Sampler(State):
                 for i in range(n_cells):
                     ids[np.uint64(first + i), n], keys[i] = row, stir(keys[i], row)
                 continue
-            size, choices = roster.sizes[n], roster.ids[n]
+            size, choices = modes.sizes[n], modes.ids[n]
             for i in range(n_cells):
                 position, index = draw(position, size)
                 pick = choices[index]

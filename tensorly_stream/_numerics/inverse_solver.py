@@ -1,0 +1,91 @@
+"""Solving many factor rows that share a system and have no bounds, by one product each with its inverse."""
+
+from typing import Any
+
+import numpy as np
+
+from tensorly_stream._compiled.hints import keep_rolled
+from tensorly_stream._compiled.lanes import LANES, aligned_zeros, flush, load, splat, store
+from tensorly_stream._compiled.state import Matrix, State, compiled
+from tensorly_stream._numerics.block_solver import SCALE, SEEN, WARM, BlockSolver
+from tensorly_stream._numerics.products import add_product, by_blocks, four_products
+from tensorly_stream._numerics.row_solver import RHS, SPARE, RowSolver
+from tensorly_stream._numerics.tolerances import VANISHED
+
+
+@by_blocks
+def _multiply(args: tuple[Any, ...], column: int, lanes: int) -> float:
+    solver, rows, start, first = args
+    problem, group = solver.problem, (np.uint64(0), np.uint64(1), np.uint64(2), np.uint64(3))
+    products = four_products(solver.group, group, solver.inverse, len(solver.inverse), column, lanes)
+    for i in range(4):
+        at = np.uint64(first + i)
+        store(
+            rows, problem.chosen[at], start + column, flush(problem.kept[0, at] * products[i], problem.floor)
+        )
+    return 0.0
+
+
+class InverseSolver(State):
+    """Solves the `problem` of a block solver that has no lower bound, in one proximal step.
+
+    The step adds ``damping * system[k, k] * (x[k] - start[k]) ** 2`` to the loss. That leaves a solution where it is,
+    and keeps components that depend on each other from drifting apart.
+    """
+
+    problem: BlockSolver
+    eliminator: RowSolver
+    inverse: Matrix
+    group: Matrix
+    pulls: Matrix
+    damping: float
+
+    def __init__(self, problem: BlockSolver) -> None:
+        width = len(problem.order)
+        self.problem, self.eliminator = problem, RowSolver(width, width)
+        self.inverse, self.group = aligned_zeros((width, width)), aligned_zeros((4, width))
+        self.pulls = aligned_zeros((1, width))
+
+    @compiled
+    def prepare(self, system: np.ndarray) -> None:
+        """Invert the system of the components that are seen, and fit each of the others to what those leave."""
+        terms, own, inverse, width = self.problem.terms, self.eliminator, self.inverse, len(system)
+        for k in range(width):
+            for column in range(0, width, LANES):
+                seen = terms[SEEN, k] * load(terms, SEEN, column, LANES)
+                store(own.system, k, column, seen * load(system, k, column, LANES))
+            own.system[k, k] *= 1.0 + self.problem.ridge + self.damping
+            self.pulls[0, k] = self.damping * system[k, k] * terms[SEEN, k] * terms[SCALE, k] * terms[WARM, k]
+        own.invert(inverse)
+        for k in range(width):
+            is_unseen = system[k, k] > VANISHED and not terms[SEEN, k]
+            own.rows[RHS, k] = 1.0 / (system[k, k] * (1.0 + self.problem.ridge)) if is_unseen else 0.0
+            own.rows[SPARE, k] = 1.0 / terms[SCALE, k]
+        for k in range(width):
+            for column in range(0, width, LANES):
+                store(self.group, 0, column, splat(0.0, LANES))
+            self.group[0, k] = 1.0
+            add_product(self.group, 0, -1.0, inverse, k, system, width)
+            for column in range(0, width, LANES):
+                rest = load(self.group, 0, column, LANES) * load(own.rows, RHS, column, LANES)
+                scale = load(own.rows, SPARE, column, LANES)
+                store(inverse, k, column, scale * (load(inverse, k, column, LANES) + rest))
+
+    @compiled
+    def solve(self, n_rows: int, rows: np.ndarray, old: int, start: int) -> None:
+        """Replace the right-hand sides of the first `n_rows` chosen rows, from column `start`, by the solutions.
+
+        They start from column `old`.
+        """
+        problem, width = self.problem, len(self.inverse)
+        for i in range(n_rows, (n_rows + 3) & -4):
+            problem.chosen[i], problem.kept[0, i] = problem.chosen[n_rows - 1], problem.kept[0, n_rows - 1]
+        for first in range(0, n_rows, 4):
+            for column in range(0, width, LANES):
+                keep_rolled()
+                pull = load(self.pulls, 0, column, LANES)
+                for i in range(4):
+                    row = problem.chosen[np.uint64(first + i)]
+                    rhs = load(rows, row, start + column, LANES) + pull * load(rows, row, old + column, LANES)
+                    store(self.group, i, column, rhs)
+            _multiply(width, (self, rows, start, first))

@@ -1,0 +1,164 @@
+"""A running model as plain arrays, for pickle and for saved files.
+
+The *durable* part says what the model is: labels, clock, the window's rows and the factors. The *cache* is the
+working state with which this very code resumes bit for bit; other code goes on from the durable part alone.
+Arrays name cells and rows by index, and whatever a kernel will use as an index is checked first.
+"""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from tensorly_stream._compiled.cache import fingerprint
+from tensorly_stream._core import limits
+from tensorly_stream._core.archive import take_array
+from tensorly_stream._core.checks import check_int
+from tensorly_stream._inputs.labels import Labels
+from tensorly_stream._inputs.times import MAX_LAP, Timeline
+from tensorly_stream.als.algebra import normalize
+from tensorly_stream.continuous import version_1
+from tensorly_stream.continuous.engine import Engine
+from tensorly_stream.continuous.intake import Intake, ages
+from tensorly_stream.continuous.settings import Layout, Method, Policy
+from tensorly_stream.continuous.solvers.cache import Cache, require
+from tensorly_stream.continuous.stream import Stream
+from tensorly_stream.continuous.window.cells import COUNT, RESIDUE
+from tensorly_stream.continuous.window.modes import LAP
+from tensorly_stream.continuous.window.window import Rows
+
+Arrays = dict[str, np.ndarray]
+_MAX_INT = 2**63 - 1
+
+
+def take(stream: Stream) -> tuple[dict[str, Any], Arrays]:
+    """Return everything that later results depend on."""
+    intake, engine, modes = stream.intake, stream.engine, stream.engine.window.modes
+    rest, arrays = stream.export()
+    meta = {
+        "format": 2,
+        "layout": asdict(engine.layout),
+        "method": asdict(engine.method),
+        "timeline": intake.timeline.export(),
+        "labels": [labels.export() for labels in intake.labels],
+        "clock": list(engine.clock),
+        "n_events": engine.window.n_events,
+        "n_dropped": stream.n_dropped,
+        "random": engine.random.position,
+        "stream": rest,
+        "cache": None,
+    }
+    rows = engine.records()
+    # A call that ran out of memory may have left moves undone. The durable part places such rows by their age.
+    if engine.window.has_moves_due():
+        rows = tuple(column[ages(rows[0], engine.clock) < engine.layout.n_periods] for column in rows)  # type: ignore[assignment]
+    else:
+        meta["cache"] = {"revision": _revision(engine), "n_late": engine.window.schedule.late.size}
+        arrays |= _take_cache(engine)
+    arrays["rows.times"], arrays["rows.indices"], arrays["rows.values"] = rows
+    for mode in range(len(engine.shape)):
+        indices = np.searchsorted(modes.of_mode(mode), modes.live_of(mode)).astype(np.int64)
+        arrays[f"factor.{mode}.indices"], arrays[f"factor.{mode}.rows"] = indices, engine.rows(mode, indices)
+    for mode in range(len(engine.layout.modes)):
+        arrays[f"last_seen.{mode}"] = modes.usage[modes.of_mode(mode), LAP:]
+    return meta, arrays
+
+
+def restore(meta: dict[str, Any], arrays: Arrays) -> Stream:
+    """Rebuild what `take` was given, or raise."""
+    if "format" not in meta:
+        meta, arrays = version_1.migrate(meta, arrays)
+    layout, labels = Layout(**meta["layout"]), [*map(Labels.restore, meta["labels"])]
+    intake = Intake(layout, Timeline.restore(meta["timeline"]), Policy(), labels)
+    require(len(intake.sizes()) == len(layout.modes), "the labels do not match the modes")
+    engine = Engine(layout, Method(**meta["method"]), np.random.default_rng(0))
+    window, (lap, phase) = engine.window, meta["clock"]
+    engine.widen(intake.sizes())
+    engine.clock = check_int(lap, "lap", -MAX_LAP, MAX_LAP), check_int(phase, "phase", 0, _MAX_INT)
+    engine.random.position = check_int(meta["random"], "random", -_MAX_INT - 1, _MAX_INT)
+    rows, live = _take_rows(engine, arrays), _take_live(engine, arrays)
+    if meta["cache"] is not None and meta["cache"]["revision"] == _revision(engine):
+        n_late = check_int(meta["cache"]["n_late"], "n_late", 0, rows.size)
+        _restore_cache(engine, arrays, rows, n_late, live)
+        window.n_events = check_int(meta["n_events"], "n_events", 0, 2**62)
+    else:
+        engine.fill(rows.times, rows.indices, rows.values)
+        window.n_events = check_int(meta["n_events"], "n_events", 0, 2**62)
+        factors = [np.zeros((size, layout.rank)) for size in engine.shape]
+        for mode, (factor, indices) in enumerate(zip(factors, live, strict=True)):
+            factor[indices] = take_array(
+                arrays, f"factor.{mode}.rows", np.float64, (len(indices), layout.rank)
+            )
+        engine.adopt(engine.method, *normalize(factors))
+    for mode, size in enumerate(intake.sizes()):
+        if (name := f"last_seen.{mode}") in arrays:
+            window.modes.usage[window.modes.of_mode(mode), LAP:] = take_array(
+                arrays, name, np.int64, (size, 2)
+            )
+    stream = Stream(intake, engine, check_int(meta["n_dropped"], "n_dropped", 0))
+    stream.restore(meta["stream"], arrays)
+    return stream
+
+
+def _revision(engine: Engine) -> str:
+    """Name the solver's source and all that it imports, so that no change to them can meet an old cache."""
+    return fingerprint(type(engine.solver).__module__)
+
+
+def _take_indices(engine: Engine, arrays: Arrays, name: str, n_modes: int) -> np.ndarray:
+    sizes: Any = engine.shape[:n_modes]
+    return take_array(arrays, name, np.uint32, (None, n_modes), 0, sizes)
+
+
+def _take_rows(engine: Engine, arrays: Arrays) -> Rows:
+    indices = _take_indices(engine, arrays, "rows.indices", len(engine.layout.modes))
+    times = take_array(arrays, "rows.times", np.int64, (len(indices), 2))
+    values = take_array(
+        arrays, "rows.values", np.float64, (len(indices),), -limits.MAX_VALUE, 2 * limits.MAX_VALUE
+    )
+    age, (laps, phases) = ages(times, engine.clock), times.T
+    is_inside = (age >= 0) & (age < engine.layout.n_periods) & (laps <= engine.clock[0]) & (phases >= 0)
+    require(is_inside.all(), "a row lies outside the window")
+    return Rows(times, indices, values)
+
+
+def _take_live(engine: Engine, arrays: Arrays) -> list[np.ndarray]:
+    live = [
+        take_array(arrays, f"factor.{mode}.indices", np.int64, (None,), 0, size)
+        for mode, size in enumerate(engine.shape)
+    ]
+    require(all(np.bincount(indices).max(initial=0) <= 1 for indices in live), "a factor lists a row twice")
+    return live
+
+
+def _keep_sums(engine: Engine, cache: Cache) -> None:
+    cells = engine.window.cells
+    cache.array("cells.values", cells.entries.values[: cells.size])
+    cache.array("cells.residues", cells.books[: cells.size, RESIDUE])
+    engine.solver.keep(cache)
+
+
+def _take_cache(engine: Engine) -> Arrays:
+    cache, cells = Cache(engine.window), engine.window.cells
+    cache.array(
+        "cells.indices", engine.window.modes.to_indices(cells.entries.ids[: cells.size]).astype(np.uint32)
+    )
+    _keep_sums(engine, cache)
+    return cache.arrays
+
+
+def _restore_cache(engine: Engine, arrays: Arrays, rows: Rows, n_late: int, live: list[np.ndarray]) -> None:
+    """Put live rows, cells and the schedule back in their orders, and then the solver's state."""
+    window, modes = engine.window, engine.window.modes
+    for mode, indices in enumerate(live):
+        modes.enlist(mode, modes.of_mode(mode)[indices])
+    ids = modes.to_ids(_take_indices(engine, arrays, "cache.cells.indices", len(engine.shape)))
+    window.make_room(n_cells=len(ids))
+    require(window.cells.add_empty(ids), "a cell is listed twice")
+    window.load(rows, n_late)
+    cells = window.cells
+    require(
+        cells.size == len(ids) and cells.books[: len(ids), COUNT].all(), "the cells do not match the rows"
+    )
+    engine.solver.make_room(window)
+    _keep_sums(engine, Cache(window, arrays))

@@ -1,0 +1,1 @@
+"""The solvers that follow a window, and the protocol that they share."""

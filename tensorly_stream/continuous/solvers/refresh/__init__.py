@@ -1,0 +1,1 @@
+"""The default solver. `solver` says how its parts work together."""

@@ -1,0 +1,22 @@
+"""Every constant of ``refresh``. The manual's page on algorithms says what each is worth."""
+
+#: The pace is ``sqrt(PRICE * (decay + LEAST_DECAY) / cost)``, at most `TOP_PACE`; see `Pace`.
+PRICE, LEAST_DECAY, TOP_PACE = 500.0, 0.4, 130.0
+#: The most work, in row solves, that a sweep does after one event.
+SLICE = 400.0
+#: Regularises label rows: the unexplained share of it pulls towards zero, and the rest towards the last sweep.
+RIDGE = 0.05
+#: Passes of coordinate descent, over time rows and over non-negative ones.
+N_PASSES = 3
+#: How far steps may move an entry of a unit column between two sweeps.
+TRUST_RADIUS = 0.1
+#: Rows are padded to whole vectors, with at least this many lanes to spare for scouts.
+LEAST_SCOUTS = 2
+#: The rows of the window that compete to be a scout's seed.
+N_CANDIDATES = 32
+#: A scout must explain this many times what the component that it replaces would be missed by.
+MARGIN = 1.1
+#: The leading labels of each mode by which a pattern is known again.
+N_LABELS = 16
+#: Two patterns count as the same from this squared cosine on.
+SAME = 0.6

@@ -1,0 +1,216 @@
+"""The default solver: a little exact bookkeeping on every event, and a sweep of ALS whenever enough has changed.
+
+It serves the last finished `Sweep`. Until the next, `Periods` keeps the time factor exact and `Steps` moves the rows
+of arrivals. `Pace` says when to sweep, `Scouts` find new patterns, and `Positions` keeps old ones in their places.
+"""
+
+import math
+
+import numpy as np
+
+from tensorly_stream._compiled.jit import entry, inlined
+from tensorly_stream._compiled.lanes import padded
+from tensorly_stream._compiled.state import State, compiled, expanded
+from tensorly_stream._numerics.products import Factors
+from tensorly_stream._numerics.randomness import Random
+from tensorly_stream._numerics.tolerances import ROUNDING, TIE, VANISHED
+from tensorly_stream.continuous.solvers.cache import ANY, FLAG, Cache
+from tensorly_stream.continuous.solvers.refresh.constants import LEAST_SCOUTS, N_PASSES, SAME, SLICE
+from tensorly_stream.continuous.solvers.refresh.pace import Pace
+from tensorly_stream.continuous.solvers.refresh.periods import Periods
+from tensorly_stream.continuous.solvers.refresh.positions import Positions
+from tensorly_stream.continuous.solvers.refresh.scouts import Scouts
+from tensorly_stream.continuous.solvers.refresh.steps import Steps
+from tensorly_stream.continuous.solvers.refresh.sweep import CLEAR, GATHER, IDLE, SOLVE, Sweep
+from tensorly_stream.continuous.window.window import ENTERED, Window
+
+
+@inlined
+def _unexplained(explained: float, energy: float) -> float:
+    return min(max(1.0 - explained / max(energy, VANISHED), 0.0), 1.0)
+
+
+class Refresh(State):
+    """See the module, and `Solver` for the methods that have no description."""
+
+    factors: Factors
+    sweep: Sweep
+    periods: Periods
+    steps: Steps
+    pace: Pace
+    scouts: Scouts
+    positions: Positions
+    #: The energy that the published model explained when the current sweep began.
+    explained: float
+    #: The share of the energy that the last sweep left, and the squared value from which an event is an outlier.
+    unexplained: float
+    threshold: float
+    is_due: int
+    #: The number of events at `adopt`. Until the next, the time factor is served as it was given.
+    adopted_at: int
+    cell_value: float
+
+    def __init__(self, window: Window, rank: int, effort: float, non_negative: bool, random: Random) -> None:
+        order, width = len(window.modes.sizes), padded(rank + LEAST_SCOUTS)
+        self.rank, self.pace = rank, Pace(effort, rank)
+        self.factors, self.sweep = Factors(order, width, 3), Sweep(order, rank, width, non_negative)
+        self.periods = Periods(self.factors, window.n_periods, non_negative)
+        self.steps = Steps(self.factors, self.sweep.solver.lower)
+        self.scouts, self.positions = Scouts(order, rank, width, random), Positions(order, rank, width)
+        self.make_room(window)
+
+    def adopt(self, window: Window, weights: np.ndarray, factors: list[np.ndarray]) -> None:
+        versions, time_factor = self._versions(), factors[-1] * weights
+        for mode, factor in enumerate([*factors[:-1], time_factor]):
+            used = np.flatnonzero(factor.any(axis=1))
+            ids = window.modes.of_mode(mode)[used]
+            versions[ids, 1, : self.rank] = factor[used]
+            self.sweep.grams.assign(mode, versions[ids, 1])
+            window.modes.enlist(mode, ids)
+        self.factors.starts[:] = self.sweep.back
+        self.scouts.energies[: self.rank], self.adopted_at = weights**2, window.n_events
+        _adopt(self, window)
+        versions[: window.n_periods, 1, : self.rank] = time_factor
+
+    def rows(self, ids: np.ndarray) -> np.ndarray:
+        is_moved = self.steps.stamps[ids] == self.steps.n_sweeps
+        version = np.where(is_moved, 2, self.sweep.front // self.factors.width)
+        return self._versions()[ids, version].take(self.scouts.lanes, axis=1)
+
+    def time_factor(self, window: Window) -> np.ndarray:
+        if window.n_events == self.adopted_at:
+            return self.factors.rows[: window.n_periods, self.sweep.front + self.scouts.lanes]
+        return self.periods.current().take(self.scouts.lanes, axis=1)
+
+    def forget(self, ids: np.ndarray) -> None:
+        self.factors.rows[ids] = 0.0
+
+    def make_room(self, window: Window) -> None:
+        rows, stamps = window.modes.grown(self.factors.rows), window.modes.grown(self.steps.stamps)
+        self.factors.rows, self.sweep.factors.rows, self.steps.stamps = rows, rows, stamps
+
+    def keep(self, cache: Cache) -> None:
+        cache.numbers(
+            "refresh", self, explained=ANY, unexplained=ANY, threshold=ANY, is_due=FLAG, adopted_at=ANY
+        )
+        cache.by_id("refresh.rows", self.factors.rows)
+        for part in self.sweep, self.periods, self.steps, self.pace, self.scouts, self.positions:
+            part.keep(cache)
+        self.factors.starts[:] = self.sweep.front
+
+    def _versions(self) -> np.ndarray:
+        """Return a view of the factor rows, by id, version and lane."""
+        return self.factors.rows.reshape(-1, 3, self.factors.width)
+
+    @expanded
+    def has_room(self, window: Window) -> bool:
+        return len(self.steps.stamps) == len(window.modes.usage)
+
+    @expanded
+    def cell_changed(self, window: Window, cell: int, side: int, before: float, is_new: bool) -> None:
+        self.sweep.amend(window, cell, side, before)
+        self.cell_value = window.cells.entries.values[np.uint64(cell)]
+
+    @expanded
+    def cell_leaves(self, window: Window, cell: int) -> None:
+        self.sweep.follow_last(window, cell)
+
+    @expanded
+    def react(self, window: Window, learns: bool) -> float:
+        self.periods.follow(window)
+        if not window.schedule.n_rows():
+            self.periods.recount(window)
+            self.pace.per_row, self.threshold = self.pace.pace, 0.0
+        elif learns:
+            if window.first_change == ENTERED:
+                self.scouts.notice(window, self.periods, self.cell_value)
+                self.steps.take(window)
+            is_shift = window.last_change - window.first_change == 2
+            self.is_due = self.pace.count(is_shift) | (self.sweep.stage != IDLE)
+            if window.change.values[ENTERED] ** 2 > self.threshold and self.pace.allowance > TIE:
+                return self.isolate(window)
+        return 0.0
+
+    @expanded
+    def is_behind(self, window: Window) -> bool:
+        return self.is_due != 0
+
+    @expanded
+    def catch_up(self, window: Window) -> float:
+        return self.proceed(window, SLICE)
+
+    @compiled
+    def proceed(self, window: Window, budget: float) -> float:
+        """Begin a sweep or go on with it, until it is published or the budget is spent. Returns the multiply-adds."""
+        sweep, time, work, self.is_due = self.sweep, self.sweep.grams.order - 1, 0.0, 0
+        if sweep.stage == IDLE:
+            self.explained = self.periods.update(window, sweep, N_PASSES)
+            sweep.stage, self.pace.due = CLEAR, 0.0
+        while work < budget and sweep.stage != IDLE:
+            if sweep.stage == CLEAR:
+                work += sweep.clear(window, self.scouts.kept, budget - work)
+                if sweep.stage == GATHER:
+                    self.scouts.seed(window, sweep)
+            elif sweep.stage == GATHER:
+                work += sweep.gather(window, budget - work)
+            elif sweep.mode < time:
+                work += sweep.solve(window, self.unexplained, budget - work)
+            # The time mode is solved as soon as it is gathered, so that no event falls in between.
+            if sweep.stage == SOLVE and sweep.mode == time:
+                self.periods.take_sums(sweep)
+                work += sweep.solve(window, 0.0, math.inf)
+                self.scouts.review(sweep)
+                self.publish(window)
+                self.positions.settle(window, sweep, self.scouts.lanes, self.steps.n_sweeps)
+        return 2.0 * work * self.factors.width**2
+
+    @compiled
+    def publish(self, window: Window) -> None:
+        """Serve the finished sweep, and set the pace for the next."""
+        sweep, energies = self.sweep, self.scouts.energies
+        sweep.end(True)
+        sweep.sort(energies)
+        self.periods.prepare(sweep)
+        self.unexplained = _unexplained(self.periods.update(window, sweep, 0), sweep.energy)
+        self.steps.prepare(sweep)
+        fitness = 1.0 - math.sqrt(self.unexplained)
+        gain = max(fitness - 1.0 + math.sqrt(_unexplained(self.explained, sweep.energy)), 0.0)
+        gain = gain / fitness if fitness > ROUNDING else 0.0
+        self.pace.adjust(gain, sweep.cost(window), window.schedule.n_rows(), window.n_periods)
+        weakest = energies[sweep.solver.order[len(self.scouts.lanes) - 1]]
+        self.threshold = TIE * (self.unexplained * sweep.energy + weakest)
+
+    @compiled
+    def isolate(self, window: Window) -> float:
+        """Give the labels of an outlier a component of their own, and sweep at once.
+
+        A value that outweighs all that is unexplained would draw every component to itself, and they would lose
+        their patterns. It takes the component that is its own already, or else the weakest.
+        """
+        sweep, scouts, change, side = self.sweep, self.scouts, window.change, window.first_change
+        lane = sweep.solver.order[len(scouts.lanes) - 1]
+        for k in scouts.lanes:
+            loading = 1.0
+            for mode in range(sweep.grams.order - 1):
+                loading *= self.factors.rows[change.ids[side, mode], sweep.front + k]
+            if loading * loading > SAME * self.periods.system[k, k] > VANISHED:
+                lane = k
+        self.pace.allowance -= 1.0
+        sweep.end(False)
+        scouts.kept[0, lane], sweep.stage = 0.0, CLEAR
+        while sweep.stage == CLEAR:
+            sweep.clear(window, scouts.kept, math.inf)
+        sweep.plant(change, side, lane, 0.0)
+        scouts.kept[0, lane], sweep.stage = 1.0, IDLE
+        energy, sweep.energy = sweep.energy, self.periods.recount(window)
+        scouts.energies[lane] = 2.0 * (energy + sweep.energy)
+        self.unexplained *= min(energy / max(sweep.energy, VANISHED), 1.0)
+        sweep.sort(scouts.energies)
+        self.periods.prepare(sweep)
+        return self.proceed(window, math.inf)
+
+
+@entry
+def _adopt(solver: Refresh, window: Window) -> None:
+    solver.explained = solver.sweep.energy = solver.periods.recount(window)
+    solver.publish(window)

@@ -1,0 +1,232 @@
+"""A sweep of ALS over the live window, which can pause after any cell or block of rows."""
+
+import math
+
+import numpy as np
+
+from tensorly_stream._compiled.hints import keep_rolled
+from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, splat, store, total
+from tensorly_stream._compiled.state import Floats, Matrix, State, compiled, expanded
+from tensorly_stream._numerics.block_solver import BLOCK, SCALE, SEEN, WARM, BlockSolver
+from tensorly_stream._numerics.grams import Grams
+from tensorly_stream._numerics.inverse_solver import InverseSolver
+from tensorly_stream._numerics.products import Entries, Factors, copy_rows
+from tensorly_stream._numerics.tolerances import ROUNDING, TIE, VANISHED
+from tensorly_stream.continuous.solvers.cache import ANY, NATURAL, Cache, require
+from tensorly_stream.continuous.solvers.refresh.constants import N_PASSES, RIDGE
+from tensorly_stream.continuous.window.modes import SUPPORT
+from tensorly_stream.continuous.window.window import Window
+
+#: A sweep clears every mode's draft, and then gathers and solves each mode in turn.
+IDLE, CLEAR, GATHER, SOLVE = range(4)
+
+
+def keep_solver(cache: Cache, name: str, solver: BlockSolver) -> None:
+    """Keep a solver that has been prepared."""
+    cache.numbers(name, solver, floor=NATURAL)
+    cache.array(f"{name}.order", solver.order, (0, len(solver.order)))
+    cache.array(f"{name}.terms", solver.terms)
+    cache.array(f"{name}.coupling", solver.coupling)
+
+
+class Sweep(State):
+    """Builds the next model, the *draft*, beside the published one. Work is counted in row solves.
+
+    A factor row has three versions side by side: published (at column `front`), draft (at `back`), and a third
+    that is not this class's. A mode's draft first collects its MTTKRP and is then solved in place. The cells before
+    `cursor` are in that sum, and `amend` keeps it true as they change. `factors` reads the newest version of each
+    mode, and the first Gram matrices belong to those; the others are the published ones.
+
+    The lanes that `solver` has as not `SEEN` are scouts: they are fitted to the residual of the others.
+
+    Columns are divided by their previous norms as they are solved, and `carried` hands that scale to the next mode.
+    So the scale ends up in the time mode, with no extra pass over the rows.
+    """
+
+    factors: Factors
+    grams: Grams
+    solver: BlockSolver
+    direct: InverseSolver
+    system: Matrix
+    carried: Floats
+    front: int
+    back: int
+    stage: int
+    mode: int
+    cursor: int
+    energy: float
+
+    def __init__(self, order: int, rank: int, width: int, non_negative: bool) -> None:
+        self.factors, self.grams = Factors(order, width, 3), Grams(order, width, width, 2 * order)
+        self.solver, self.system = BlockSolver(width, non_negative), aligned_zeros((width, width))
+        self.solver.terms[SEEN, rank:], self.direct = 0.0, InverseSolver(self.solver)
+        self.carried, self.back = np.ones(width), width
+
+    def keep(self, cache: Cache) -> None:
+        order, width = self.grams.order, self.factors.width
+        cache.numbers("sweep", self, front=ANY, stage=(0, 4), mode=(0, order), cursor=(0, 2**32), energy=ANY)
+        keep_solver(cache, "sweep", self.solver)
+        for owner, name in (
+            (self, "carried"),
+            (self.grams, "stack"),
+            (self.direct, "inverse"),
+            (self.direct, "pulls"),
+        ):
+            cache.array(f"sweep.{name}", getattr(owner, name))
+        require(self.front in (0, width), "the sweep under way is not a possible one")
+        self.back, self.factors.starts[:] = width - self.front, self.front
+        self.factors.starts[: self.mode * (self.stage >= GATHER)] = self.back
+
+    @expanded
+    def cost_of_cell(self) -> float:
+        """Return the work of gathering a cell: a product of rows, where a solve is two with a matrix."""
+        return self.grams.order / (2 * self.factors.width)
+
+    @compiled
+    def cost(self, window: Window) -> float:
+        """Return the work of a whole sweep."""
+        work = self.grams.order * window.cells.size * self.cost_of_cell()
+        for mode in range(self.grams.order):
+            work += window.modes.n_live[mode]
+        return work
+
+    @expanded
+    def amend(self, window: Window, cell: int, side: int, before: float) -> None:
+        """Follow a change to a cell."""
+        if self.stage == GATHER and cell < self.cursor:
+            self.factors.scatter(window.change, side, side + 1, self.mode, self.back)
+            self.energy += window.cells.entries.values[cell] ** 2 - before * before
+
+    @expanded
+    def follow_last(self, window: Window, cell: int) -> None:
+        """Follow the last cell, which is about to take the position of `cell`."""
+        last = window.cells.size - 1
+        if self.stage == GATHER and cell < self.cursor <= last:
+            self.energy += self.factors.scatter(window.cells.entries, last, last + 1, self.mode, self.back)
+
+    @compiled
+    def clear(self, window: Window, kept: np.ndarray, budget: float) -> float:
+        """Zero draft rows, retire unused ones, and multiply published ones by ``kept[0]``. Returns the work."""
+        modes, rows, mode = window.modes, self.factors.rows, self.mode
+        front, back, position, work = self.front, self.back, self.cursor, 0.0
+        while position < modes.n_live[mode] and work < budget:
+            row, size = modes.live[mode, np.uint64(position)], splat(0.0, LANES)
+            for column in range(0, self.factors.width, LANES):
+                keep_rolled()
+                # Adding 0.0 turns -0.0 into it, so a retired row has the same bits as after loading.
+                published = load(kept, 0, column, LANES) * load(rows, row, front + column, LANES) + 0.0
+                store(rows, row, front + column, published)
+                store(rows, row, back + column, splat(0.0, LANES))
+                size += published * published
+            if modes.usage[row, SUPPORT] or total(size):
+                position += 1
+            else:
+                modes.retire(mode, position)
+            work += self.cost_of_cell()
+        self.cursor = position
+        if position >= modes.n_live[mode]:
+            self.cursor, self.mode = 0, (mode + 1) % self.grams.order
+            self.stage = CLEAR if self.mode else GATHER
+        return work
+
+    @compiled
+    def gather(self, window: Window, budget: float) -> float:
+        """Add more cells to the current mode's MTTKRP. Returns the work."""
+        cells, start = window.cells, self.cursor
+        stop = max(start, min(cells.size, start + 1 + int(min(budget / self.cost_of_cell(), cells.size))))
+        energy = self.factors.scatter(cells.entries, start, stop, self.mode, self.back)
+        self.energy, self.cursor = energy + (self.energy if start else 0.0), stop
+        if stop >= cells.size:
+            self.stage, self.cursor = SOLVE, 0
+        return (stop - start) * self.cost_of_cell()
+
+    @expanded
+    def is_direct(self) -> bool:
+        """Tell whether the current mode is solved exactly, and not by descent."""
+        return self.solver.lower < 0 and self.mode < self.grams.order - 1
+
+    @compiled
+    def prepare(self, unexplained: float) -> None:
+        """Set up the normal equations of the current mode."""
+        terms, system, mode = self.solver.terms, self.system, self.mode
+        is_time = mode == self.grams.order - 1
+        self.grams.product(mode, 0, system)
+        for k in range(len(system)):
+            square = self.grams.square(mode, k)
+            scale = 1.0 if is_time else self.carried[k] * (math.sqrt(square) if square > VANISHED else 1.0)
+            terms[SCALE, k], terms[WARM, k], self.carried[k] = scale, self.carried[k] / scale, scale
+        self.solver.floor = ROUNDING**2 * (math.sqrt(max(self.energy, 0.0)) if is_time else 1.0)
+        self.solver.ridge, self.direct.damping = RIDGE * unexplained, RIDGE * (1.0 - unexplained)
+        if self.is_direct():
+            self.direct.prepare(system)
+        else:
+            self.solver.prepare(system)
+        self.grams.clear(mode)
+
+    @compiled
+    def solve(self, window: Window, unexplained: float, budget: float) -> float:
+        """Solve more rows of the current mode. Returns the work."""
+        solver, modes, mode, rows = self.solver, window.modes, self.mode, self.factors.rows
+        work = 0.0
+        if self.cursor == 0:
+            self.prepare(unexplained)
+        while self.cursor < modes.n_live[mode]:
+            if work > budget:
+                return work
+            n_rows = min(BLOCK, modes.n_live[mode] - self.cursor)
+            for i in range(n_rows):
+                solver.chosen[i] = modes.live[mode, np.uint64(self.cursor + i)]
+                solver.kept[0, i] = modes.usage[solver.chosen[i], SUPPORT] > 0
+                keep_rolled()
+            if self.is_direct():
+                self.direct.solve(n_rows, rows, self.front, self.back)
+            else:
+                solver.read(n_rows, rows, self.front, rows, self.back)
+                solver.descend(N_PASSES, 0.0)
+                solver.write(n_rows, rows, self.back)
+            self.grams.add_rows(mode, rows, self.back, solver.chosen[:n_rows])
+            self.cursor, work = self.cursor + n_rows, work + BLOCK
+        self.grams.mirror(mode)
+        self.factors.starts[mode] = self.back
+        self.stage, self.mode, self.cursor = GATHER, mode + 1, 0
+        return work
+
+    @compiled
+    def plant(self, cells: Entries, cell: int, lane: int, size: float) -> None:
+        """Make a published lane of zeros one cell with the value `size`. It stays zero if `cell` is -1."""
+        rows, grams = self.factors.rows, self.grams
+        for mode in range(grams.order):
+            loading = 0.0 if cell < 0 else size if mode == grams.order - 1 else 1.0
+            row, start = cells.ids[cell, mode] if cell >= 0 else 0, grams.start(mode)
+            rows[row, self.front + lane] = loading
+            for other in range(self.factors.width):
+                product = loading * rows[row, self.front + other]
+                grams.stack[start + lane, other] = grams.stack[start + other, lane] = product
+
+    @compiled
+    def sort(self, energies: np.ndarray) -> None:
+        """Have descent take the components by falling energy, so that an outlier's moves first, and scouts last."""
+        order, terms, noise = self.solver.order, self.solver.terms, ROUNDING**2 * self.energy
+        for place in range(1, len(order)):
+            k = order[place]
+            while place:
+                other = order[place - 1]
+                if (terms[SEEN, k], energies[k]) <= (terms[SEEN, other], TIE * energies[other] + noise):
+                    break
+                order[place], place = other, place - 1
+            order[place] = k
+
+    @compiled
+    def end(self, is_finished: int) -> None:
+        """Publish the draft if it is finished, and otherwise drop it."""
+        stack, n_rows = self.grams.stack, self.grams.start(self.grams.order)
+        if is_finished:
+            self.front, self.back = self.back, self.front
+        copy_rows(
+            stack, n_rows * is_finished, 0, stack, n_rows * (1 - is_finished), 0, (n_rows, stack.shape[1])
+        )
+        for mode in range(self.grams.order):
+            self.factors.starts[mode] = self.front
+        for k in range(len(self.carried)):
+            self.carried[k] = 1.0
+        self.stage = self.mode = self.cursor = IDLE

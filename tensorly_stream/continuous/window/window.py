@@ -1,0 +1,174 @@
+"""The continuous tensor model: Algorithm 1 of SliceNStitch."""
+
+import numpy as np
+
+from tensorly_stream._compiled.hints import keep_rolled, prefetch
+from tensorly_stream._compiled.jit import entry
+from tensorly_stream._compiled.state import (
+    Floats,
+    IdMatrix,
+    IntMatrix,
+    State,
+    capacity_for,
+    compiled,
+    expanded,
+)
+from tensorly_stream._numerics.products import Entries
+from tensorly_stream.continuous.window.cells import Cells
+from tensorly_stream.continuous.window.modes import SUPPORT, Modes
+from tensorly_stream.continuous.window.schedule import Move, Moves, Schedule, earlier
+
+#: Rows of `Window.change`: the cell that an event takes from, and the cell that it adds to.
+LEFT, ENTERED = 0, 1
+# The cells of a move are fetched this many moves early, and its tile twice as many.
+_AHEAD = 6
+
+
+class Rows(State):
+    """Rows of a stream, which name their cells by index. The first `n_done` of `size` are in the window."""
+
+    times: IntMatrix
+    indices: IdMatrix
+    values: Floats
+    size: int
+    n_done: int
+
+    def __init__(self, times: np.ndarray, indices: np.ndarray, values: np.ndarray) -> None:
+        self.times, self.indices, self.values, self.size = times, indices, values, len(values)
+
+
+class Window(State):
+    """The tensor window at the time ``(lap, phase)``.
+
+    The current event changes the cells ``change[first_change:last_change]``: an arrival enters a cell, an expiry
+    leaves one, and a shift does both.
+    """
+
+    cells: Cells
+    schedule: Schedule
+    modes: Modes
+    n_periods: int
+    lap: int
+    phase: int
+    n_events: int
+    n_arrivals: int
+
+    change: Entries
+    first_change: int
+    last_change: int
+
+    def __init__(self, n_modes: int, n_periods: int) -> None:
+        self.modes, self.n_periods, self.change = (
+            Modes(n_modes, n_periods),
+            n_periods,
+            Entries(2, n_modes + 1),
+        )
+        self.cells, self.schedule = Cells(n_modes + 1, n_periods, 0), Schedule()
+        self.schedule.ring, self.schedule.late = Moves(0), Moves(0)
+        self.make_room()
+
+    def make_room(self, n_rows: int = 0, n_cells: int = 0) -> None:
+        """Fit the storage to the window and a few more events, or this many more rows and cells.
+
+        Each part is built whole before it takes the place of the old one, so a failure changes nothing.
+        """
+        schedule, old = self.schedule, self.cells
+        for name, n_more in ("ring", n_rows), ("late", 0):
+            moves = getattr(schedule, name)
+            if (capacity := capacity_for(moves.size + n_more, len(moves.values))) != len(moves.values):
+                setattr(schedule, name, moves.resized(capacity))
+        if (capacity := capacity_for(old.size + n_cells, len(old.owners))) == len(old.owners):
+            return
+        new = Cells(len(self.modes.sizes), self.n_periods, capacity)
+        new.add_empty(old.entries.ids[: old.size])
+        new.entries.values[: old.size], new.books[: old.size] = (
+            old.entries.values[: old.size],
+            old.books[: old.size],
+        )
+        renumbered = np.zeros(old.n_tiles + 1, np.uint32)
+        renumbered[old.owners[: old.size]] = new.owners[: old.size]
+        ring, late = schedule.ring.places.copy(), schedule.late.places.copy()
+        ring[:, 0], late[:, 0] = renumbered[ring[:, 0]], renumbered[late[:, 0]]
+        self.cells, schedule.ring.places, schedule.late.places = new, ring, late
+
+    def load(self, rows: Rows, n_late: int = 0) -> None:
+        """Put rows into an empty window, in the order of their next moves but for the last `n_late`, a heap."""
+        while rows.n_done < rows.size:
+            self.make_room(rows.size - rows.n_done)
+            _load(self, rows)
+        ring = self.schedule.ring
+        ring.front, ring.size = rows.size - n_late, n_late
+        self.schedule.late = ring.resized(capacity_for(n_late, 0))
+        ring.front, ring.size = 0, rows.size - n_late
+
+    def has_moves_due(self) -> bool:
+        """Tell whether a call was cut short among the moves at the clock."""
+        both = self.schedule.ring, self.schedule.late
+        return any(moves.size and tuple(moves.times[moves.front]) <= (self.lap, self.phase) for moves in both)
+
+    def rows(self, since: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the times, indices and values of the rows from a period on, in the order that `load` takes."""
+        parts = self.schedule.ring.parts(since) + self.schedule.late.parts(since)
+        times, places, values = map(np.concatenate, zip(*parts, strict=True))
+        times[:, 0] += places[:, 1].astype(np.int64) - self.n_periods
+        ids = self.cells.labels(places[:, 0])
+        return times, self.modes.to_indices(ids).astype(np.uint32), values
+
+    @compiled
+    def take_arrival(self, rows: Rows) -> Move:
+        """Make the next of `rows` the current event, and return its first move. It may be late, but not expired."""
+        change, row, last = self.change, np.uint64(rows.n_done), rows.indices.shape[1]
+        lap, phase = rows.times[row, 0], rows.times[row, 1]
+        if earlier(self.lap, self.phase, lap, phase):
+            self.lap, self.phase = lap, phase
+        age = self.lap - lap - (phase > self.phase)
+        for mode in range(last):
+            keep_rolled()
+            index = rows.indices[row, np.uint64(mode)]
+            change.ids[ENTERED, np.uint64(mode)] = self.modes.enter(mode, index, self.lap, self.phase)
+        period = change.ids[ENTERED, np.uint64(last)] = self.n_periods - 1 - age
+        value = change.values[ENTERED] = rows.values[row]
+        self.first_change, self.last_change = ENTERED, 2
+        rows.n_done += 1
+        self.n_arrivals += 1
+        return lap + age + 1, phase, self.cells.tile_for(change.ids, ENTERED), period, value
+
+    @expanded
+    def take_move(self) -> Move:
+        """Make the next shift or expiry the current event, and return the row as it was scheduled."""
+        change, last = self.change, self.change.ids.shape[1] - 1
+        move = self.schedule.pop()
+        self.lap, self.phase, tile, period, value = move
+        for mode in range(last):
+            keep_rolled()
+            row = self.cells.label(tile, mode)
+            change.ids[LEFT, np.uint64(mode)] = change.ids[ENTERED, np.uint64(mode)] = row
+            if not period:
+                self.modes.usage[row, SUPPORT] -= 1
+        change.ids[LEFT, np.uint64(last)], change.ids[ENTERED, np.uint64(last)] = period, period - 1
+        change.values[LEFT], change.values[ENTERED] = -value, value
+        self.first_change, self.last_change = LEFT, 1 + (period > 0)
+        self.fetch_ahead()
+        return move
+
+    @expanded
+    def fetch_ahead(self) -> None:
+        """Start loading what the coming moves will need, which in a large window is not in the cache."""
+        ring, cells = self.schedule.ring, self.cells
+        prefetch(cells.tiles, ring.places[ring.position(2 * _AHEAD), 0], 0)
+        tile, period = ring.get(_AHEAD)[2:4]
+        for cell in cells.at(tile, period), cells.at(tile, max(period - 1, 0)):
+            prefetch(cells.books, cell, 0)
+            prefetch(cells.entries.values, cell, 0)
+
+
+@entry
+def _load(window: Window, rows: Rows) -> None:
+    cells = window.cells
+    while rows.n_done < rows.size and cells.size < len(cells.owners):
+        move = window.take_arrival(rows)
+        tile, period, value = move[2:]
+        cell = cells.at(tile, period)
+        cells.add(cell if cell >= 0 else cells.create(tile, period), value, 1.0)
+        window.schedule.push(move, False)
+        window.n_events += 1
