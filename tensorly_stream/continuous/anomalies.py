@@ -1,6 +1,6 @@
 """The strangest cells of the latest period, and the explanations of rows' scores."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -8,7 +8,7 @@ from scipy.special import xlogy
 
 from tensorly_stream.continuous.forecasts import labelled, modes_of
 from tensorly_stream.continuous.scoring import kernel, outlook, totals
-from tensorly_stream.continuous.scoring.constants import FLAT_SPREAD, LEAST_RATE, ROUNDING
+from tensorly_stream.continuous.scoring.constants import FLAT_SPREAD, LEAST_RATE, ROUNDING, SIGNIFICANT
 from tensorly_stream.continuous.scoring.kernel import RATE, REASONS, VALUE
 from tensorly_stream.continuous.scoring.totals import Expectation, Groups, ratio
 from tensorly_stream.continuous.stream import Stream
@@ -31,40 +31,62 @@ def explained(results: np.ndarray, modes: list[Any], index: Any) -> pd.DataFrame
     return pd.DataFrame(columns, index)
 
 
+class _Period(NamedTuple):
+    """What came in the latest period. For each cell: its rows, those of them in the clock's step, and their sum."""
+
+    n_rows: np.ndarray
+    n_second: np.ndarray
+    sums: np.ndarray
+
+
 def strangest(stream: Stream, top: int, by: Any) -> pd.DataFrame:
     """Return the table of `ContinuousCP.anomalies`."""
     predictor, modes, clock = stream.feeder.predictor(), modes_of(stream, by), stream.engine.clock
     times, indices, values = stream.engine.records(since=stream.engine.layout.n_periods - 1)
     positions, cells, of_row = _cells(predictor, indices)
+    weights = None, _is_in_clock_step(stream, times), values
+    period = _Period(*(np.bincount(of_row, each, len(cells)).astype(float) for each in weights))
     groups = Groups(predictor, positions, cells, modes)
     expected = groups.expect(clock, 0)
-    counts, sums = (np.bincount(of_row, weights, len(cells)).astype(float) for weights in (None, values))
-    count, observed, forecast = groups.sum(counts), groups.sum(sums), expected.total
+    score, reason, forecast = _compare(groups, expected, period, stream.averages)
 
-    scores = np.zeros((3, len(count)))
-    scores[0] = expected.own.peak
+    # The recent level follows a storm within hours. What lasts is measured against the forecast from before it.
+    lasting = _compare(groups, groups.without_recent(expected), period, stream.averages)
+    is_lasting = lasting[0] > np.maximum(score, SIGNIFICANT)
+    score, reason, forecast = np.where(is_lasting, lasting, (score, reason, forecast))
+    is_peak = expected.own.peak > score
+    score, reason = np.where(is_peak, (expected.own.peak, expected.own.reason), (score, reason))
+
+    is_listed = groups.sum(period.n_rows) > 0
     if not stream.averages:
-        scores[1] = _score_counts(groups, expected, count, modes)
-    due = counts
-    if predictor.has_values:
-        is_second = _is_in_clock_step(stream, times)
-        due = np.where(is_second, expected.cells.second_value[of_row], expected.cells.first_value[of_row])
-        due = np.bincount(of_row, np.where(positions[of_row] < 0, values, due), len(cells))
-        scores[2] = _score_values(groups, expected, counts, sums, due)
-    is_listed = (count > 0) | (expected.n_rows >= LEAST_RATE)
-    if stream.averages:
-        n_cells, is_listed = groups.sum((counts > 0).astype(float)), count > 0
-        observed, forecast = (ratio(groups.sum(ratio(x, counts, 0.0)), n_cells, 0.0) for x in (sums, due))
-    has_basis = predictor.shares.tick and (clock[0] - 1, clock[1]) >= (
-        predictor.start_lap,
-        predictor.start_phase,
-    )
-    score = scores.max(axis=0)
-    best = _highest(score, np.flatnonzero(is_listed & bool(has_basis)), top)
-    reasons = np.choose(scores[:, best].argmax(axis=0), [expected.own.reason[best].astype(int), RATE, VALUE])
+        is_listed |= np.maximum(expected.n_rows, is_lasting) >= LEAST_RATE
+    since = predictor.start_lap + 1, predictor.start_phase
+    best = _highest(score, np.flatnonzero(is_listed & (predictor.shares.tick > 0 and clock >= since)), top)
+    observed = _mean(groups, period, period.sums) if stream.averages else groups.sum(period.sums)
     columns = {"observed": observed[best], "expected": forecast[best], "score": score[best]}
-    reason = pd.Categorical.from_codes(reasons, pd.Index(REASONS))
-    return labelled(stream, modes, groups.indices[best], [*columns.items(), ("reason", reason)])
+    reasons = pd.Categorical.from_codes(reason[best].astype(int), pd.Index(REASONS))
+    return labelled(stream, modes, groups.indices[best], [*columns.items(), ("reason", reasons)])
+
+
+def _compare(
+    groups: Groups, expected: Expectation, period: _Period, averages: bool
+) -> tuple[np.ndarray, ...]:
+    """Return each group's score, its reason, and the sum or mean that was expected."""
+    cells, due = expected.cells, period.n_rows
+    rate = value = np.zeros(len(expected.total))
+    if not averages:
+        rate = _score_counts(groups, expected, groups.sum(period.n_rows))
+    if groups.predictor.has_values:
+        due = period.n_second * cells.second_value + (period.n_rows - period.n_second) * cells.first_value
+        due = np.where(groups.positions < 0, period.sums, due)
+        value = _score_values(groups, expected, period.n_rows, period.sums, due)
+    forecast = _mean(groups, period, due) if averages else expected.total
+    return np.maximum(rate, value), np.where(value > rate, VALUE, RATE), forecast
+
+
+def _mean(groups: Groups, period: _Period, sums: np.ndarray) -> np.ndarray:
+    """Return the mean, over each group's cells with rows, of their means."""
+    return ratio(groups.sum(ratio(sums, period.n_rows, 0.0)), groups.sum(np.sign(period.n_rows)), 0.0)
 
 
 def _cells(predictor: kernel.Predictor, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -85,15 +107,11 @@ def _is_in_clock_step(stream: Stream, times: np.ndarray) -> np.ndarray:
     return ago <= outlook.position_of(stream.feeder.predictor(), (lap, phase)) + ROUNDING
 
 
-def _to_score(squares: np.ndarray, tail: Any) -> np.ndarray:
-    return np.sqrt(np.log1p(np.maximum(squares, 0.0) * tail) / tail)
-
-
-def _score_counts(groups: Groups, expected: Expectation, count: np.ndarray, modes: list[int]) -> np.ndarray:
+def _score_counts(groups: Groups, expected: Expectation, count: np.ndarray) -> np.ndarray:
     """Score an excess as rows are scored. A shortfall takes the negative binomial deviance, since a count that
     varies a lot still seldom stops.
     """
-    tails, squares = groups.predictor.shares.tails, np.zeros(len(count))
+    squares = np.zeros(len(count))
     dispersion = np.maximum(expected.dispersion, 1.0 + ROUNDING)
     usual = np.where(expected.own.level > 0, expected.own.usual, groups.sum(expected.cells.usual))
     usual = np.maximum(usual, expected.n_rows) + LEAST_RATE * dispersion
@@ -105,8 +123,8 @@ def _score_counts(groups: Groups, expected: Expectation, count: np.ndarray, mode
     squares[under] = 2.0 * (
         xlogy(seen, seen / due) + (seen + shape) * np.log1p((due - seen) / (seen + shape))
     )
-    kind = 0 if groups.are_cells or len(modes) > 1 else 1 + modes[0] if modes else -1
-    return _to_score(squares, tails[kind])
+    scale = np.sqrt(groups.predictor.shares.tails[groups.kind])
+    return np.arcsinh(scale * np.sqrt(np.maximum(squares, 0.0))) / scale
 
 
 def _score_values(
@@ -123,7 +141,8 @@ def _score_values(
         0.0,
     )
     tail = ratio(groups.sum(cells.tail * deviations), groups.sum(deviations), 1.0)
-    return _to_score(np.minimum(distances, 1 / ROUNDING) ** 2, np.where(tail > 0, tail, 1.0))
+    tail = np.where(tail > 0, tail, 1.0)
+    return np.sqrt(np.log1p(np.minimum(distances, 1 / ROUNDING) ** 2 * tail) / tail)
 
 
 def _highest(scores: np.ndarray, among: np.ndarray, top: int) -> np.ndarray:

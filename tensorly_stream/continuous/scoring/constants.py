@@ -17,12 +17,15 @@ SPREAD_MEMORY, WEIGHT_MEMORY = 100.0, 300.0
 POOL_MEMORY, POOL_PRIOR = 2000.0, 3.0
 
 # Robustness.
-#: What scores above this is learnt as if it had scored this. The bound doubles while the excess lasts.
+#: What scores above this is learnt as if it had scored this.
 LIMIT = 4.0
+#: An excess of rows that goes on is not learnt at all for this many steps, or this share of the longest cycle.
+#: From then on, and for values from the start, the bound doubles each time.
+PATIENCE_STEPS, PATIENCE_TURNS = 3.0, 1 / 56
 #: The bound is never further out than this many standard deviations, however heavy the tails.
 WIDEST_LIMIT = 8.0
-#: The tails of counts grow heavier, by `TAIL_STEP` at a time, until only this share passes `LIMIT`.
-TAIL_SHARE, TAIL_STEP = 0.002, 0.005
+#: The tails of counts grow heavier, by at most `TAIL_STEP` a step, until only this share passes `LIMIT`.
+TAIL_SHARE, TAIL_STEP = 0.003, 0.01
 #: The tails of values are measured beyond this many standard deviations, where for a normal distribution the
 #: mean log ratio of the excess is `NORMAL_EXCESS`. No excess counts as more than `LARGEST_EXCESS`.
 TAIL_START, NORMAL_EXCESS, LARGEST_EXCESS = 2.0, 0.16, 1.2

@@ -304,17 +304,19 @@ class Predictor(State):
         # A return to the usual level, as when a fault ends, is not strange.
         error = min(abs(value - expected), abs(value - own[track.FAR]) if own[track.COUNT] else math.inf)
         if own[track.COUNT] >= values.N_FIRST and error > deviation * self.result[SCORE]:
-            self.report(to_score(error / deviation, values.tail(own)), VALUE, 0, value, expected)
+            self.report(to_score(error / deviation, values.tail(own, every)), VALUE, 0, value, expected)
         wide = values.or_flat(max(spread, wide), value, expected)
         if every[track.COUNT] >= values.N_FIRST and error > wide * self.result[SCORE]:
-            self.report(to_score(error / wide, values.tail(every)), VALUE, 0, value, expected)
+            self.report(to_score(error / wide, values.tail(every, every)), VALUE, 0, value, expected)
         rate = max(row[t.MASS] / max(self.shares.n_ticks, 1.0), 1.0)
-        bounded = values.observe(own, self.slots.means, self.places, self.memories, value, deviation, rate)
+        bounded = values.observe(
+            own, every, self.slots.means, self.places, self.memories, value, deviation, rate
+        )
         own[values.ERRORS] += bounded - own[values.EXPECTED]
         own[values.LAST_STEP] = self.step
         deviation = values.or_flat(values.spread(every, 1.0), value, usual)
         rate = max(self.moments[self.at, m.RATE], 1.0)
-        values.observe(every, self.slots.means, nowhere, self.memories, value, deviation, rate)
+        values.observe(every, every, self.slots.means, nowhere, self.memories, value, deviation, rate)
 
     @expanded
     def take(self, lap: int, phase: int, indices: np.ndarray, value: float) -> None:
@@ -334,7 +336,7 @@ class Predictor(State):
             member = self.member(cell, kind)
             if series.rows[member, t.OPENED] != self.n_moments:
                 self.open(member, kind)
-            is_learnt &= series.rows[member, t.LEARNT] + 1.0 <= series.rows[member, t.BOUND]
+            is_learnt &= series.rows[member, t.LEARNT] + 1.0 <= self.shares.quota(series.rows[member])
         row = series.rows[cell]
         result[SCORE], result[REASON], result[KIND] = 0.0, RATE, 0
         result[OBSERVED], result[EXPECTED] = row[t.SEEN] + 1.0, row[t.EXPECTED]

@@ -24,8 +24,9 @@ class Outlook(NamedTuple):
     n_rows: np.ndarray
     far: np.ndarray
     usual: np.ndarray
-    #: The excess variance of the count, as `dispersion_at` takes it, and the series' share of all rows.
+    #: The excess variance of the first two, as `dispersion_at` takes it, and the series' share of all rows.
     excess: np.ndarray
+    far_excess: np.ndarray
     level: np.ndarray
     #: The highest score of a row in the latest period, and its reason.
     peak: np.ndarray
@@ -36,9 +37,19 @@ class Outlook(NamedTuple):
     second_value: np.ndarray
     spread: np.ndarray
     tail: np.ndarray
+    #: The value without the recent levels, and the spread about that.
+    far_value: np.ndarray
+    far_spread: np.ndarray
+
+    def without_recent(self) -> "Outlook":
+        values = dict.fromkeys(("value", "first_value", "second_value"), self.far_value)
+        return self._replace(
+            n_rows=self.far, usual=self.far, excess=self.far_excess, spread=self.far_spread, **values
+        )
 
 
-_COUNT, _FAR, _USUAL, _EXCESS, _LEVEL, _PEAK, _REASON, _VALUE, _FIRST_VALUE, _, _SPREAD, _TAIL = range(12)
+_COUNT, _FAR, _USUAL, _EXCESS, _FAR_EXCESS, _LEVEL, _PEAK, _REASON = range(8)
+_VALUE, _FIRST_VALUE, _, _SPREAD, _TAIL, _FAR_VALUE, _FAR_SPREAD = range(8, 15)
 
 
 def look(
@@ -53,7 +64,7 @@ def look(
     scratch = aligned_zeros((2, max(t.WIDTH, values.WIDTH)))
     _look(predictor, *clock, positions.astype(np.int64, copy=False), periods, scratch, out)
     if not predictor.has_values:
-        out[_VALUE:_SPREAD] = 1.0
+        out[_VALUE:_SPREAD] = out[_FAR_VALUE] = 1.0
     return Outlook(*out)
 
 
@@ -94,13 +105,11 @@ def _early_share(
             place, own = shares.places[min(source, n_cycles) - 1] if source else -1, early
             if place >= 0 and row[t.SOURCES + source] > 0:
                 entry = predictor.slots.entries[place]
-                own = (
-                    0.0
-                    if np.float32(cut) < entry[t.TURN_FIRST]
-                    else 1.0
-                    if np.float32(cut) >= entry[t.TURN_LAST]
-                    else early
-                )
+                if np.float32(cut) < entry[t.TURN_FIRST] or np.float32(cut) >= entry[t.TURN_LAST]:
+                    own = 1.0 if np.float32(cut) >= entry[t.TURN_FIRST] else 0.0
+                else:
+                    one = 1.0 / max(entry[t.TURN_RAW], 2.0)
+                    own = min(max(early, one), 1.0 - one)
             part += pool[TRUST + source] * (own * row[t.SOURCES + source] - part)
     return min(part / row[t.USUAL_SHARE], 1.0)
 
@@ -117,8 +126,8 @@ def _look_at_value(
     value = own[track.NEAR] if age < 0 else own[values.EXPECTED + age]
     spread = values.spread(own, ahead) * (1.0 + max(own[values.INFLATION], 0.0))
     if own[track.COUNT] <= values.N_FIRST:
-        return value, max(spread, every[values.FAR_SPREAD]), values.tail(every)
-    return value, spread, values.tail(own)
+        return value, max(spread, every[values.FAR_SPREAD]), values.tail(every, every)
+    return value, spread, values.tail(own, every)
 
 
 @entry
@@ -198,6 +207,7 @@ def _look(
                 near = shares.scatter(row, t.NEAR_EXCESS, t.EXCESS_WEIGHT, 0.0)
                 far = shares.scatter(row, t.FAR_EXCESS, t.EXCESS_WEIGHT, 0.0)
                 out[_EXCESS, i] = near + max(far - near, 0.0) * track.uncertainty(moment[m.AHEAD])
+                out[_FAR_EXCESS, i] = max(near, far)
                 out[_LEVEL, i] = row[t.MASS] / moment[m.MASS] if moment[m.MASS] > 0 else 0.0
             if predictor.has_values:
                 value, spread, tail = _look_at_value(predictor, position, scratch, at, age)
@@ -207,3 +217,11 @@ def _look(
                 )
                 if speaks:
                     out[_SPREAD, i], out[_TAIL, i] = spread, tail
+                    out[_FAR_VALUE, i] = (
+                        scratch[1, track.FAR] if scratch[1, track.COUNT] > values.N_FIRST else value
+                    )
+                    out[_FAR_SPREAD, i] = (
+                        spread * max(scratch[1, values.FAR_SPREAD] / scratch[1, values.SPREAD], 1.0)
+                        if scratch[1, values.SPREAD] > 0
+                        else spread
+                    )

@@ -22,6 +22,8 @@ from tensorly_stream.continuous.scoring.constants import (
     LIMIT,
     MEMORY_TURNS,
     MOST_TRUST,
+    PATIENCE_STEPS,
+    PATIENCE_TURNS,
     PERSISTENCE,
     POOL_MEMORY,
     POOL_PRIOR,
@@ -34,7 +36,7 @@ from tensorly_stream.continuous.scoring.constants import (
 )
 from tensorly_stream.continuous.scoring.patterns import Patterns
 from tensorly_stream.continuous.scoring.tables import Series, Slots
-from tensorly_stream.continuous.scoring.tails import excess_score, limit_for
+from tensorly_stream.continuous.scoring.tails import count_limit_for, excess_score
 
 #: Pools of one kind: new series, then rates from under 1/64 rows a tick, by factors of four.
 N_POOLS = 8
@@ -86,6 +88,7 @@ class Shares(State):
     patterns: Patterns
     memory: float
     fade: float
+    patience: float
     #: By how much a slot's rows fade at each visit, as a log, for each cycle.
     slot_fades: Floats
     pools: Matrix
@@ -94,6 +97,8 @@ class Shares(State):
     learnt_tails: Floats
     tails: Floats
     limits: Floats
+    #: For each kind: the series that had rows in the closing step, and those of them newly past the limit.
+    tallies: Matrix
     tick: float
     n_ticks: float
     mass: float
@@ -105,6 +110,7 @@ class Shares(State):
     def __init__(self, calendar: Calendar, n_modes: int, memory: float) -> None:
         self.calendar, self.patterns, self.memory = calendar, Patterns(calendar), memory
         self.fade = math.exp(-1 / memory)
+        self.patience = max(PATIENCE_STEPS, round(PATIENCE_TURNS * calendar.cycles.max(initial=0.0)))
         n_cycles, n_kinds = len(calendar.cycles), n_modes + 2
         self.slot_fades = (
             -1 / np.array([SHORT_TURNS] * MAX_CYCLES + [MEMORY_TURNS])[MAX_CYCLES + 1 - n_cycles :]
@@ -113,7 +119,7 @@ class Shares(State):
         self.pools[:, TRUST] = 0.5
         self.stream_slots = np.zeros((calendar.first_slots[-1], _TURN_MASS + 1))
         self.learnt_tails, self.tails, self.limits = np.zeros(n_kinds), np.ones(n_kinds), np.zeros(n_kinds)
-        self.places = np.zeros(n_cycles, np.int64)
+        self.places, self.tallies = np.zeros(n_cycles, np.int64), np.zeros((n_kinds, 2))
 
     @compiled
     def prepare(self, moment: np.ndarray) -> None:
@@ -153,18 +159,21 @@ class Shares(State):
         """Bring `row`, a series' row or a copy of it, up to a moment, and write what to expect of it there."""
         moment, n_cycles = moments[at], len(self.places) if position else 0
         waited = moment[m.TICK] - row[t.TICK]
-        if waited:
-            fade, quick = math.exp(-waited / self.memory), math.exp(-waited / RECENT_STEPS)
-            row[t.MASS] *= fade
-            row[t.RECENT] *= quick
-            row[t.EXPOSURE] = (row[t.EXPOSURE] - row[t.STREAM_RECENT]) * quick + moment[m.RECENT]
-            row[t.TICK], row[t.STREAM_RECENT] = moment[m.TICK], moment[m.RECENT]
-            if is_opening and n_cycles and (kind or series.n_modes == 1):
-                store(series.loadings, position, 0, load(series.loadings, position, 0, LANES) * fade)
+        fade = math.exp(-waited / self.memory) if waited else 1.0
+        row[t.MASS] *= fade
         share = level = row[t.MASS] / moment[m.MASS] if moment[m.MASS] > 0 else 0.0
         rate, band = 64.0 * level * moment[m.RATE], signed(level > 0)
         for _ in range(N_POOLS - 2):
             band, rate = band + (rate >= 1.0), 0.25 * rate
+        if waited:
+            quick = math.exp(-waited / RECENT_STEPS)
+            passed = moment[m.RECENT] - row[t.STREAM_RECENT] * quick
+            if n_cycles and band >= _FIRST_BUSY:  # Its season has the pauses that it usually makes.
+                passed = -moment[m.RECENT] * math.expm1(min(row[t.PAUSE] - waited, 0.0) / RECENT_STEPS)
+            row[t.RECENT], row[t.EXPOSURE] = row[t.RECENT] * quick, row[t.EXPOSURE] * quick + passed
+            row[t.TICK], row[t.PAUSE] = moment[m.TICK], max(row[t.PAUSE] * fade, waited)
+            if is_opening and n_cycles and (kind or series.n_modes == 1):
+                store(series.loadings, position, 0, load(series.loadings, position, 0, LANES) * fade)
         row[t.POOL] = kind * N_POOLS + band
         pool, high, precedent = self.pools[kind * N_POOLS + band], 0.0, 0.0
         for source in range(t.N_SOURCES):
@@ -210,8 +219,16 @@ class Shares(State):
         row[t.BURST_USUAL] = usual * bunched
         row[t.BURST_DISPERSION] = max(dispersion_at(excess, usual * bunched), 1.0)
         root = math.sqrt(usual + LEAST_RATE * dispersion) + 0.5 * self.limits[kind] * math.sqrt(dispersion)
-        bound = max(root * root * (2.0 ** row[t.RUN] if row[t.RUN] else 1.0), precedent)
+        bound = root * root
+        if row[t.RUN] >= self.patience:
+            bound *= 2.0 ** (row[t.RUN] - self.patience + 1.0)
+        bound = max(bound, precedent)
         row[t.BOUND] = bound if moment[m.TICK] >= FIRST_TICKS else 2.0**53
+
+    @expanded
+    def quota(self, row: np.ndarray) -> float:
+        """Return the most rows of a series that are learnt in the open step."""
+        return row[t.USUAL] + 1.0 if 0 < row[t.RUN] < self.patience else row[t.BOUND]
 
     @expanded
     def begin_closing(self, count: float) -> None:
@@ -248,9 +265,7 @@ class Shares(State):
         reach = self.limits[kind] ** 2 * row[t.DISPERSION] * (1.0 + max(near, far))
         level = row[t.MASS] / moment[m.MASS]
         empty = min(level * level * (moment[m.SQUARES] - row[t.STREAM_SQUARES]), reach) - count
-        size = 1.0 + max(near, count - 1.0)
-        weight = 1.0 / size
-        scale = weight / math.sqrt(size)
+        scale = 1.0 / (math.sqrt(1.0 + near) * (row[t.DISPERSION] + near))
         pool = self.pools[signed(row[t.POOL])]
         for sums, first, memory in (row, t.SCATTER, SPREAD_MEMORY), (pool, _SCATTER, POOL_MEMORY):
             fade = 1.0 - 1.0 / memory
@@ -268,16 +283,18 @@ class Shares(State):
             tail = self.tails[kind]
             rate = excess_score(row[t.SEEN], row[t.USUAL], row[t.DISPERSION], tail, LIMIT)
             burst = excess_score(row[t.BURST], row[t.BURST_USUAL], row[t.BURST_DISPERSION], tail, LIMIT)
-            change = TAIL_STEP * ((max(rate, burst) > LIMIT) - TAIL_SHARE)
-            self.learnt_tails[kind] = min(max(self.learnt_tails[kind] + change, 0.0), 1.0)
+            self.tallies[kind, 0] += 1.0
+            self.tallies[kind, 1] += max(rate, burst) > LIMIT
 
     @compiled
     def learn(self, series: Series, slots: Slots, position: int, moments: np.ndarray, at: int) -> None:
         """Learn from a series' rows in the step that is closing."""
         row, moment, total = series.rows[position], moments[at], series.rows[0, t.LEARNT]
         count, kind = row[t.LEARNT], signed(row[t.POOL]) // N_POOLS
+        is_busy = signed(row[t.POOL]) % N_POOLS >= _FIRST_BUSY
         if moment[m.TICK] >= FIRST_TICKS and row[t.COUNT]:
-            self.learn_scatter(row, moment, kind)
+            if not 0 < row[t.RUN] < self.patience:
+                self.learn_scatter(row, moment, kind)
             if position and row[t.MASS] > 0:
                 self.learn_trust(row, moment, total)
         row[t.RUN] = row[t.RUN] + 1.0 if row[t.COUNT] > row[t.BOUND] else 0.0
@@ -297,9 +314,9 @@ class Shares(State):
                     entry[t.TURN_MASS] += count
                     entry[t.TURN_RAW] = max(entry[t.TURN_RAW], row[t.COUNT])
                     entry[t.TURN_FIRST], entry[t.TURN_LAST] = row[t.FIRST], row[t.LAST]
-        lift = row[t.USUAL_SHARE] * moment[m.MASS] / row[t.MASS] if row[t.MASS] > 0 else 1.0
+        lift = row[t.USUAL_SHARE] * moment[m.MASS] / row[t.MASS] if is_busy else 1.0
         quick = math.exp(-1.0 / RECENT_STEPS)
-        row[t.MASS] = row[t.MASS] * self.fade + count
+        row[t.MASS], row[t.PAUSE] = row[t.MASS] * self.fade + count, row[t.PAUSE] * self.fade
         row[t.RECENT] = row[t.RECENT] * quick + count
         row[t.EXPOSURE] = row[t.EXPOSURE] * quick + lift * total
         row[t.TICK], row[t.STREAM_RECENT], row[t.STREAM_SQUARES] = self.tick, self.recent, self.squares
@@ -318,6 +335,11 @@ class Shares(State):
             self.learn(series, slots, position, moments, at)
         self.patterns.close(self.fade)
         for kind in range(len(self.tails)):
+            # However many series one attack flags, it is one step's evidence.
+            due, n_flagged = TAIL_SHARE * self.tallies[kind, 0], self.tallies[kind, 1]
+            change = TAIL_STEP * min((n_flagged - due) / max(due, 1.0), 1.0)
+            self.learnt_tails[kind] = min(max(self.learnt_tails[kind] + change, 0.0), 1.0)
+            self.tallies[kind, 0] = self.tallies[kind, 1] = 0.0
             tail = self.learnt_tails[kind] + 1.0 / min(self.tick, POOL_MEMORY)
             if tail != self.tails[kind] or self.tick == 1:
-                self.tails[kind], self.limits[kind] = tail, limit_for(tail)
+                self.tails[kind], self.limits[kind] = tail, count_limit_for(tail)

@@ -22,7 +22,7 @@ N_SOURCES = MAX_CYCLES + 2
 
 # Columns of a series. Those from SERIAL to POOL last; the others matter only for two steps.
 #: The number of the moment in which it last had a row. Its rows there: those not explained by a finer series,
-#: those of them that were on time, and those learnt. Then the most that may be learnt.
+#: those of them that were on time, and those learnt. Then the count past which it is flagged.
 OPENED, COUNT, SEEN, LEARNT, BOUND = range(5)
 #: What an excess is measured against, in the step and in a burst: a count, and its variance over that count.
 USUAL, DISPERSION, BURST_USUAL, BURST_DISPERSION = range(5, 9)
@@ -37,13 +37,15 @@ BEFORE = OPENED_BEFORE + 1 - EXPECTED
 SERIAL, TICK, RUN = range(26, 29)
 #: Faded rows; recent rows, and what they are divided by to give a share; two sums of the stream's, as they were.
 MASS, RECENT, EXPOSURE, STREAM_RECENT, STREAM_SQUARES = range(29, 34)
+#: The most ticks that it has lately gone without a row.
+PAUSE = 34
 #: Faded sums for the excess variance near and far and for the share of rows in a burst, each with its divisor.
 #: Pools have the same five.
-SCATTER = 34
+SCATTER = 35
 NEAR_EXCESS, FAR_EXCESS, EXCESS_WEIGHT, BUNCHED, BUNCHED_WEIGHT, N_SCATTER = range(6)
 #: How EXPECTED came about: its pool; its usual share; its recent share over that, and how sure that is; and
 #: the share by each source, or -1.
-POOL, USUAL_SHARE, RATIO, SIGNIFICANCE, SOURCES = range(39, 44)
+POOL, USUAL_SHARE, RATIO, SIGNIFICANCE, SOURCES = range(40, 45)
 WIDTH = SOURCES + N_SOURCES
 
 # Columns of a slot's entry: the visit as of which MASS is faded; the rows of that turn, as learnt and as they came;

@@ -1,6 +1,7 @@
 """Distances in standard deviations, and the scores that they make where tails are heavy.
 
-A `tail` is one over the degrees of freedom of Student's t: 0 for a normal distribution.
+A `tail` is 0 for a normal distribution. For values it is one over the degrees of freedom of Student's t. For counts it
+is the square of the scale in Johnson's transform, ``asinh(k z) / k``, which leaves a flood far above a busy hour.
 """
 
 import math
@@ -21,6 +22,11 @@ def limit_for(tail: float) -> float:
     return min(math.sqrt(math.expm1(LIMIT * LIMIT * tail) / tail), WIDEST_LIMIT)
 
 
+@inlined
+def count_limit_for(tail: float) -> float:
+    return min(math.sinh(LIMIT * math.sqrt(tail)) / math.sqrt(tail), WIDEST_LIMIT)
+
+
 @kernel
 def excess_score(count: float, usual: float, dispersion: float, tail: float, best: float) -> float:
     """Score a count by its quasi-Poisson deviance. Returns 0 if it is no excess, or plainly scores below `best`."""
@@ -28,5 +34,5 @@ def excess_score(count: float, usual: float, dispersion: float, tail: float, bes
     excess = count - usual
     if excess <= 0 or excess * excess <= best * best * dispersion * usual:
         return 0.0
-    deviance = 2.0 * (count * math.log(count / usual) - excess) / dispersion
-    return math.sqrt(math.log1p(max(deviance, 0.0) * tail) / tail)
+    square = max(2.0 * tail * (count * math.log(count / usual) - excess) / dispersion, 0.0)
+    return math.log(math.sqrt(square) + math.sqrt(1.0 + square)) / math.sqrt(tail)

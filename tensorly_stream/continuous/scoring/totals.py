@@ -19,6 +19,7 @@ class Expectation(NamedTuple):
     cells: Outlook
     #: The groups' own series; zeros for groups of several modes, which have none.
     own: Outlook
+    stream: Outlook
     #: Rows, and their variance over their mean.
     n_rows: np.ndarray
     dispersion: np.ndarray
@@ -56,6 +57,8 @@ class Groups:
     ) -> None:
         self.predictor, self.positions = predictor, positions
         self.are_cells = len(modes) == cells.shape[1]
+        #: The kind of series whose tail they have.
+        self.kind = 0 if self.are_cells or len(modes) > 1 else 1 + modes[0] if modes else -1
         if self.are_cells:
             self.indices = cells[:, modes]
         else:
@@ -78,25 +81,42 @@ class Groups:
         return apart if self.are_cells else apart + correlation * (self.sum(deviations) ** 2 - apart)
 
     def expect(self, clock: tuple[int, int], period: int) -> Expectation:
-        predictor = self.predictor
-        cells = outlook.look(predictor, clock, self.positions, period)
-        count, total = self.sum(cells.n_rows), self.sum(cells.n_rows * cells.value)
+        """Return the forecast for a period."""
+        cells = outlook.look(self.predictor, clock, self.positions, period)
         if self.are_cells:
-            return Expectation(cells, cells, count, dispersion(cells.excess, count), total)
-        own = outlook.look(predictor, clock, self.own, period)
+            return self._add_up(cells, cells, cells)
+        own, stream = (
+            outlook.look(self.predictor, clock, at, period) for at in (self.own, np.zeros(1, np.int64))
+        )
+        return self._add_up(cells, own, stream)
+
+    def without_recent(self, expected: Expectation) -> Expectation:
+        """Return what would have been forecast long before."""
+        return self._add_up(
+            *(each.without_recent() for each in (expected.cells, expected.own, expected.stream))
+        )
+
+    def _add_up(self, cells: Outlook, own: Outlook, stream: Outlook) -> Expectation:
+        predictor, count, total = self.predictor, self.sum(cells.n_rows), self.sum(cells.n_rows * cells.value)
+        if self.are_cells:
+            return Expectation(cells, own, stream, count, dispersion(cells.excess, count), total)
         # Cells that the model has forgotten live on in their totals.
         lost = 1.0 - ratio(self.sum(cells.level), own.level, 1.0)
         lost = own.n_rows * np.where(lost > ROUNDING, lost, 0.0)
         count = count + lost
         total = total + lost * (predictor.all_values[track.LEVEL] if predictor.has_values else 1.0)
-        # A group with no series varies as its cells do, and with the stream's total.
-        stream = outlook.look(predictor, clock, np.zeros(1, np.int64), period)
-        common = ratio(np.maximum(dispersion(stream.excess, stream.n_rows) - 1.0, 0.0), stream.n_rows, 0.0)
-        variance = self.sum(cells.n_rows * (dispersion(cells.excess, cells.n_rows) - common * cells.n_rows))
-        pooled = np.maximum(ratio(variance, count, 1.0) + common * count, 0.0)
-        return Expectation(
-            cells, own, count, np.where(self.own >= 0, dispersion(own.excess, count), pooled), total
-        )
+        dispersions = dispersion(own.excess, count)
+        if (
+            self.own < 0
+        ).any():  # A group with no series varies as its cells do, and with the stream's total.
+            common = ratio(
+                np.maximum(dispersion(stream.excess, stream.n_rows) - 1.0, 0.0), stream.n_rows, 0.0
+            )
+            apart = self.sum(cells.n_rows * (dispersion(cells.excess, cells.n_rows) - common * cells.n_rows))
+            dispersions = np.where(
+                self.own < 0, np.maximum(ratio(apart, count, 1.0) + common * count, 0.0), dispersions
+            )
+        return Expectation(cells, own, stream, count, dispersions, total)
 
 
 def ratio(above: np.ndarray, below: np.ndarray, otherwise: float) -> np.ndarray:

@@ -11,6 +11,7 @@ from tensorly_stream.continuous.scoring.constants import (
     LARGEST_EXCESS,
     LIMIT,
     NORMAL_EXCESS,
+    POOL_MEMORY,
     ROUNDING,
     SPREAD_MEMORY,
     TAIL_MEMORY,
@@ -38,6 +39,8 @@ from tensorly_stream.continuous.scoring.track import (
 # step with rows before it. INFLATION is by how much the sum of a step's errors exceeds that of independent ones.
 SPREAD, FAR_SPREAD, EXCESS, N_EXCESSES, RUN, FIRST, SECOND = range(track.WIDTH, track.WIDTH + 7)
 LAST_STEP, ERRORS, EXPECTED, EXPECTED_BEFORE, INFLATION, N_INFLATIONS, WIDTH = range(SECOND + 1, SECOND + 8)
+#: The track of every value has no use for those, and keeps the mean excess of all cells there.
+POOLED_EXCESS, N_POOLED = INFLATION, N_INFLATIONS
 #: A track starts from the median of this many values, so that a wild one among them leaves no trace.
 N_FIRST = 3
 TO_NORMAL = math.sqrt(math.pi / 2)
@@ -58,14 +61,17 @@ def or_flat(deviation: float, value: float, expected: float) -> float:
 
 
 @inlined
-def tail(row: np.ndarray) -> float:
-    """Return the tail that a track has shown, and that the doubt about its spread adds."""
-    return 0.5 * max(row[EXCESS], 0.0) + 1.0 / min(max(row[COUNT] - 2.0, 1.0), SPREAD_MEMORY)
+def tail(row: np.ndarray, every: np.ndarray) -> float:
+    """Return the tail that a track has shown, or else the others have, and that the doubt about its spread adds."""
+    prior = TAIL_PRIOR * every[POOLED_EXCESS]
+    excess = (row[N_EXCESSES] * row[EXCESS] + prior) / (row[N_EXCESSES] + TAIL_PRIOR)
+    return 0.5 * max(excess, 0.0) + 1.0 / min(max(row[COUNT] - 2.0, 1.0), SPREAD_MEMORY)
 
 
 @kernel
 def observe(
     row: np.ndarray,
+    every: np.ndarray,
     means: np.ndarray,
     places: np.ndarray,
     memories: np.ndarray,
@@ -84,12 +90,15 @@ def observe(
     distance, side = abs(error) / deviation, math.copysign(1.0, error)
     bounded, learnt, run = error, value, 0.0
     if distance > TAIL_START:
-        limit = limit_for(tail(row)) if distance > LIMIT else LIMIT
+        limit = limit_for(tail(row, every)) if distance > LIMIT else LIMIT
         run = max(side * row[RUN], 0.0)
         if not run:
             row[N_EXCESSES] = min(row[N_EXCESSES] + 1.0, TAIL_MEMORY)
             excess = min(math.log(distance / TAIL_START), LARGEST_EXCESS) - NORMAL_EXCESS
-            row[EXCESS] += (excess - row[EXCESS]) / (row[N_EXCESSES] + TAIL_PRIOR)
+            row[EXCESS] += (excess - row[EXCESS]) / row[N_EXCESSES]
+            if row.ctypes.data != every.ctypes.data:
+                every[N_POOLED] = min(every[N_POOLED] + 1.0, POOL_MEMORY)
+                every[POOLED_EXCESS] += (excess - every[POOLED_EXCESS]) / (every[N_POOLED] + TAIL_PRIOR)
         if distance > limit:
             bounded = side * limit * deviation
             reach = abs(bounded) * 2.0**run
