@@ -7,26 +7,27 @@ import pandas as pd
 from scipy.special import xlogy
 
 from tensorly_stream.continuous.forecasts import labelled, modes_of
-from tensorly_stream.continuous.scoring import kernel, outlook, totals
+from tensorly_stream.continuous.scoring import outlook, results, totals
 from tensorly_stream.continuous.scoring.constants import FLAT_SPREAD, LEAST_RATE, ROUNDING, SIGNIFICANT
-from tensorly_stream.continuous.scoring.kernel import RATE, REASONS, VALUE
+from tensorly_stream.continuous.scoring.kernel import Predictor
+from tensorly_stream.continuous.scoring.results import RATE, REASONS, VALUE
 from tensorly_stream.continuous.scoring.totals import Expectation, Groups, ratio
 from tensorly_stream.continuous.stream import Stream
 
 
-def explained(results: np.ndarray, modes: list[Any], index: Any) -> pd.DataFrame:
+def explained(rows: np.ndarray, modes: list[Any], index: Any) -> pd.DataFrame:
     """Return the table of ``partial_fit_score(explain=True)``, from the kernel's results."""
-    is_scored = ~np.isnan(results[:, kernel.SCORE])
+    is_scored = ~np.isnan(rows[:, results.SCORE])
     reasons, kinds = (
-        np.where(is_scored, results[:, column], -1).astype(np.int8) for column in (kernel.REASON, kernel.KIND)
+        np.where(is_scored, rows[:, column], -1).astype(np.int8) for column in (results.REASON, results.KIND)
     )
     by = np.fromiter([tuple(modes), *zip(modes), (), None], object)
     columns = {
-        "score": results[:, kernel.SCORE],
+        "score": rows[:, results.SCORE],
         "reason": pd.Categorical.from_codes(reasons, pd.Index(REASONS)),
         "by": by[kinds],
-        "observed": np.where(is_scored, results[:, kernel.OBSERVED], np.nan),
-        "expected": np.where(is_scored, results[:, kernel.EXPECTED], np.nan),
+        "observed": np.where(is_scored, rows[:, results.OBSERVED], np.nan),
+        "expected": np.where(is_scored, rows[:, results.EXPECTED], np.nan),
     }
     return pd.DataFrame(columns, index)
 
@@ -52,7 +53,8 @@ def strangest(stream: Stream, top: int, by: Any) -> pd.DataFrame:
 
     # The recent level follows a storm within hours. What lasts is measured against the forecast from before it.
     lasting = _compare(groups, groups.without_recent(expected), period, stream.averages)
-    is_lasting = lasting[0] > np.maximum(score, SIGNIFICANT)
+    is_settled = (expected.own.is_settled > 0) & (lasting[1] == RATE)
+    is_lasting = (lasting[0] > np.maximum(score, SIGNIFICANT)) & ~is_settled
     score, reason, forecast = np.where(is_lasting, lasting, (score, reason, forecast))
     is_peak = expected.own.peak > score
     score, reason = np.where(is_peak, (expected.own.peak, expected.own.reason), (score, reason))
@@ -89,7 +91,7 @@ def _mean(groups: Groups, period: _Period, sums: np.ndarray) -> np.ndarray:
     return ratio(groups.sum(ratio(sums, period.n_rows, 0.0)), groups.sum(np.sign(period.n_rows)), 0.0)
 
 
-def _cells(predictor: kernel.Predictor, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _cells(predictor: Predictor, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the positions and indices of the cells that are remembered or have rows, and the cell of each row."""
     (positions, cells), found = totals.remembered(predictor), outlook.find(predictor, indices)
     numbers = np.zeros(predictor.series.size, np.int64)
@@ -137,7 +139,7 @@ def _score_values(
     )
     distances = ratio(
         np.abs(groups.sum(sums - due)),
-        np.sqrt(groups.variance(deviations, groups.predictor.correlation)),
+        np.sqrt(groups.variance(deviations, groups.predictor.amounts.correlation)),
         0.0,
     )
     tail = ratio(groups.sum(cells.tail * deviations), groups.sum(deviations), 1.0)

@@ -29,7 +29,7 @@ from tensorly_stream.continuous import anomalies, forecasts, persistence, readin
 from tensorly_stream.continuous.engine import Engine
 from tensorly_stream.continuous.intake import Batch, Intake, Time, time_at
 from tensorly_stream.continuous.scoring.calendar import check_season
-from tensorly_stream.continuous.scoring.kernel import N_COLUMNS
+from tensorly_stream.continuous.scoring.results import N_COLUMNS
 from tensorly_stream.continuous.settings import MAX_IDLE_LABELS, Layout, Method, Policy
 from tensorly_stream.continuous.stream import Stream
 

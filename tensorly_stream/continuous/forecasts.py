@@ -69,7 +69,9 @@ def values_ahead(stream: Stream, indices: np.ndarray, periods: np.ndarray) -> np
         np.empty(len(order)),
     )
     result[order] = found.value if stream.averages else found.n_rows * found.value
-    return np.where(positions < 0, predictor.all_values[track.LEVEL], result) if stream.averages else result
+    return (
+        np.where(positions < 0, predictor.amounts.every[track.LEVEL], result) if stream.averages else result
+    )
 
 
 def _interval(groups: Groups, expected: totals.Expectation, averages: bool) -> tuple[np.ndarray, ...]:
@@ -79,15 +81,15 @@ def _interval(groups: Groups, expected: totals.Expectation, averages: bool) -> t
         n_cells = groups.sum(np.ones(len(cells.value)))
         mean = groups.sum(cells.value) / n_cells
         deviations = cells.spread / np.sqrt(np.maximum(cells.n_rows, 1.0))
-        variance = groups.variance(deviations, predictor.correlation) / n_cells**2
+        variance = groups.variance(deviations, predictor.amounts.correlation) / n_cells**2
     else:
         typical = ratio(mean, expected.n_rows, 0.0)
         variance = expected.n_rows * expected.dispersion * typical**2
         if predictor.has_values:
             noise = cells.n_rows * totals.dispersion(cells.excess, cells.n_rows)
             variance += groups.sum(noise * (cells.value - groups.spread(typical)) ** 2)
-            variance += groups.variance(cells.spread * np.sqrt(cells.n_rows), predictor.correlation)
-    if predictor.all_values[track.IS_SIGNED]:
+            variance += groups.variance(cells.spread * np.sqrt(cells.n_rows), predictor.amounts.correlation)
+    if predictor.amounts.every[track.IS_SIGNED]:
         return mean, mean - _DEVIATIONS * np.sqrt(variance), mean + _DEVIATIONS * np.sqrt(variance)
     # The quantiles of a gamma distribution, as Wilson and Hilferty approximate them.
     skew = np.minimum(ratio(np.sqrt(variance), 3.0 * mean, 0.0), 2.0)

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from tensorly_stream import ContinuousCP
-from tensorly_stream.continuous.scoring import shares
+from tensorly_stream.continuous.scoring import pools, shares
 from tests.benchmarks.streams import load_stream
 
 HOUR, DAY, WEEK = pd.Timedelta("1h"), pd.Timedelta("1D"), pd.Timedelta("7D")
@@ -92,7 +92,7 @@ def without_low_rank():
 
     def start_without(self, *args):
         start(self, *args)
-        self.pools[:, shares.TRUST], self.pools[:, shares.INFORMATION] = 0.0, 1e300
+        self.pools[:, pools.TRUST], self.pools[:, pools.INFORMATION] = 0.0, 1e300
 
     return mock.patch.object(shares.Shares, "__init__", start_without)
 

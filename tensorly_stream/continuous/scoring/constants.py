@@ -24,8 +24,9 @@ LIMIT = 4.0
 PATIENCE_STEPS, PATIENCE_TURNS = 3.0, 1 / 56
 #: The bound is never further out than this many standard deviations, however heavy the tails.
 WIDEST_LIMIT = 8.0
-#: The tails of counts grow heavier, by at most `TAIL_STEP` a step, until only this share passes `LIMIT`.
-TAIL_SHARE, TAIL_STEP = 0.003, 0.01
+#: The tails of counts grow heavier until only this share of visits passes `LIMIT`. In a step, a tail changes by at
+#: most `TAIL_STEP` of itself and `LEAST_TAIL`.
+TAIL_SHARE, TAIL_STEP, LEAST_TAIL = 0.003, 0.15, 0.05
 #: The tails of values are measured beyond this many standard deviations, where for a normal distribution the
 #: mean log ratio of the excess is `NORMAL_EXCESS`. No excess counts as more than `LARGEST_EXCESS`.
 TAIL_START, NORMAL_EXCESS, LARGEST_EXCESS = 2.0, 0.16, 1.2
@@ -35,6 +36,9 @@ TAIL_MEMORY, TAIL_PRIOR = 50.0, 5.0
 OUTAGE_ROWS = 10.0
 #: A series' recent level is trusted outright beyond this many standard deviations from its usual one.
 SIGNIFICANT = 3.0
+#: A count that far from its usual one is an episode, until that is so in this share of the longest cycle, or of
+#: this many steps. Then it is the new level.
+EPISODE_SHARE, EPISODE_STEPS = 0.3, 24.0
 
 # Floors.
 #: Batches of rows a step that even a cell never seen before may have.
@@ -45,8 +49,8 @@ FLAT_SPREAD = 0.05
 ROUNDING = 1e-9
 #: The noise of a track that is never negative follows its season, down to this share of its level.
 LEAST_SEASON = 0.1
-#: No source of a forecast gets all the trust.
-MOST_TRUST = 0.98
+#: No source of a forecast gets all the trust, and the trust that it starts with has this much information.
+MOST_TRUST, TRUST_PRIOR = 0.98, 100.0
 
 # Resolutions.
 #: A burst is measured over two of this many parts of a step.

@@ -3,6 +3,7 @@
 Such a period is the late part of one step and the early part of the next. Nothing here changes the model.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from tensorly_stream.continuous.scoring import tables as t
 from tensorly_stream.continuous.scoring import track, values
 from tensorly_stream.continuous.scoring.constants import ROUNDING
 from tensorly_stream.continuous.scoring.kernel import READING, Predictor
-from tensorly_stream.continuous.scoring.shares import TRUST
+from tensorly_stream.continuous.scoring.pools import TRUST, scatter
 
 
 class Outlook(NamedTuple):
@@ -28,6 +29,8 @@ class Outlook(NamedTuple):
     excess: np.ndarray
     far_excess: np.ndarray
     level: np.ndarray
+    #: Whether it has been away from `far` for so long that this is its new level.
+    is_settled: np.ndarray
     #: The highest score of a row in the latest period, and its reason.
     peak: np.ndarray
     reason: np.ndarray
@@ -48,8 +51,11 @@ class Outlook(NamedTuple):
         )
 
 
-_COUNT, _FAR, _USUAL, _EXCESS, _FAR_EXCESS, _LEVEL, _PEAK, _REASON = range(8)
-_VALUE, _FIRST_VALUE, _, _SPREAD, _TAIL, _FAR_VALUE, _FAR_SPREAD = range(8, 15)
+_N_ROWS, _FAR, _USUAL, _EXCESS, _FAR_EXCESS, _LEVEL, _IS_SETTLED, _PEAK, _REASON = range(9)
+_VALUE, _FIRST_VALUE, _, _SPREAD, _TAIL, _FAR_VALUE, _FAR_SPREAD = range(9, 16)
+# Rows of the scratch, and how many series ahead their slots are fetched.
+_ROW, _VISIT, _TRACK, _SPARE = range(4)
+_AHEAD = 8
 
 
 def look(
@@ -59,19 +65,19 @@ def look(
 
     It is quickest if equal periods stand together.
     """
-    out = np.zeros((len(Outlook._fields), len(positions)))
+    out = np.zeros((len(positions), len(Outlook._fields)))
     periods = np.ascontiguousarray(np.broadcast_to(np.asarray(periods, np.int64), len(positions)))
-    scratch = aligned_zeros((2, max(t.WIDTH, values.WIDTH)))
+    scratch = aligned_zeros((_SPARE + 1, max(t.VISIT_WIDTH, values.WIDTH)))
     _look(predictor, *clock, positions.astype(np.int64, copy=False), periods, scratch, out)
     if not predictor.has_values:
-        out[_VALUE:_SPREAD] = out[_FAR_VALUE] = 1.0
-    return Outlook(*out)
+        out[:, _VALUE:_SPREAD] = out[:, _FAR_VALUE] = 1.0
+    return Outlook(*out.T)
 
 
 def find(predictor: Predictor, indices: np.ndarray) -> np.ndarray:
     """Return the positions of series, with -1 for those that are not remembered."""
     positions = np.empty(len(indices), np.int64)
-    _find(predictor.series, np.ascontiguousarray(indices, np.uint32), positions)
+    t.find_series(predictor.series, np.ascontiguousarray(indices, np.uint32), positions)
     return positions
 
 
@@ -81,53 +87,70 @@ def position_of(predictor: Predictor, clock: tuple[int, int]) -> float:
     return predictor.calendar.position
 
 
-@entry
-def _find(series: t.Series, indices: np.ndarray, positions: np.ndarray) -> None:
-    for row in range(len(indices)):
-        positions[row] = series.find(indices[row])
-
-
 @inlined
 def _early_share(
-    predictor: Predictor, row: np.ndarray, moment: np.ndarray, cut: float, early: float
+    predictor: Predictor, level: float, visit: np.ndarray, cut: np.float32, early: float
 ) -> float:
     """Return the share of a series' rows that come by position `cut` of a step, where the stream's is `early`.
 
     A series' own slots know better, which keeps a timetable exact wherever the clock stands.
     """
-    shares = predictor.shares
-    pool, n_cycles = shares.pools[signed(row[t.POOL])], len(shares.places)
-    if not (n_cycles and row[t.SERIAL] and row[t.USUAL_SHARE] > 0 and moment[m.MASS] > 0):
+    places, pool = predictor.shares.places, predictor.shares.pools[signed(visit[t.POOL])]
+    if visit[t.SOURCES] < 0 or visit[t.USUAL_SHARE] <= 0:
         return early
-    part = early * row[t.MASS] / moment[m.MASS]
+    part = early * level
     for source in range(t.N_SOURCES):
-        if row[t.SOURCES + source] >= 0:
-            place, own = shares.places[min(source, n_cycles) - 1] if source else -1, early
-            if place >= 0 and row[t.SOURCES + source] > 0:
-                entry = predictor.slots.entries[place]
-                if np.float32(cut) < entry[t.TURN_FIRST] or np.float32(cut) >= entry[t.TURN_LAST]:
-                    own = 1.0 if np.float32(cut) >= entry[t.TURN_FIRST] else 0.0
-                else:
-                    one = 1.0 / max(entry[t.TURN_RAW], 2.0)
-                    own = min(max(early, one), 1.0 - one)
-            part += pool[TRUST + source] * (own * row[t.SOURCES + source] - part)
-    return min(part / row[t.USUAL_SHARE], 1.0)
+        share, own = visit[t.SOURCES + source], early
+        if source and share > 0:
+            entry = predictor.slots.entries[places[min(source, len(places)) - 1]]
+            one = 1.0 / max(entry[t.TURN_RAW], 2.0)
+            own = (
+                0.0
+                if cut < entry[t.TURN_FIRST]
+                else 1.0
+                if cut >= entry[t.TURN_LAST]
+                else min(max(early, one), 1 - one)
+            )
+        if share >= 0:
+            part += pool[TRUST + source] * (own * share - part)
+    return min(part / visit[t.USUAL_SHARE], 1.0)
 
 
 @inlined
 def _look_at_value(
-    predictor: Predictor, position: int, scratch: np.ndarray, at: int, age: int
-) -> tuple[float, float, float]:
-    """Return a cell's value, spread and tail. `age` is 0 or 1 if it had rows then, as the last or the one before."""
-    own, every = scratch[1], predictor.all_values
+    predictor: Predictor, position: int, scratch: np.ndarray, at: int, out: np.ndarray
+) -> float:
+    """Return a cell's value at a moment, and write what else is known of it."""
+    own, every = scratch[_TRACK], predictor.amounts.every
     for column in range(values.WIDTH):
         own[column] = predictor.series.tracks[position, column]
-    ahead = predictor.expect_value(scratch[0], own, at, 0)
-    value = own[track.NEAR] if age < 0 else own[values.EXPECTED + age]
-    spread = values.spread(own, ahead) * (1.0 + max(own[values.INFLATION], 0.0))
+    ahead = predictor.amounts.expect(predictor.slots, scratch[_ROW], own, predictor.moments[at], 0)
+    inflation = 1.0 + max(own[values.INFLATION], 0.0)
+    near, far = inflation * values.spread(own, ahead), inflation * values.spread(own, math.inf)
     if own[track.COUNT] <= values.N_FIRST:
-        return value, max(spread, every[values.FAR_SPREAD]), values.tail(every, every)
-    return value, spread, values.tail(own, every)
+        near = far = max(far, every[values.FAR_SPREAD])
+    out[_SPREAD], out[_FAR_SPREAD], out[_FAR_VALUE] = near, far, own[track.FAR]
+    out[_TAIL] = values.tail(own if own[track.COUNT] > values.N_FIRST else every, every)
+    return own[track.NEAR]
+
+
+@inlined
+def _kind(series: t.Series, position: int) -> int:
+    kind, n_labels = series.n_modes + 1, 0
+    for mode in range(series.n_modes):
+        if series.ids[position, mode] != t.ALL:
+            kind, n_labels = mode + 1, n_labels + 1
+    return 0 if n_labels == series.n_modes else kind
+
+
+@inlined
+def _moment_of(predictor: Predictor, step: int) -> int:
+    """Return the row of `moments` for a step: as it was made when the step began, or else as it looks now."""
+    for at in range(READING):
+        if predictor.moments[at, m.NUMBER] and predictor.moments[at, m.STEP] == step:
+            return at
+    predictor.prepare(step, READING)
+    return READING
 
 
 @entry
@@ -138,90 +161,56 @@ def _look(
     positions: np.ndarray,
     periods: np.ndarray,
     scratch: np.ndarray,
-    out: np.ndarray,
+    outs: np.ndarray,
 ) -> None:
-    calendar, series, shares, moments, row = (
+    calendar, series, shares, moments = (
         predictor.calendar,
         predictor.series,
         predictor.shares,
         predictor.moments,
-        scratch[0],
     )
+    row, visit, spare = scratch[_ROW], scratch[_VISIT], scratch[_SPARE]
     calendar.locate(lap, phase)
     cut, early = calendar.position, 0.0
     for count, total in predictor.positions:
-        early += count / predictor.n_positions if total <= (cut + ROUNDING) * count and count else 0.0
+        early += count / predictor.n_positions if count and total <= (cut + ROUNDING) * count else 0.0
+    early = min(early, 1.0)
     for half in range(2):
         at, prepared = READING, -1
         for i in range(len(positions)):
-            position, period = positions[i], periods[i]
+            position, period, out = positions[i], periods[i], outs[i]
             if position < 0:
                 continue
             if period != prepared:
-                prepared, step, at = period, calendar.step + period - 1 + half, READING
-                for kept in range(READING):
-                    at = kept if moments[kept, m.NUMBER] and moments[kept, m.STEP] == step else at
-                if at == READING:
-                    predictor.prepare(step, at)
-            moment, own = moments[at], series.rows[position]
-            for column in range(t.SERIAL, t.POOL):
-                row[column] = own[column]
-            kind = 0
-            for mode in range(series.n_modes):
-                if (
-                    series.ids[position, mode] != t.ALL
-                    and series.ids[position, mode - 1 if mode else 1] == t.ALL
-                ):
-                    kind = mode + 1
-            shares.expect(
-                series,
-                predictor.slots,
-                position,
-                kind if position else series.n_modes + 1,
-                row,
-                moments,
-                at,
-                0,
-            )
-            part = _early_share(predictor, row, moment, cut, early)
-            part, age = part if half else 1.0 - part, -1
-            if period == 0 and at != READING:
-                age = (
-                    0
-                    if own[t.OPENED] == moment[m.NUMBER]
-                    else 1
-                    if own[t.OPENED_BEFORE] == moment[m.NUMBER]
-                    else -1
-                )
-            if age >= 0:
-                row[t.EXPECTED], shift = own[t.EXPECTED + age * t.BEFORE], age * t.BEFORE
-                if own[t.PEAK + shift] > out[_PEAK, i] and (half or own[t.PEAK_POSITION + shift] > cut):
-                    out[_PEAK, i], out[_REASON, i] = own[t.PEAK + shift], own[t.PEAK_REASON + shift]
-            count = part * row[t.EXPECTED]
-            out[_COUNT, i] += count
-            out[_FAR, i] += part * row[t.USUAL_SHARE] * moment[m.FAR]
-            out[_USUAL, i] += part * max(row[t.USUAL], row[t.EXPECTED])
+                at, prepared = _moment_of(predictor, calendar.step + period - 1 + half), period
+            moment, later = moments[at], max(positions[min(i + _AHEAD, len(positions) - 1)], 0)
+            for cycle in range(len(shares.places)):
+                predictor.slots.fetch(series.rows[later, t.SERIAL], moment[m.SLOTS + cycle])
+            for column in range(t.WIDTH):
+                row[column] = series.rows[position, column]
+            waited, kind = moment[m.TICK] - row[t.TICK], _kind(series, position)
+            shares.expect(series, predictor.slots, position, kind, row, visit, moments, at, 0)
+            level = row[t.MASS] * moment[m.PER_MASS]
+            part = _early_share(predictor, level, visit, np.float32(cut), early)
+            part = part if half else 1.0 - part
+            found = predictor.visits.find(series, position, at) if period == 0 and at != READING else -1
+            then = predictor.visits.rows[found] if found >= 0 else visit
+            if found >= 0 and then[t.PEAK] > out[_PEAK] and (half or then[t.PEAK_POSITION] > cut):
+                out[_PEAK], out[_REASON] = then[t.PEAK], then[t.PEAK_REASON]
+            count = part * then[t.EXPECTED]
+            out[_N_ROWS] += count
+            out[_FAR] += part * then[t.USUAL_SHARE] * moment[m.FAR]
+            out[_USUAL] += part * then[t.USUAL]
             # Of two steps, the one with more of the rows speaks for the period.
-            speaks = not half or 2.0 * count > out[_COUNT, i]
-            if speaks:
-                near = shares.scatter(row, t.NEAR_EXCESS, t.EXCESS_WEIGHT, 0.0)
-                far = shares.scatter(row, t.FAR_EXCESS, t.EXCESS_WEIGHT, 0.0)
-                out[_EXCESS, i] = near + max(far - near, 0.0) * track.uncertainty(moment[m.AHEAD])
-                out[_FAR_EXCESS, i] = max(near, far)
-                out[_LEVEL, i] = row[t.MASS] / moment[m.MASS] if moment[m.MASS] > 0 else 0.0
-            if predictor.has_values:
-                value, spread, tail = _look_at_value(predictor, position, scratch, at, age)
-                out[_FIRST_VALUE + half, i] = value
-                out[_VALUE, i] += (value - out[_VALUE, i]) * (
-                    count / out[_COUNT, i] if out[_COUNT, i] else early if half else 1.0
-                )
-                if speaks:
-                    out[_SPREAD, i], out[_TAIL, i] = spread, tail
-                    out[_FAR_VALUE, i] = (
-                        scratch[1, track.FAR] if scratch[1, track.COUNT] > values.N_FIRST else value
-                    )
-                    out[_FAR_SPREAD, i] = (
-                        spread * max(scratch[1, values.FAR_SPREAD] / scratch[1, values.SPREAD], 1.0)
-                        if scratch[1, values.SPREAD] > 0
-                        else spread
-                    )
+            weight = 1.0 if not half else count / out[_N_ROWS] if out[_N_ROWS] else early
+            if weight > 0.5:
+                pool = shares.pools[signed(visit[t.POOL])]
+                near = scatter(row, pool, t.NEAR_EXCESS, t.EXCESS_WEIGHT, 0.0)
+                out[_FAR_EXCESS] = far = scatter(row, pool, t.FAR_EXCESS, t.EXCESS_WEIGHT, 0.0)
+                out[_EXCESS] = near + max(far - near, 0.0) * track.uncertainty(moment[m.AHEAD])
+                row[t.AWAY] += waited
+                out[_LEVEL], out[_IS_SETTLED] = level, shares.is_settled(row)
+            if predictor.has_values and not kind:
+                value = _look_at_value(predictor, position, scratch, at, out if weight > 0.5 else spare)
+                out[_FIRST_VALUE + half] = value = then[t.EXPECTED_VALUE] if found >= 0 else value
+                out[_VALUE] += weight * (value - out[_VALUE])

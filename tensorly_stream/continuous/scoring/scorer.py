@@ -9,7 +9,7 @@ import numpy as np
 from tensorly_stream._core.checks import check_real
 from tensorly_stream._core.limits import MAX_CYCLES
 from tensorly_stream._inputs.times import Timeline
-from tensorly_stream.continuous.scoring import storage
+from tensorly_stream.continuous.scoring import room, storage
 from tensorly_stream.continuous.scoring.calendar import Calendar
 from tensorly_stream.continuous.scoring.kernel import ADVANCE, DONE, FULL, REWIND, Predictor, Rows, run
 
@@ -33,7 +33,7 @@ class Scorer:
     def __init__(self, timeline: Timeline, cycles: list[float], n_modes: int, has_values: bool) -> None:
         self.cycles = cycles
         self.predictor = Predictor(Calendar(timeline, cycles), n_modes, has_values)
-        storage.start_tables(self.predictor, n_modes)
+        room.start_tables(self.predictor)
         one = np.zeros((1, 2), np.int64), np.zeros((1, n_modes), np.uint32), np.zeros(1)
         self.predictor.rows = self._one = _rows(*one, _NO_RESULTS)
         self._views: Any = [array.reshape(-1).data for array in (*one, self.predictor.result)]
@@ -77,7 +77,7 @@ class Scorer:
             rows.size = min(max(n_arrivals - first, 0), n_rows)
             while (status := _kernel()(predictor)) != DONE:
                 if status == FULL:
-                    storage.make_room(predictor)
+                    room.make_room(predictor)
             self._offer = None
             if rows is not self._one:
                 predictor.rows = self._one
@@ -97,7 +97,7 @@ class Scorer:
 
     def forget(self, mode: int, indices: np.ndarray) -> None:
         """Forget some labels, whose indices new ones will take."""
-        storage.forget(self.predictor.series, mode, indices)
+        room.forget(self.predictor.series, mode, indices)
 
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         meta, arrays = storage.export(self.predictor)

@@ -1,7 +1,7 @@
-"""The bounded tables of series, and of what each did in each slot.
+"""The bounded tables of series, of their visits, and of what each did in each slot.
 
-A series is a cell, the total of one label, or the stream's total, which is series 0. Tables only grow in kernels.
-Python makes room by building new ones, without what has faded.
+A series is a cell, the total of one label, or the stream's total, which is series 0. A visit is a series in a step
+in which it has rows. Tables only fill in kernels; Python makes room by building new ones.
 """
 
 from typing import Annotated
@@ -9,94 +9,110 @@ from typing import Annotated
 import numpy as np
 from numba import types
 
+from tensorly_stream._compiled.hints import prefetch
 from tensorly_stream._compiled.jit import entry, inlined, signed
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros
-from tensorly_stream._compiled.state import IdMatrix, Ids, Keys, Matrix, State, compiled, expanded
+from tensorly_stream._compiled.state import IdMatrix, Ids, Ints, Keys, Matrix, State, compiled, expanded
 from tensorly_stream._core.limits import MAX_CYCLES
-from tensorly_stream.continuous.scoring import track, values
+from tensorly_stream.continuous.scoring import track
 
 #: In place of an index: the series sums over the mode, or its label there has been forgotten.
 ALL, FORGOTTEN = 2**32 - 1, 2**32 - 2
 #: Sources of a series' usual share of the stream, after its level: low-rank, each cycle, and the last turn.
 N_SOURCES = MAX_CYCLES + 2
 
-# Columns of a series. Those from SERIAL to POOL last; the others matter only for two steps.
-#: The number of the moment in which it last had a row. Its rows there: those not explained by a finer series,
-#: those of them that were on time, and those learnt. Then the count past which it is flagged.
-OPENED, COUNT, SEEN, LEARNT, BOUND = range(5)
-#: What an excess is measured against, in the step and in a burst: a count, and its variance over that count.
-USUAL, DISPERSION, BURST_USUAL, BURST_DISPERSION = range(5, 9)
-#: The part of the step with its last row, its rows there and in the part before, and the most in two parts.
-PART, IN_PART, IN_PART_BEFORE, BURST = range(9, 13)
-#: The positions of its first and last rows in the step; the step of its last late row, and the late rows there.
-FIRST, LAST, LATE_STEP, LATE_SEEN = range(13, 17)
-#: The rows expected, and the highest score with its reason and position. Then the same for the step with rows before.
-EXPECTED, PEAK, PEAK_REASON, PEAK_POSITION, OPENED_BEFORE = range(17, 22)
-BEFORE = OPENED_BEFORE + 1 - EXPECTED
-#: A number that no other series ever has, the tick as of which the rest is faded, and steps in a row past BOUND.
-SERIAL, TICK, RUN = range(26, 29)
+#: Pools of each kind of series; see `pools.band_of`.
+N_POOLS = 8
+
+# Columns of a series.
+#: A number that no other series ever has, and the tick as of which the rest is faded.
+SERIAL, TICK = range(2)
 #: Faded rows; recent rows, and what they are divided by to give a share; two sums of the stream's, as they were.
-MASS, RECENT, EXPOSURE, STREAM_RECENT, STREAM_SQUARES = range(29, 34)
-#: The most ticks that it has lately gone without a row.
-PAUSE = 34
+MASS, RECENT, EXPOSURE, STREAM_RECENT, STREAM_SQUARES = range(2, 7)
+#: The most ticks that it has lately gone without a row; its latest visits in a row that were past their BOUND;
+#: whether the last was far from its usual count, and the faded number of such visits.
+PAUSE, RUN, IS_AWAY, AWAY = range(7, 11)
 #: Faded sums for the excess variance near and far and for the share of rows in a burst, each with its divisor.
 #: Pools have the same five.
-SCATTER = 35
+SCATTER = 11
 NEAR_EXCESS, FAR_EXCESS, EXCESS_WEIGHT, BUNCHED, BUNCHED_WEIGHT, N_SCATTER = range(6)
+WIDTH = SCATTER + N_SCATTER
+
+# Columns of a visit.
+#: Its rows that no finer series explains, those of them that were on time, and those learnt.
+COUNT, SEEN, LEARNT = range(3)
+#: The part of the step with its last row, its rows there and in the part before, and the most in two parts.
+PART, IN_PART, IN_PART_BEFORE, BURST = range(3, 7)
+#: The position of its last row; its highest score, with that row's reason and position.
+LAST, PEAK, PEAK_REASON, PEAK_POSITION = range(7, 11)
+#: The step of its last late row, and the late rows there; the sum of its values' errors.
+LATE_STEP, LATE_SEEN, ERRORS, N_TALLIES = range(11, 15)
+#: The position of its first row; the count past which it is flagged, and the most rows that are learnt.
+FIRST, BOUND, QUOTA = range(N_TALLIES, 17)
+#: What an excess is measured against, in the step and in a burst: a count, and its variance over that count.
+USUAL, DISPERSION, BURST_USUAL, BURST_DISPERSION = range(17, 21)
+#: The rows expected, and the value expected of each.
+EXPECTED, EXPECTED_VALUE = 21, 22
 #: How EXPECTED came about: its pool; its usual share; its recent share over that, and how sure that is; and
 #: the share by each source, or -1.
-POOL, USUAL_SHARE, RATIO, SIGNIFICANCE, SOURCES = range(40, 45)
-WIDTH = SOURCES + N_SOURCES
+POOL, USUAL_SHARE, RATIO, SIGNIFICANCE, SOURCES = range(23, 28)
+VISIT_WIDTH = SOURCES + N_SOURCES
 
-# Columns of a slot's entry: the visit as of which MASS is faded; the rows of that turn, as learnt and as they came;
-# and the positions of the first and last.
-VISIT, SLOT_MASS, TURN_MASS, TURN_RAW, TURN_FIRST, TURN_LAST, SLOT_WIDTH = range(7)
+# Columns of a slot's entry, after its key: the slot's number of turns with rows, as of which SLOT_MASS is faded; the
+# rows of that turn, as learnt and as they came; and the positions of the first and last.
+TURN, SLOT_MASS, TURN_MASS, TURN_RAW, TURN_FIRST, TURN_LAST, SLOT_WIDTH = range(2, 9)
 #: A slot's key is its series' SERIAL shifted by this many bits, plus the slot.
 SLOT_BITS = 13
+_WORDS = SLOT_WIDTH // 2
 
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _Singles = Annotated[np.ndarray, types.float32[:, ::1]]
 
 
 @inlined
-def _bucket(key: np.uint64, heads: np.ndarray) -> np.uint64:
-    return (key * _MULTIPLIER >> np.uint64(32)) * np.uint64(len(heads)) >> np.uint64(32)
+def _bucket(key: np.uint64, n_buckets: int) -> np.uint64:
+    mixed = key * _MULTIPLIER
+    return ((mixed ^ mixed >> np.uint64(32)) * _MULTIPLIER >> np.uint64(32)) * np.uint64(
+        n_buckets
+    ) >> np.uint64(32)
 
 
 class Series(State):
     """Series in the order of their first rows, under a hash table with linear probing.
 
-    A row of `ids` has the index in each mode and then, for a cell, the position of each label's total, which
-    is the cell itself if there is one mode.
-    Only labels use `loadings`, and only cells `tracks`, which has no columns if rows have no values.
+    A row of `ids` has the index in each mode; then the position of each label's total, which for a label or with one
+    mode is the series itself; then its place among each half of the `Visits`, which may be stale. Only labels use
+    `loadings`, and only cells `tracks`, which has no columns if rows have no values. Room is made at `limit`.
     """
 
     n_modes: int
     size: int
-    #: The size at which room is made.
     limit: int
     ids: IdMatrix
     rows: Matrix
     loadings: Matrix
     tracks: Matrix
     heads: Ids
-    #: The series with rows in the open step.
-    opened: Ids
-    n_opened: int
+    #: `heads` as one column.
+    head_rows: IdMatrix
 
-    def __init__(self, n_modes: int, has_values: bool, capacity: int) -> None:
-        self.n_modes, self.ids = n_modes, np.zeros((capacity, 2 * n_modes), np.uint32)
+    def __init__(self, n_modes: int, track_width: int, capacity: int) -> None:
+        self.n_modes, self.ids = n_modes, np.zeros((capacity, 2 * n_modes + 2), np.uint32)
         self.rows, self.loadings = aligned_zeros((capacity, WIDTH)), aligned_zeros((capacity, LANES))
-        self.tracks = aligned_zeros((capacity, values.WIDTH * has_values))
-        self.heads, self.opened = np.zeros(2 * capacity, np.uint32), np.zeros(capacity, np.uint32)
+        self.tracks, self.heads = aligned_zeros((capacity, track_width)), np.zeros(2 * capacity, np.uint32)
+        self.head_rows = self.heads.reshape(-1, 1)
+
+    @expanded
+    def bucket(self, indices: np.ndarray) -> np.uint64:
+        key = np.uint64(0)
+        for mode in range(self.n_modes):
+            key = key * _MULTIPLIER + np.uint64(indices[np.uint64(mode)])
+        return _bucket(key, len(self.heads))
 
     @compiled
     def probe(self, indices: np.ndarray) -> int:
         """Return the place in `heads` of the series with these indices, or the empty one where it would go."""
-        key = np.uint64(0)
-        for mode in range(self.n_modes):
-            key = (key ^ key >> np.uint64(29)) * _MULTIPLIER + np.uint64(indices[np.uint64(mode)])
-        at = _bucket(key ^ key >> np.uint64(29), self.heads)
+        at = self.bucket(indices)
         while self.heads[at]:
             own, mode = self.ids[self.heads[at] - np.uint64(1)], 0
             while own[np.uint64(mode)] == indices[np.uint64(mode)]:
@@ -107,48 +123,113 @@ class Series(State):
         return signed(at)
 
     @expanded
-    def find(self, indices: np.ndarray) -> int:
-        """Return the position of a series, or -1."""
-        return signed(self.heads[np.uint64(self.probe(indices))]) - 1
+    def member(self, cell: int, kind: int) -> int:
+        """Return the position of a cell for kind 0, of its label's total for ``1 + mode``, and else the stream's."""
+        if kind > self.n_modes:
+            return 0
+        return signed(self.ids[np.uint64(cell), np.uint64(self.n_modes + kind - 1)]) if kind else cell
+
+
+class Visits(State):
+    """The visits of the latest two moments, each in its half. `owners` has the position of each one's series."""
+
+    capacity: int
+    sizes: Ints
+    owners: IdMatrix
+    rows: Matrix
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.sizes = capacity, np.zeros(2, np.int64)
+        self.owners, self.rows = (
+            np.zeros((2, capacity), np.uint32),
+            aligned_zeros((2 * capacity, VISIT_WIDTH)),
+        )
+
+    @expanded
+    def find(self, series: Series, position: int, half: int) -> int:
+        """Return the row of a series' visit, or -1."""
+        own = np.uint64(half)
+        place = series.ids[np.uint64(position), np.uint64(2 * series.n_modes + half)]
+        is_there = place < self.sizes[own] and self.owners[own, place] == position
+        return half * self.capacity + place if is_there else -1
+
+    @expanded
+    def add(self, series: Series, position: int, half: int) -> int:
+        place = self.sizes[half]
+        series.ids[position, 2 * series.n_modes + half], self.owners[half, place] = place, position
+        self.sizes[half] = place + 1
+        return half * self.capacity + place
 
 
 class Slots(State):
-    """What each series did in each slot in which it had rows. `means` are the slots of the tracks of values."""
+    """What each series did in each slot in which it had rows: a hash table with linear probing.
+
+    `words` is `entries` seen as keys, so that a look-up touches one cache line. `means` are the slots of the tracks
+    of values. Room is made at `limit`.
+    """
 
     size: int
     limit: int
-    keys: Keys
     entries: _Singles
+    words: Keys
     means: Matrix
-    heads: Ids
 
     def __init__(self, has_values: bool, capacity: int) -> None:
-        self.keys, self.heads = np.zeros(capacity, np.uint64), np.zeros(2 * capacity, np.uint32)
-        self.entries = np.zeros((capacity, SLOT_WIDTH), np.float32)
+        self.entries = aligned_zeros((capacity, SLOT_WIDTH), np.float32)
+        self.words = self.entries.view(np.uint64).reshape(-1)
         self.means = np.zeros((capacity, track.SLOT_WIDTH * has_values))
+
+    def keys(self) -> np.ndarray:
+        """Return the key in each place, which is 0 if it is empty."""
+        return self.words[::_WORDS].view(np.int64)
+
+    @expanded
+    def key(self, serial: float, slot: float) -> np.uint64:
+        return np.uint64(signed(serial) << SLOT_BITS | signed(slot))
+
+    @expanded
+    def fetch(self, serial: float, slot: float) -> None:
+        """Start fetching an entry from memory."""
+        at = _bucket(self.key(serial, slot), len(self.entries))
+        prefetch(self.entries, at, 0)
+        prefetch(self.means, at, 0)
 
     @compiled
     def find(self, serial: float, slot: float, create: int) -> int:
-        """Return the position of an entry. If there is none, return -1 or `create` it."""
-        key = np.uint64(signed(serial) << SLOT_BITS | signed(slot))
-        at = _bucket(key, self.heads)
-        while self.heads[at]:
-            if self.keys[self.heads[at] - np.uint64(1)] == key:
-                return signed(self.heads[at]) - 1
-            at = (at + np.uint64(1)) & np.uint64(len(self.heads) - 1)
-        if not create:
-            return -1
-        self.keys[np.uint64(self.size)] = key
-        self.size += 1
-        self.heads[at] = self.size
-        return self.size - 1
+        """Return the place of an entry. If there is none, return -1 or `create` it."""
+        key = self.key(serial, slot)
+        at = _bucket(key, len(self.entries))
+        while self.words[at * np.uint64(_WORDS)] != key:
+            if not self.words[at * np.uint64(_WORDS)]:
+                if not create:
+                    return -1
+                self.words[at * np.uint64(_WORDS)] = key
+                self.size += 1
+                break
+            at = (at + np.uint64(1)) & np.uint64(len(self.entries) - 1)
+        return signed(at)
 
 
 @entry
-def rehash(series: Series, slots: Slots, n_series: int, n_slots: int) -> None:
-    """Index the first rows of new tables, which Python has filled."""
-    for position in range(n_series):
+def index_series(series: Series) -> None:
+    """Index a new table, which Python has filled."""
+    for position in range(series.size):
         series.heads[series.probe(series.ids[position])] = position + 1
-    for position in range(n_slots):
-        key = signed(slots.keys[position])
-        slots.find(float(key >> SLOT_BITS), float(key & (1 << SLOT_BITS) - 1), 1)
+
+
+@entry
+def copy_slots(slots: Slots, keys: np.ndarray, entries: np.ndarray, means: np.ndarray) -> None:
+    """Put entries into a new table."""
+    for row in range(len(keys)):
+        place = slots.find(keys[row] >> SLOT_BITS, keys[row] & (1 << SLOT_BITS) - 1, 1)
+        for column in range(TURN, SLOT_WIDTH):
+            slots.entries[place, column] = entries[row, column - TURN]
+        for column in range(means.shape[1]):
+            slots.means[place, column] = means[row, column]
+
+
+@entry
+def find_series(series: Series, indices: np.ndarray, positions: np.ndarray) -> None:
+    """Write the position of each series, or -1."""
+    for row in range(len(indices)):
+        positions[row] = signed(series.heads[series.probe(indices[row])]) - 1

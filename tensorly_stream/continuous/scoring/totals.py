@@ -104,7 +104,7 @@ class Groups:
         lost = 1.0 - ratio(self.sum(cells.level), own.level, 1.0)
         lost = own.n_rows * np.where(lost > ROUNDING, lost, 0.0)
         count = count + lost
-        total = total + lost * (predictor.all_values[track.LEVEL] if predictor.has_values else 1.0)
+        total = total + lost * (predictor.amounts.every[track.LEVEL] if predictor.has_values else 1.0)
         dispersions = dispersion(own.excess, count)
         if (
             self.own < 0

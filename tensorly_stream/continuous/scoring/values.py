@@ -34,11 +34,13 @@ from tensorly_stream.continuous.scoring.track import (
 )
 
 # Further columns of a track of values. Spreads are mean absolute errors, scaled to a normal's standard deviation.
-# RUN counts the latest values in a row that were beyond the limit, with the sign of their side. The rest belong
-# to a cell: the step of its last row, the sum of the errors in that step, and the value expected there and in the
-# step with rows before it. INFLATION is by how much the sum of a step's errors exceeds that of independent ones.
-SPREAD, FAR_SPREAD, EXCESS, N_EXCESSES, RUN, FIRST, SECOND = range(track.WIDTH, track.WIDTH + 7)
-LAST_STEP, ERRORS, EXPECTED, EXPECTED_BEFORE, INFLATION, N_INFLATIONS, WIDTH = range(SECOND + 1, SECOND + 8)
+# EXCESS is the mean log excess in the tail, less a normal's. RUN counts the latest values in a row that were beyond
+# the limit, with the sign of their side.
+SPREAD, FAR_SPREAD, EXCESS, N_EXCESSES, RUN = range(track.WIDTH, track.WIDTH + 5)
+#: For a cell: the step of its last row, and by how much the sum of a step's errors exceeds that of independent ones.
+LAST_STEP, INFLATION, N_INFLATIONS, WIDTH = range(RUN + 1, RUN + 5)
+# Until a track has started, its first values wait here.
+FIRST, SECOND = EXCESS, RUN
 #: The track of every value has no use for those, and keeps the mean excess of all cells there.
 POOLED_EXCESS, N_POOLED = INFLATION, N_INFLATIONS
 #: A track starts from the median of this many values, so that a wild one among them leaves no trace.
@@ -129,4 +131,5 @@ def _start(row: np.ndarray, value: float) -> None:
     else:
         low, high = min(row[FIRST], row[SECOND]), max(row[FIRST], row[SECOND])
         row[LEVEL] = median = min(max(value, low), high)
+        row[FIRST] = row[SECOND] = 0.0
         row[SPREAD] = row[FAR_SPREAD] = 2.0 * min(median - min(low, value), max(high, value) - median)

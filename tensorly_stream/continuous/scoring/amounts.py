@@ -1,0 +1,117 @@
+"""The values of all cells: each has a track, and they share what one alone cannot know."""
+
+import math
+
+import numpy as np
+
+from tensorly_stream._compiled.state import Floats, Ints, State, compiled, expanded
+from tensorly_stream.continuous.scoring import moments as m
+from tensorly_stream.continuous.scoring import tables as t
+from tensorly_stream.continuous.scoring import track, values
+from tensorly_stream.continuous.scoring.calendar import Calendar
+from tensorly_stream.continuous.scoring.constants import ROUNDING, SPREAD_MEMORY, WIDEST_LIMIT
+from tensorly_stream.continuous.scoring.results import SCORE, VALUE, report
+from tensorly_stream.continuous.scoring.tables import Series, Slots, Visits
+from tensorly_stream.continuous.scoring.tails import to_score
+
+
+class Amounts(State):
+    """`every` is a track of every value. `correlation` is that between the errors of two cells in one step."""
+
+    calendar: Calendar
+    memories: Floats
+    every: Floats
+    correlation: float
+    n_correlations: float
+    #: Set by `expect`: the cell's entry in each cycle, or -1.
+    places: Ints
+
+    def __init__(self, calendar: Calendar, memories: np.ndarray) -> None:
+        self.calendar, self.memories, self.every = calendar, memories, np.zeros(values.WIDTH)
+        self.places = np.zeros(len(calendar.cycles), np.int64)
+
+    @compiled
+    def expect(
+        self, slots: Slots, row: np.ndarray, own: np.ndarray, moment: np.ndarray, is_learning: int
+    ) -> float:
+        """Predict a cell's value at a moment into its track `own`, and return how many rows ahead that is."""
+        places, means = self.places, slots.means
+        for cycle in range(len(places)):
+            place = places[cycle] = slots.find(row[t.SERIAL], moment[m.SLOTS + cycle], 0)
+            if cycle == self.calendar.day and (place < 0 or not means[place, track.WEIGHT]):
+                twin = track.stand_in(means, place, slots.find(row[t.SERIAL], moment[m.TWIN], 0))
+                if not is_learning:
+                    places[cycle] = twin
+                elif place >= 0 and twin != place:
+                    track.teach_slot(means[place], means[twin, track.MEAN], means[twin, track.MEAN], 1.0, 1.0)
+        rate = row[t.MASS] * moment[m.PER_MASS] * moment[m.RATE]
+        ahead = max((moment[m.STEP] - own[values.LAST_STEP] - 1.0) * rate, 0.0) + 1.0
+        track.predict(own, means, places, ahead)
+        if not own[track.COUNT]:
+            own[track.NEAR] = own[track.FAR] = self.every[track.LEVEL]
+        return ahead
+
+    @compiled
+    def take(
+        self,
+        slots: Slots,
+        row: np.ndarray,
+        own: np.ndarray,
+        visit: np.ndarray,
+        moment: np.ndarray,
+        value: float,
+        result: np.ndarray,
+    ) -> None:
+        """Score a value against its cell's track, and learn from it.
+
+        A cell also borrows the longer history of the stream's values, as far as those vary as much as its own.
+        """
+        every, nowhere, ahead = self.every, self.places[:0], self.expect(slots, row, own, moment, 1)
+        expected, spread = own[track.NEAR], values.spread(own, ahead)
+        if not visit[t.COUNT]:
+            visit[t.EXPECTED_VALUE] = expected
+        # A return to the usual level, as when a fault ends, is not strange.
+        error = min(abs(value - expected), abs(value - own[track.FAR]))
+        deviation = values.or_flat(spread, value, expected)
+        wide = values.or_flat(max(spread, every[values.SPREAD], every[values.FAR_SPREAD]), value, expected)
+        for judge, scale in (own, deviation), (every, wide):
+            if judge[track.COUNT] >= values.N_FIRST and error > scale * result[SCORE]:
+                report(result, to_score(error / scale, values.tail(judge, every)), VALUE, 0, value, expected)
+        rate = max(row[t.MASS] * moment[m.PER_MASS] * moment[m.RATE], 1.0)
+        bounded = values.observe(own, every, slots.means, self.places, self.memories, value, deviation, rate)
+        visit[t.ERRORS] += bounded - visit[t.EXPECTED_VALUE]
+        own[values.LAST_STEP] = moment[m.STEP]
+        usual = track.predict(every, slots.means, nowhere, 1.0)
+        deviation = values.or_flat(values.spread(every, 1.0), value, usual)
+        values.observe(
+            every, every, slots.means, nowhere, self.memories, value, deviation, max(moment[m.RATE], 1.0)
+        )
+
+    @expanded
+    def close(self, series: Series, visits: Visits, half: int) -> None:
+        """Learn how the errors of one step go together, within a cell and between cells."""
+        error, variance, deviations = 0.0, 0.0, 0.0
+        for place in range(visits.sizes[half]):
+            own, visit = (
+                series.tracks[visits.owners[half, place]],
+                visits.rows[half * visits.capacity + place],
+            )
+            if visit[t.POOL] >= t.N_POOLS or not own[values.SPREAD]:
+                continue
+            deviation = values.spread(own, 1.0) * math.sqrt(visit[t.COUNT])
+            if visit[t.COUNT] > 1:
+                own[values.N_INFLATIONS] = min(own[values.N_INFLATIONS] + 1.0, SPREAD_MEMORY)
+                ratio = min(values.TO_NORMAL * abs(visit[t.ERRORS]) / deviation, visit[t.COUNT])
+                own[values.INFLATION] += (ratio - 1.0 - own[values.INFLATION]) / own[values.N_INFLATIONS]
+            deviation *= 1.0 + max(own[values.INFLATION], 0.0)
+            error, variance, deviations = (
+                error + visit[t.ERRORS],
+                variance + deviation**2,
+                deviations + deviation,
+            )
+        between = deviations * deviations - variance
+        if between > ROUNDING * variance:
+            observed = (min(error * error, (WIDEST_LIMIT * deviations) ** 2) - variance) / between
+            self.n_correlations = min(self.n_correlations + 1.0, SPREAD_MEMORY)
+            bounded = min(max(observed, -1.0), WIDEST_LIMIT**2)
+            self.correlation += (bounded - self.correlation) / self.n_correlations
