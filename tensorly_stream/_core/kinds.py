@@ -29,3 +29,13 @@ def check_has_values(kind: str, has_values: bool) -> None:
             "absent='missing' needs value=, the column of ratings or readings: without it, every observed cell "
             "would be 1. To count rows, use loss='poisson'."
         )
+
+
+def check_solver(kind: str, solver: str, default: str) -> None:
+    """Refuse a paper's solver with a model that the paper does not have."""
+    if kind != SQUARED and solver != default:
+        option = "loss='poisson'" if kind == POISSON else "absent='missing'"
+        raise ValueError(
+            f"solver={solver!r} fits only squared error with absent cells as zeros, so it cannot be combined with "
+            f"{option}. Use solver={default!r}."
+        )

@@ -17,13 +17,15 @@ from tensorly_stream._core.checks import (
 )
 from tensorly_stream._core.estimator import NO_ROWS, Estimator
 from tensorly_stream._core.interrupts import uninterrupted
+from tensorly_stream._core.kinds import MISSING, POISSON, SQUARED, check_has_values, check_kind, check_solver
+from tensorly_stream._inputs.gaps import marks_gaps
 from tensorly_stream._inputs.labels import Labels
 from tensorly_stream._inputs.tensors import Schema, is_spark, is_tensor, new_schema
 from tensorly_stream.als.algebra import normalize
 from tensorly_stream.als.loop import Tensor
-from tensorly_stream.als.sources import opened
 from tensorly_stream.als.static import check_start
 from tensorly_stream.incremental import queries
+from tensorly_stream.incremental.counts import CountLedger
 from tensorly_stream.incremental.decomposition import Decomposition
 from tensorly_stream.incremental.growth import (
     check_first_append,
@@ -32,26 +34,37 @@ from tensorly_stream.incremental.growth import (
     grown_shape,
     overlap_error,
 )
+from tensorly_stream.incremental.ledger import Ledger
 from tensorly_stream.incremental.model import Model, Settings
+from tensorly_stream.incremental.observations import ObservationLedger
 from tensorly_stream.incremental.outliers import guarded
+from tensorly_stream.incremental.queries import AnyModel
 from tensorly_stream.incremental.update import Step, next_step, starter
+
+_LEDGERS: dict[str, type[Ledger]] = {POISSON: CountLedger, MISSING: ObservationLedger}
+_FIXED = "rank", "loss", "absent", "solver", "summary_rank", "non_negative"
 
 
 class IncrementalParafac(Estimator):
     """CP decomposition of a tensor that grows in any of its modes, updated without the old entries.
 
-    It takes sparse arrays, dense tensors, tables and Spark DataFrames, of order 2 or more. A cell with no
-    entry is zero. A call that is refused changes nothing, and calls from several threads are safe.
+    It takes sparse arrays, dense tensors, tables and Spark DataFrames, of order 2 or more. A call that is
+    refused changes nothing, and calls from several threads are safe.
 
     Parameters
     ----------
     rank : int
         The number of components.
+    loss : {"squared", "poisson"}, default "squared"
+    absent : {"zero", "missing"}, default "zero"
+        What the data is, as for `sparse_parafac`: "poisson" is for counts, and "missing" for ratings and readings.
+        Either keeps sums for each slice in place of the summary, and "inparten2" refuses both.
     solver : {"summary", "inparten2"}, default "summary"
         "summary" keeps a private model of higher rank, in which new patterns can grow until they earn a
         place among the `rank` that are shown. "inparten2" is the update of [1]_, which keeps only those.
     forgetting : float, default 1.0
-        Each `partial_fit` first multiplies all earlier values by this number, above 0 and at most 1.
+        Each `partial_fit` first multiplies all earlier values by this number, above 0 and at most 1. With
+        ``absent="missing"``, it multiplies their weight.
     modes : list of column names, optional
         The categorical columns of a table. With None, the input is a tensor.
     value : column name, optional
@@ -68,7 +81,8 @@ class IncrementalParafac(Estimator):
     tol : float or None, default 1e-8
         `fit` stops once a sweep changes the relative error by less than this.
     update_tol : float or None, default 0.03
-        An update stops once a sweep removes less than this share of its squared error.
+        An update stops once a sweep removes less than this share of its squared error; for the two other
+        models, once it gains less than a thirtieth of this in log-likelihood per observation.
     init : "svd", "random" or CPTensor, default "svd"
         The start of `fit`.
     random_state : int, Generator or RandomState, optional
@@ -82,14 +96,14 @@ class IncrementalParafac(Estimator):
 
     Examples
     --------
-    >>> model = IncrementalParafac(2, modes=["user", "item"], value="stars", random_state=0)
-    >>> model = model.fit({"user": ["ann", "bo"], "item": ["tea", "jam"], "stars": [5, 3]})
-    >>> model = model.partial_fit({"user": ["cy"], "item": ["tea"], "stars": [4]})
-    >>> model.predict({"user": ["cy"], "item": ["tea"]}).round(3)
+    >>> model = IncrementalParafac(2, modes=["shop", "item"], value="sales", random_state=0)
+    >>> model = model.fit({"shop": ["east", "west"], "item": ["tea", "jam"], "sales": [5, 3]})
+    >>> model = model.partial_fit({"shop": ["north"], "item": ["tea"], "sales": [4]})
+    >>> model.predict({"shop": ["north"], "item": ["tea"]}).round(3)
     array([4.])
     """
 
-    _model: Model | None = None
+    _model: AnyModel | None = None
     _schema: Schema | None = None
     _n_batches = 0
 
@@ -97,6 +111,8 @@ class IncrementalParafac(Estimator):
         self,
         rank: int,
         *,
+        loss: str = "squared",
+        absent: str = "zero",
         solver: str = "summary",
         forgetting: float = 1.0,
         modes: Sequence[Hashable] | None = None,
@@ -112,6 +128,8 @@ class IncrementalParafac(Estimator):
         verbose: int = 0,
     ) -> None:
         self.rank = rank
+        self.loss = loss
+        self.absent = absent
         self.solver = solver
         self.forgetting = forgetting
         self.modes = modes
@@ -182,22 +200,29 @@ class IncrementalParafac(Estimator):
                 self._start(X, append)
                 return self
             model = self._resumed(model)
-            old, kept = model.shape, model.settings.summary_rank
+            old, kept = model.shape, model.row_size
             lone_slice = None
             if append is not None:
                 append = check_mode(append, "append", len(old))
                 lone_slice = len(old), append
-            has_scale = bool(model.weights.any())
-            with opened(X, schema, kept, lone_slice, any_scale=has_scale) as (tensor, given, new_labels):
+            has_scale = isinstance(model, Model) and bool(model.weights.any())
+            with queries.opened_as(model.kind, X, schema, kept, lone_slice, has_scale) as (
+                tensor,
+                given,
+                new_labels,
+            ):
                 shape = grown_shape(old, given, append)
                 check_size(shape, kept)
                 if append is not None:
                     tensor.used[append] = tensor.used[append] + old[append]
                 if schema is None and append is None and not accumulate and tensor.reaches_into(old):
                     raise overlap_error(old)
-                step = _learn(
-                    model, tensor, schema, partial(next_step, shape=shape, verbose=bool(self.verbose))
-                )
+                if isinstance(model, Model):
+                    step = _learn(
+                        model, tensor, schema, partial(next_step, shape=shape, verbose=bool(self.verbose))
+                    )
+                else:
+                    step = model.step(tensor, shape)
             self._commit(step, schema, new_labels, self._n_batches + 1)
         return self
 
@@ -208,7 +233,7 @@ class IncrementalParafac(Estimator):
             return Decomposition(self.decomposition_) if self.sample_mode is None else self.transform(X)
 
     def transform(self, X: Any, mode: Hashable | None = None) -> Any:
-        """Return the least-squares factor rows of new slices, without changing the model.
+        """Return the factor rows that fit new slices best, without changing the model.
 
         Parameters
         ----------
@@ -240,8 +265,8 @@ class IncrementalParafac(Estimator):
         Parameters
         ----------
         X : table, array of shape (n, order), or Spark DataFrame
-            A table names cells by their labels; an unknown label gives 0. An array holds row indices,
-            unless `modes` names its columns by position.
+            A table names cells by their labels; an unknown label gives 0, or with ``absent="missing"``
+            stands for an average one. An array holds row indices, unless `modes` names its columns by position.
 
         Returns
         -------
@@ -255,6 +280,24 @@ class IncrementalParafac(Estimator):
 
                 return with_predictions(X, schema, queries.predictor(model, schema))
             return queries.predict(model, queries.read_cells(X, schema, model.shape))
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """Return how well the model accounts for held-out entries under its own loss. Higher is better.
+
+        Parameters
+        ----------
+        X : table, Spark DataFrame, or tensor of the model's shape
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        float
+            By default, the cosine between `X` and the model. With ``loss="poisson"``, the log-likelihood per count
+            over that of independent modes. With ``absent="missing"``, minus the RMSE.
+        """
+        with self._lock:
+            return queries.score(self._fitted(), None if is_tensor(X) else self._schema, X)
 
     @property
     def n_batches_(self) -> int:
@@ -279,21 +322,34 @@ class IncrementalParafac(Estimator):
     def _start(self, X: Any, append: int | None) -> bool:
         """Fit, unless `X` is a table without rows."""
         settings, schema = Settings.check(self.get_params()), new_schema(self.modes, self.value)
-        with opened(X, schema, settings.summary_rank, first_slice(append)) as (tensor, shape, new_labels):
+        kind = check_kind(settings.loss, settings.absent, marks_gaps(X))
+        check_solver(kind, settings.solver, "summary")
+        check_has_values(kind, schema is None or schema.value is not None)
+        size = settings.summary_rank if kind == SQUARED else _LEDGERS[kind].record_size(settings)
+        with queries.opened_as(kind, X, schema, size, first_slice(append), False) as (
+            tensor,
+            shape,
+            new_labels,
+        ):
             if append is not None:
                 check_first_append(append, shape)
             if self.sample_mode is not None:
                 check_mode(self.sample_mode, "sample_mode", len(shape), schema.names if schema else [])
             if schema is not None and not any(shape):
                 return False
-            init = check_start(self.init, shape, settings.rank, settings.non_negative)
-            learn = starter(shape, init, check_random_state(self.random_state), bool(self.verbose))
-            step = _learn(Model.empty(settings, len(shape)), tensor, schema, learn)
+            init = check_start(self.init, shape, settings.rank, settings.non_negative or kind == POISSON)
+            rng, verbose = check_random_state(self.random_state), bool(self.verbose)
+            if kind == SQUARED:
+                step = _learn(
+                    Model.empty(settings, len(shape)), tensor, schema, starter(shape, init, rng, verbose)
+                )
+            else:
+                step = _LEDGERS[kind].empty(settings, len(shape)).step(tensor, shape, init, rng, verbose)
         self._commit(step, schema, new_labels, 1)
         self._dtype = dtype_of(X)
         return True
 
-    def _resumed(self, model: Model) -> Model:
+    def _resumed(self, model: AnyModel) -> AnyModel:
         """Return the model under the parameters as they are now."""
         settings = Settings.check(self.get_params())
         fitted = _fixed(model.settings, self._schema)
@@ -302,24 +358,30 @@ class IncrementalParafac(Estimator):
         )
         return replace(model, settings=settings)
 
-    def _commit(self, step: Step, schema: Schema | None, new_labels: list[list[Any]], n_batches: int) -> None:
+    def _commit(
+        self,
+        step: tuple[AnyModel, Sequence[Any]],
+        schema: Schema | None,
+        new_labels: list[list[Any]],
+        n_batches: int,
+    ) -> None:
         """Take the step wholly or, if memory runs out, not at all. Signals wait."""
-        vocabularies = schema.labels if schema else []
-        undoings = [change.undoing() for change in step.changes]
+        (model, changes), vocabularies = step, schema.labels if schema else []
+        undoings = [change.undoing() for change in changes]
         undoings += [partial(labels.truncate, len(labels)) for labels in vocabularies]
         with uninterrupted():
             try:
                 for labels, new in zip(vocabularies, new_labels, strict=True):
                     labels.extend(new)
-                for change in step.changes:
+                for change in changes:
                     change.apply()
-                self._model, self._schema, self._n_batches = step.model, schema, n_batches
+                self._model, self._schema, self._n_batches = model, schema, n_batches
             except BaseException:
                 for undo in undoings:
                     undo()
                 raise
 
-    def _fitted(self) -> Model:
+    def _fitted(self) -> AnyModel:
         self._require_fitted()
         assert self._model is not None
         return self._model
@@ -333,7 +395,7 @@ class IncrementalParafac(Estimator):
         norms, factors = normalize(
             [model.rows(m, np.arange(size))[:, :rank] for m, size in enumerate(model.shape)]
         )
-        return model.view.weights[:rank] * norms, factors
+        return model.scales[:rank] * norms, factors
 
     def _axes(self) -> list[tuple[Hashable, Sequence[Any]]]:
         shape = self._fitted().shape
@@ -342,7 +404,8 @@ class IncrementalParafac(Estimator):
         return [(labels.name, labels.values) for labels in self._schema.labels]
 
     def _frame_attrs(self) -> dict[str, Any]:
-        return {"value": self._schema.value} if self._schema else {}
+        absent = {"absent": "missing"} if self._fitted().kind == MISSING else {}
+        return {"value": self._schema.value, **absent} if self._schema else {}
 
     def _export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         meta, arrays = self._fitted().export()
@@ -355,7 +418,7 @@ class IncrementalParafac(Estimator):
         return meta, arrays
 
     def _restore(self, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-        model, schema = Model.restore(meta, arrays), None
+        model, schema = (_LEDGERS[meta["kind"]] if "kind" in meta else Model).restore(meta, arrays), None
         if "labels" in meta:
             schema = Schema([Labels.restore(saved) for saved in meta["labels"]], meta["value"])
             new_schema(schema.names, schema.value)
@@ -378,5 +441,5 @@ def _learn(
 
 def _fixed(settings: Settings, schema: Schema | None) -> dict[str, Any]:
     """Return the parameters that hold from one `fit` to the next."""
-    fixed = {name: getattr(settings, name) for name in ("rank", "solver", "summary_rank", "non_negative")}
+    fixed = {name: getattr(settings, name) for name in _FIXED}
     return fixed | {"modes": schema and schema.names, "value": schema and schema.value}

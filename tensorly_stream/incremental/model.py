@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from tensorly_stream._core.checks import (
     check_real,
     check_tol,
 )
+from tensorly_stream._core.kinds import SQUARED, check_kind, check_solver
 from tensorly_stream._core.limits import MAX_MODES, MAX_RANK
 from tensorly_stream.incremental.factor import Factor
 
@@ -34,6 +35,8 @@ class Settings:
     n_iter_max: int
     tol: float
     update_tol: float
+    loss: str
+    absent: str
 
     @property
     def most_sweeps(self) -> int:
@@ -50,6 +53,8 @@ class Settings:
         """Return the settings for an estimator's parameters, or for saved settings."""
         rank = check_rank(params["rank"])
         solver = check_choice(params["solver"], "solver", ("summary", "inparten2"))
+        loss, absent = params.get("loss", "squared"), params.get("absent", "zero")  # Format 1 has neither.
+        check_solver(check_kind(loss, absent), solver, "summary")
         kept = params["summary_rank"]
         kept = padded(2 * rank) if kept is None else check_int(kept, "summary_rank", rank, 4 * MAX_RANK)
         return cls(
@@ -61,6 +66,8 @@ class Settings:
             check_int(params["n_iter_max"], "n_iter_max", 0),
             check_tol(params["tol"]),
             check_tol(params["update_tol"], "update_tol"),
+            loss,
+            absent,
         )
 
 
@@ -86,6 +93,8 @@ class Outliers(NamedTuple):
 class Model:
     """A CP model with unit-norm or zero columns that stands for all entries so far. Arrays are padded."""
 
+    kind: ClassVar[str] = SQUARED
+
     settings: Settings
     weights: np.ndarray
     factors: list[Factor]
@@ -108,6 +117,16 @@ class Model:
     def shape(self) -> tuple[int, ...]:
         """The size of each mode."""
         return tuple(factor.size for factor in self.factors)
+
+    @property
+    def scales(self) -> np.ndarray:
+        """The weights that go with `rows`."""
+        return self.view.weights
+
+    @property
+    def row_size(self) -> int:
+        """How many numbers are kept for a slice."""
+        return self.settings.summary_rank
 
     def copy(self) -> Self:
         """Return a model that no step from this one spoils."""

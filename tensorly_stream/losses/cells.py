@@ -123,6 +123,11 @@ class PackedCells:
         """Return the sums of all rows of a mode."""
         return task(self.grouped(mode), rows)
 
+    def reaches_into(self, block: Sequence[int]) -> bool:
+        """Tell whether some cell has all its indices below those of `block`."""
+        inside = np.concatenate([used < size for used, size in zip(self.used, block, strict=True)])
+        return bool(inside[self.ids].all(axis=1).any())
+
     def _n_threads(self, work: float) -> int:
         return n_threads_for(work) if self.threaded else 1
 

@@ -81,14 +81,18 @@ def whole_factors(fit: Fit, used: Sequence[np.ndarray], shape: Sequence[int]) ->
     return factors
 
 
-def relative_error(kind: str, cells: Cells, rows: np.ndarray) -> float:
-    """Return the residual's norm over the data's. For counts, it is the root of the deviance over twice their total."""
+def relative_error(kind: str, cells: Cells, rows: np.ndarray, expected: float | None = None) -> float:
+    """Return the residual's norm over the data's. For counts, it is the root of the deviance over twice their total.
+
+    `expected` is the total of a model that has more rows than these.
+    """
     if kind == MISSING:
         residual, data, _ = cells.total(squares, rows)[1]
         return math.sqrt(residual / data) if data else math.nan
-    expected = np.prod([rows[span].sum(axis=0) for span in spans(cells.used)], axis=0).sum()
+    if expected is None:
+        expected = np.prod([rows[span].sum(axis=0) for span in spans(cells.used)], axis=0).sum()
     log_ratios, count = cells.total(_log_ratios, rows)[1]
-    return math.sqrt(max(log_ratios - count + expected, 0.0) / count)
+    return math.sqrt(max(log_ratios - count + expected, 0.0) / count) if count else math.nan
 
 
 def values_at(ids: np.ndarray, rows: np.ndarray) -> np.ndarray:

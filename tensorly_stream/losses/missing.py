@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from typing import Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from tensorly_stream._compiled.lanes import padded
 from tensorly_stream._numerics.randomness import Random
 from tensorly_stream._numerics.tolerances import VANISHED
 from tensorly_stream.losses.cells import Cells, largest_first, spans
-from tensorly_stream.losses.normal_equations import group_sums, lanes_of_sums
+from tensorly_stream.losses.normal_equations import group_sums
 from tensorly_stream.losses.posterior import COUNT, LEVEL, Posterior, Tally
 
 #: How far a start's components differ from a constant, and the share of the values' squares that it takes for noise.
@@ -29,15 +30,11 @@ class MissingFit:
     ----------
     past : ndarray or None
         For each row, sums of earlier cells that count too. The priors then stay as they are, and nothing dies.
-    kept : ndarray or None
-        If set, it receives each row's sums as it is solved.
     """
 
-    def __init__(
-        self, used: Sequence[np.ndarray], posterior: Posterior, past: np.ndarray | None = None
-    ) -> None:
-        self.posterior, self.past, self.spans, self.modes = posterior, past, spans(used), largest_first(used)
-        self.kept: np.ndarray | None = None
+    def __init__(self, used: Sequence[np.ndarray], posterior: Posterior) -> None:
+        self.posterior, self.spans, self.modes = posterior, spans(used), largest_first(used)
+        self.past: np.ndarray | None = None
         self.rank, self.n_sweeps, self._spare_sweeps = posterior.rank, 0, 0
 
     @classmethod
@@ -53,7 +50,7 @@ class MissingFit:
         """Start from the rows `init`, or else near a constant tensor. Either way, the labels' units play no part."""
         order, n_rows, random = len(cells.used), sum(map(len, cells.used)), Random(rng)
         sizes = cls(cells.used, Posterior(n_rows, order, 0, 0, False, random))
-        _publish(sizes.posterior)
+        publish(sizes.posterior)
         for mode in sizes.modes[::-1]:
             sizes.turn(cells, mode, False)
         n_lanes = padded(rank + 2) - 1
@@ -62,10 +59,13 @@ class MissingFit:
         posterior = Posterior(n_rows, order, size, n_lanes, non_negative, random)
         self, posterior.noise = cls(cells.used, posterior), sizes.posterior.noise
         self.rank, self._spare_sweeps = rank, int(_SPARE_SHARE * min(n_sweeps, 100))
-        posterior.sizes = sizes.posterior.sizes
+        posterior.sizes, posterior.n_cells = (
+            sizes.posterior.sizes,
+            sizes.posterior.noise[sizes.spans[0], COUNT].sum(),
+        )
         means, first = posterior.means[:, :size], self.spans[self.modes[0]]
         if init is None:
-            means[:] = np.abs(1 + START_SPREAD * rng.standard_normal(means.shape))
+            means[:] = near_one(means.shape, rng)
             means[:, 0] = 1.0
             means /= np.sqrt(posterior.noise[:, [LEVEL]])
             means[first] /= np.sqrt(size)
@@ -85,7 +85,7 @@ class MissingFit:
         for mode, span in enumerate(self.spans):
             posterior.centres[mode] = posterior.means[span].mean(axis=0) * alive
             posterior.covariances[mode * width : (mode + 1) * width] = np.diag(squares[mode] * alive)
-        _publish(posterior)
+        publish(posterior)
 
     def sweep(self, cells: Cells) -> float:
         self.n_sweeps += 1
@@ -94,7 +94,11 @@ class MissingFit:
             self.posterior.rank = self.rank
         for mode in self.modes:
             self.turn(cells, mode, mode != self.modes[-1])
-        if self.posterior.alive.sum() > self.rank or self.posterior.rank > self.rank:
+        if (
+            self.posterior.alive.sum() > self.rank
+            or self.posterior.rank > self.rank
+            or self.posterior.is_searching
+        ):
             return math.nan
         counts, levels = self.posterior.noise[:, COUNT], self.posterior.noise[:, LEVEL]
         return -0.5 * sum(np.average(np.log(levels[span]), weights=counts[span] + 1) for span in self.spans)
@@ -102,16 +106,11 @@ class MissingFit:
     def turn(self, cells: Cells, mode: int, may_change: bool) -> None:
         """Solve for one mode's rows. Only with `may_change` can components come and go."""
         posterior, span, tally = self.posterior, self.spans[mode], Tally(self.posterior.n_lanes)
-        # Scouts are no part of the model, so what they add must not outlast the fit.
-        is_real = np.append(posterior.alive[0, : posterior.n_lanes], 1.0)
 
         def solve(first: int, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             rows, own = slice(span.start + first, span.start + first + len(sums)), Tally(posterior.n_lanes)
             if self.past is not None:
                 sums += self.past[rows]
-            if self.kept is not None:
-                lines, columns = lanes_of_sums(posterior.n_lanes)
-                np.multiply(sums, is_real[lines] * is_real[columns], out=self.kept[rows])
             solve_rows(posterior, mode, rows.start, sums, own)
             return own.moments, own.totals
 
@@ -123,6 +122,25 @@ class MissingFit:
             tally.totals += totals
         finish(posterior, mode, span.start, span.stop, tally, self.past is None, may_change)
 
+    def sums(self, cells: Cells) -> np.ndarray:
+        """Return what the cells add to each row's sums under the model as it is, without the scouts."""
+        posterior = self.posterior
+        posterior.means *= posterior.alive
+        publish(posterior)
+        task = partial(group_sums, posterior.n_lanes)
+        parts = (
+            cells.by_row(task, posterior.sent, mode, lambda _, sums: sums) for mode in range(len(self.spans))
+        )
+        return np.concatenate(list(chain.from_iterable(parts)))
+
+    def review(self, sums: np.ndarray) -> None:
+        """Solve for all rows from their sums, and learn the priors from them."""
+        posterior, tally = self.posterior, Tally(self.posterior.n_lanes)
+        for mode, span in enumerate(self.spans):
+            begin(posterior, mode, tally)
+            solve_rows(posterior, mode, span.start, sums[span], tally)
+            finish(posterior, mode, span.start, span.stop, tally, True, False)
+
     @property
     def lanes(self) -> np.ndarray:
         """The lanes that hold the `rank` components: the live ones, then any."""
@@ -133,6 +151,11 @@ class MissingFit:
 
     def unseen_rows(self) -> np.ndarray:
         return self.posterior.centres[:, self.lanes]
+
+
+def near_one(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    """Return the rows of components that start nearly constant, since few cells can show little else."""
+    return np.abs(1 + START_SPREAD * rng.standard_normal(shape))
 
 
 @entry
@@ -161,6 +184,7 @@ def finish(
 
 
 @entry
-def _publish(posterior: Posterior) -> None:
+def publish(posterior: Posterior) -> None:
+    """Write what all rows send."""
     for row in range(len(posterior.means)):
         posterior.publish(row, 0.0)

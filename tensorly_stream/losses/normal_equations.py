@@ -28,12 +28,6 @@ def n_sums(rank: int) -> int:
     return (rank + 1) * (rank + 4) // 2
 
 
-def lanes_of_sums(rank: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the two positions in `h` that each of a row's sums belongs to."""
-    lines, columns = np.tril_indices(rank + 1)
-    return np.append(lines, np.arange(rank + 1)), np.append(columns, np.arange(rank + 1))
-
-
 def new_scratch(rank: int) -> np.ndarray:
     """Return the room that `add_cells` works in."""
     width = padded(rank + 1)

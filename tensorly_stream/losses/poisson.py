@@ -8,10 +8,17 @@ import numpy as np
 
 from tensorly_stream._compiled.jit import entry
 from tensorly_stream._compiled.lanes import aligned_zeros, padded
-from tensorly_stream.als.algebra import pad, reciprocal
-from tensorly_stream.losses import shares
+from tensorly_stream.als.algebra import multiply, pad, reciprocal
 from tensorly_stream.losses.cells import Cells, spans
-from tensorly_stream.losses.merging import merged
+from tensorly_stream.losses.merging import merging
+from tensorly_stream.losses.shares import (
+    START_STRENGTH,
+    cell_sums,
+    next_strength,
+    owed_to_prior,
+    row_total,
+    solve_row,
+)
 
 #: The most that rows run ahead, as a share of their last step.
 MOMENTUM = 0.9
@@ -28,8 +35,8 @@ class PoissonFit:
 
     Attributes
     ----------
-    sums : ndarray
-        Each row's sums as of the last sweep, `past` included.
+    shares, sums : ndarray
+        Each row's sums as of the last sweep: of the cells alone, and with `past`.
     weights, strengths : ndarray
         For each component, and for each mode.
     past : tuple or None
@@ -39,8 +46,7 @@ class PoissonFit:
     def __init__(
         self,
         places: list[slice],
-        sums: np.ndarray,
-        weights: np.ndarray,
+        shares: np.ndarray,
         n_components: int,
         strengths: np.ndarray,
         past: tuple[np.ndarray, np.ndarray] | None = None,
@@ -49,7 +55,7 @@ class PoissonFit:
         self.n_sweeps = 0
         #: The sweeps after which components are merged, and how many are then left.
         self.merges: dict[int, int] = {}
-        self._restart(sums, weights, n_components)
+        self._restart(shares, n_components)
 
     @classmethod
     def start(
@@ -61,14 +67,16 @@ class PoissonFit:
         rng: np.random.Generator,
     ) -> Self:
         """Start from the rows `init`, or else from too many random components, which find more of the patterns."""
-        places, n_rows = spans(cells.used), sum(map(len, cells.used))
+        places = spans(cells.used)
         size = padded(2 * rank) if init is None and n_sweeps >= 1 / _MERGES[0] else rank
-        rows = rng.exponential(size=(n_rows, size)) if init is None else np.concatenate(init)
-        for span in places:
-            rows[span] += _EVENED * (rows[span].mean() or 1.0) * rng.random(rows[span].shape)
-        sums = cells.total(shares.cell_sums, pad(rows))[0]
-        strengths = np.full(len(places), shares.START_STRENGTH)
-        self = cls(places, sums, sums[places[0]].sum(axis=0), size, strengths)
+        if init is None:
+            shares = random_shares(cells, size, rng)
+        else:
+            rows = np.concatenate(
+                [part + _EVENED * (part.mean() or 1.0) * rng.random(part.shape) for part in init]
+            )
+            shares = cells.total(cell_sums, pad(rows))[0]
+        self = cls(places, shares, size, np.full(len(places), START_STRENGTH))
         if size > rank:
             early, late = (int(share * min(n_sweeps, 100)) for share in _MERGES)
             self.merges = {early: (size + rank) // 2, late: rank}
@@ -76,29 +84,16 @@ class PoissonFit:
 
     def sweep(self, cells: Cells) -> float:
         self.n_sweeps += 1
-        self.sums, (log_rates,) = cells.total(shares.cell_sums, self._ahead)
-        self.weights = self.sums[self.spans[0]].sum(axis=0)
-        loss = -log_rates / self.weights.sum()
-        if self.past is not None:
-            self.sums += self.past[0]
-            self.weights += self.past[1]
-        elif self.n_sweeps >= _FIRST_LESSON and self.n_sweeps % _LESSON_INTERVAL == 0:
-            self.learn_strengths()
+        shares, (log_rates,) = cells.total(cell_sums, self._ahead)
         if self.n_sweeps in self.merges:
-            self.merge(self.merges.pop(self.n_sweeps))
+            rank = self.merges.pop(self.n_sweeps)
+            self._restart(multiply(shares, merging(shares, self.spans, self.n_components, rank)), rank)
             return math.nan
+        count = self._take(shares)
+        if self.past is None and self.n_sweeps >= _FIRST_LESSON and self.n_sweeps % _LESSON_INTERVAL == 0:
+            learn_strengths(self.strengths, self.sums, self.spans, self.weights)
         self._solve()
-        return math.nan if self.merges else float(loss)
-
-    def merge(self, rank: int) -> None:
-        """Go on with fewer components."""
-        sums = merged(self.sums, self.spans, self.n_components, rank)
-        self._restart(sums, sums[self.spans[0]].sum(axis=0), rank)
-
-    def learn_strengths(self) -> None:
-        """Move each mode's prior towards the strength that makes its sums most likely."""
-        for mode, span in enumerate(self.spans):
-            self.strengths[mode] = _next_strength(self.sums[span], self.weights[None], self.strengths[mode])
+        return math.nan if self.merges else float(-log_rates / count)
 
     def rows(self) -> np.ndarray:
         return self._rows[:, : self.n_components]
@@ -106,10 +101,19 @@ class PoissonFit:
     def unseen_rows(self) -> np.ndarray:
         return np.zeros((len(self.spans), self.n_components))
 
-    def _restart(self, sums: np.ndarray, weights: np.ndarray, n_components: int) -> None:
-        self.sums, self.weights, self.n_components = sums, weights, n_components
-        self._rows, self._ahead, self._n_steps = aligned_zeros(sums.shape), aligned_zeros(sums.shape), 0
+    def _restart(self, shares: np.ndarray, n_components: int) -> None:
+        self._rows, self._ahead = aligned_zeros(shares.shape), aligned_zeros(shares.shape)
+        self.n_components, self._n_steps = n_components, 0
+        self._take(shares)
         self._solve()
+
+    def _take(self, shares: np.ndarray) -> float:
+        """Set the sums and the weights, and return the cells' total count."""
+        own = shares[self.spans[0]].sum(axis=0)
+        self.shares, self.sums, self.weights = shares, shares, own
+        if self.past is not None:
+            self.sums, self.weights = shares + self.past[0], own + self.past[1]
+        return float(own.sum())
 
     def _solve(self) -> None:
         momentum = min(MOMENTUM, self._n_steps / (self._n_steps + 3))
@@ -119,6 +123,19 @@ class PoissonFit:
                 self._rows[span], self._ahead[span], self.sums[span], scales, mode, priors[mode], momentum
             )
         self._n_steps += 1
+
+
+def random_shares(cells: Cells, n_components: int, rng: np.random.Generator) -> np.ndarray:
+    """Return the rows' sums under random components."""
+    return cells.total(cell_sums, pad(rng.exponential(size=(sum(map(len, cells.used)), n_components))))[0]
+
+
+def learn_strengths(
+    strengths: np.ndarray, sums: np.ndarray, places: list[slice], weights: np.ndarray
+) -> None:
+    """Move each mode's prior towards the strength that makes its sums most likely."""
+    for mode, span in enumerate(places):
+        strengths[mode] = _next_strength(sums[span], weights[None], strengths[mode])
 
 
 def column_scales(weights: np.ndarray, strengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -139,12 +156,12 @@ def _solve_rows(
     momentum: float,
 ) -> None:
     for row in range(len(rows)):
-        shares.solve_row(rows, ahead, sums, row, scales, mode, prior, momentum)
+        solve_row(rows, ahead, sums, row, scales, mode, prior, momentum)
 
 
 @entry
 def _next_strength(sums: np.ndarray, weights: np.ndarray, strength: float) -> float:
-    prior, owed = strength / shares.row_total(weights, 0), 0.0
+    prior, owed = strength / row_total(weights, 0), 0.0
     for row in range(len(sums)):
-        owed += shares.owed_to_prior(sums, row, prior * shares.row_total(sums, row))
-    return shares.next_strength(strength, owed, weights)
+        owed += owed_to_prior(sums, row, prior * row_total(sums, row))
+    return next_strength(strength, owed, weights)

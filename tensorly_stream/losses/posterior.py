@@ -26,10 +26,11 @@ LEVEL, ERROR, COUNT = range(3)
 _WORTH, _SIZE, _NOISE = range(3)
 _CELLS, _WEIGHT, _LOG, _SQUARE = range(4)
 
-# The noise variance is at least this share of the values' squares, or rounding would decide it.
-_LEAST_NOISE = 1e-10
+# The noise variance is at least this share of the values' squares, or rounding would decide it. A few cells that are
+# fitted exactly prove little, so it is also at least the second over the square of their number.
+_LEAST_NOISE, _UNPROVEN_NOISE = 1e-10, 0.1
 # A mode's covariance counts this many further rows, which vary as much as the rows are large.
-_PRIOR_ROWS = 1.0
+_PRIOR_ROWS = 0.03
 # The variance of a log level below which its estimate gains no further weight, and the least that rows differ by.
 _LEVEL_VARIANCE, _LEAST_LEVEL_VARIANCE = 0.1, 1e-3
 # A scout's row is held back as if by this share of an average row's cells.
@@ -38,8 +39,6 @@ _SCOUT_RIDGE = 0.25
 _SCOUT_LIFE = 12
 # How many times chance, and how many times the weakest component, a scout must explain.
 _OVER_CHANCE, _OVER_WEAKEST = 1.5, 2.0
-# A component dies if it explains less than these shares both of the noise in all cells, and of chance.
-_LEAST_OF_CELLS, _LEAST_OF_CHANCE = 1e-3, 0.05
 _DESCENT_PASSES = 10
 
 
@@ -100,6 +99,9 @@ class Posterior(State):
     noise_priors: Matrix
     #: For each mode, its number of rows, and their mean number of cells.
     sizes: Matrix
+    #: The number of cells in all, and whether a scout is close to taking a free place.
+    n_cells: float
+    is_searching: int
     random: Random
 
     #: For the mode whose turn it is: its precision, then that times its mean, then its lower triangle doubled.
@@ -191,8 +193,9 @@ class Posterior(State):
             store(self.sent, row, column, step)
             store(self.means, row, column, new)
         self.means[row, n] = 0.0
+        least = max(_LEAST_NOISE, _UNPROVEN_NOISE / max(self.n_cells, 1.0) ** 2) * gram[n, n]
         self.noise[row, COUNT] = sums[at, squares + n]
-        self.noise[row, ERROR] = max(total(error) + max(n_fitted, 0.0) / level, _LEAST_NOISE * gram[n, n])
+        self.noise[row, ERROR] = max(total(error) + max(n_fitted, 0.0) / level, least)
         if gram[n, n] > 0.0:  # Zeros can be fitted exactly, and tell nothing of the noise elsewhere.
             _tally_noise(tally.totals, self.noise[row, ERROR], self.noise[row, COUNT])
 
@@ -246,6 +249,7 @@ class Posterior(State):
                 weakest = i if weakest < 0 or worths[i] < worths[weakest] else weakest
             elif self.ages[i] >= 2 * order and (best < 0 or worths[i] > worths[best]):
                 best = i
+        self.is_searching = int(n_alive < self.rank and best >= 0 and worths[best] > chance**2)
         is_found = best >= 0 and worths[best] > (_OVER_CHANCE * chance**2 if n_alive else 0.0)
         if may_change and is_found and n_alive <= self.rank:
             is_full = n_alive >= self.rank
@@ -254,10 +258,8 @@ class Posterior(State):
                     self._retire(weakest)
                 self.alive[0, best] = 1.0
                 self.covariances[mode * width + best, best] = tally.moments[best, best] / n_rows
-        elif may_change and may_die and n_alive > 1:
-            least = min(_LEAST_OF_CELLS * n_rows * self.sizes[mode, 1], _LEAST_OF_CHANCE * chance**2)
-            if n_alive > self.rank or worths[weakest] < max(least, 1.0):
-                self._retire(weakest)
+        elif may_change and may_die and n_alive > 1 and (n_alive > self.rank or worths[weakest] < 1.0):
+            self._retire(weakest)
         for i in range(n):
             if not self.alive[0, i]:
                 size = tally.totals[_SIZE, i]

@@ -14,8 +14,10 @@ import numpy as np
 from tensorly_stream._compiled.jit import entry, inlined, kernel
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, maximum, splat, store, total
 
-#: The strength of a prior before it is learnt, and its bounds.
-START_STRENGTH, LEAST_STRENGTH, MOST_STRENGTH = 5.0, 0.1, 1e4
+#: The strength of a prior before it is learnt.
+START_STRENGTH = 5.0
+# Its least value, and its largest share of an average weight: components that have become alike would stay so.
+_LEAST_STRENGTH, _MOST_STRENGTH = 0.1, 0.25
 #: The least value that a cell with a count is taken to have.
 LEAST_RATE = 1e-200
 # Running ahead leaves at least this share of a number.
@@ -95,7 +97,11 @@ def owed_to_prior(sums: np.ndarray, row: int, extra: float) -> float:
 def next_strength(strength: float, owed: float, weights: np.ndarray) -> float:
     """Take three steps in one of Minka's fixed point for a Dirichlet prior, given what a mode's rows owe to it."""
     step = (owed / owed_to_prior(weights, 0, strength)) ** 3
-    return min(max(strength * min(step, 2.0), LEAST_STRENGTH), MOST_STRENGTH)
+    n_components = 0
+    for column in range(weights.shape[1]):
+        n_components += weights[0, column] > 0.0
+    most = _MOST_STRENGTH * row_total(weights, 0) / n_components
+    return max(min(strength * min(step, 2.0), most), _LEAST_STRENGTH)
 
 
 def cell_sums(ids: np.ndarray, counts: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,199 @@
+"""A growing model of the observed cells alone. A slice's record is its row, its noise level and its sums."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorly_stream._core.kinds import MISSING
+from tensorly_stream._numerics.randomness import Random
+from tensorly_stream._numerics.tolerances import NEGLIGIBLE, ROUNDING
+from tensorly_stream.als.algebra import hadamard
+from tensorly_stream.incremental.ledger import Ledger
+from tensorly_stream.incremental.model import Settings
+from tensorly_stream.losses import engine
+from tensorly_stream.losses.cells import Cells, spans
+from tensorly_stream.losses.missing import START_SPREAD, MissingFit, near_one, publish
+from tensorly_stream.losses.normal_equations import n_sums
+from tensorly_stream.losses.posterior import LEVEL, Posterior
+from tensorly_stream.losses.scores import negative_rmse
+
+# The turns in which a new slice finds its row and its noise level.
+_PLACING_TURNS = 3
+# The sweeps that an update makes in any case, so that scouts can show what they have.
+_LEAST_SWEEPS = 3
+# Components are sown again whenever the cells have grown by this factor: those that add less than this share of the
+# noise variance to what the others explain.
+_SOWING_GROWTH, _IDLE = 2, 0.003
+
+
+@dataclass(frozen=True)
+class ObservationLedger(Ledger):
+    """A record is a row's level (0 if it has had no cell), means, variances and sums: see `losses.posterior`."""
+
+    kind = MISSING
+
+    @staticmethod
+    def record_size(settings: Settings) -> int:
+        return 1 + 2 * settings.rank + n_sums(settings.rank)
+
+    @staticmethod
+    def shared_shapes(settings: Settings, order: int) -> dict[str, tuple[tuple[int, ...], float | None]]:
+        rank = settings.rank
+        return {
+            "alive": ((rank,), 0),
+            "centres": ((order, rank), None),
+            "covariances": ((order, rank, rank), None),
+            "noise_priors": ((order, 2), NEGLIGIBLE**2),
+            "n_cells": ((), 0),
+            "n_cells_sown": ((), 0),
+        }
+
+    def _known_rows(self, mode: int, rows: np.ndarray) -> np.ndarray:
+        records = self.read(mode, rows, slice(1 + self.settings.rank))[0]
+        return np.where(records[:, :1] > 0, records[:, 1:], self.shared["centres"][mode])
+
+    def _first(self, fit: MissingFit, cells: Cells) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        records, shared = _written(fit, np.zeros((len(fit.posterior.means), 0)), fit.lanes, np.zeros(()))
+        sums = self._resumed(cells.used, records, shared).sums(cells)
+        return np.column_stack([records, sums]), shared
+
+    def _next(
+        self, cells: Cells, rng: np.random.Generator, review: bool
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        settings, head = self.settings, 1 + 2 * self.settings.rank
+        records = self._stacked(cells.used)
+        fit = self._resumed(cells.used, records, self.shared, rng)
+        fit.past = records[:, head:]
+        for _ in range(min(_LEAST_SWEEPS, settings.most_sweeps) - 1):
+            fit.sweep(cells)
+        engine.converge(fit, cells, max(settings.most_sweeps - _LEAST_SWEEPS + 1, 1), settings.fine_tol)
+        sums = fit.sums(cells)
+        fit.posterior.n_cells += sums[fit.spans[0], -1].sum()
+        records, shared = _written(
+            fit, sums + fit.past, np.arange(settings.rank), self.shared["n_cells_sown"]
+        )
+        if not review:
+            return records, shared
+        everywhere, whole = spans(self.all_rows()), self._stacked(self.all_rows())
+        whole[self.among_all(cells.used)] = records
+        is_seen = whole[:, 0] > 0
+        records, used = whole[is_seen], [np.flatnonzero(is_seen[span]) for span in everywhere]
+        sows = shared["n_cells"] >= _SOWING_GROWTH * shared["n_cells_sown"]
+        lanes = _drop_idle(records, shared, spans(used)) if sows else np.arange(0)
+        fit = self._resumed(used, records, shared, rng)
+        fit.review(sums := np.ascontiguousarray(records[:, head:]))
+        records, shared = _written(
+            fit, sums, np.arange(settings.rank), shared["n_cells" if sows else "n_cells_sown"]
+        )
+        _sow(records, shared, lanes, fit, rng)
+        whole[is_seen] = records
+        return whole, shared
+
+    def score(self, cells: Cells) -> float:
+        return negative_rmse(
+            cells, np.concatenate([self.rows(mode, rows) for mode, rows in enumerate(cells.used)])
+        )
+
+    def _placed(self, cells: Cells, mode: int) -> np.ndarray:
+        records, span = self._stacked(cells.used), spans(cells.used)[mode]
+        records[span] = 0.0
+        fit = self._resumed(cells.used, records, self.shared)
+        fit.past = np.zeros((len(records), 1))
+        fit.posterior.sent[records[:, 0] == 0] = 0.0  # A cell with another unknown label counts for nothing.
+        for _ in range(_PLACING_TURNS):
+            fit.turn(cells, mode, False)
+        return (fit.posterior.means * fit.posterior.alive)[span, : self.settings.rank]
+
+    def _stacked(self, used: list[np.ndarray]) -> np.ndarray:
+        """Return records, with their sums faded."""
+        records, left = map(np.concatenate, zip(*map(self.read, range(len(used)), used), strict=True))
+        records[:, 1 + 2 * self.settings.rank :] *= left
+        return records
+
+    def _resumed(
+        self,
+        used: list[np.ndarray],
+        records: np.ndarray,
+        shared: dict[str, np.ndarray],
+        rng: np.random.Generator | None = None,
+    ) -> MissingFit:
+        """Return a fit at these records. Rows that have had no cell are as their prior says."""
+        rank, order, random = self.settings.rank, len(used), Random(rng or np.random.default_rng(0))
+        posterior = Posterior(len(records), order, rank, rank, self.settings.non_negative, random)
+        fit, width = MissingFit(used, posterior), posterior.means.shape[1]
+        posterior.alive[0, :rank], posterior.centres[:, :rank] = shared["alive"] > 0, shared["centres"]
+        posterior.covariances.reshape(order, width, width)[:, :rank, :rank] = shared["covariances"]
+        posterior.noise_priors[:], posterior.n_cells = shared["noise_priors"], float(shared["n_cells"])
+        for mode, span in enumerate(fit.spans):
+            level = np.divide(*shared["noise_priors"][mode])
+            prior = np.concatenate([[level], shared["centres"][mode], shared["covariances"][mode].diagonal()])
+            head = np.where(records[span, :1] > 0, records[span, : len(prior)], prior)
+            posterior.noise[span, LEVEL] = head[:, 0]
+            posterior.means[span, :rank], posterior.variances[span, :rank] = np.hsplit(head[:, 1:], 2)
+            posterior.sizes[mode, 0] = len(head)
+            if rng is not None:  # Components that are alike must be able to draw apart.
+                new = span.start + np.flatnonzero(records[span, 0] == 0)
+                posterior.means[new, :rank] += (
+                    START_SPREAD * np.sqrt(prior[1 + rank :]) * rng.standard_normal((len(new), rank))
+                )
+        publish(posterior)
+        return fit
+
+
+def _drop_idle(records: np.ndarray, shared: dict[str, np.ndarray], places: list[slice]) -> np.ndarray:
+    """Take out the components that are dead or that others could stand in for, and return their lanes."""
+    rank = len(shared["alive"])
+    rows, weights = records[:, 1 : 1 + rank], records[:, :1] * records[:, -1:]
+    gram = hadamard(
+        [rows[span].T @ (rows[span] * weights[span]) / records[span, -1].sum() for span in places]
+    )
+    gram += np.diag(ROUNDING * gram.diagonal() + ROUNDING)
+    lanes = np.flatnonzero(shared["alive"])
+    while len(lanes) > 1 and (own := 1 / np.linalg.inv(gram[np.ix_(lanes, lanes)]).diagonal()).min() < _IDLE:
+        lanes = np.delete(lanes, own.argmin())
+    kept = np.isin(np.arange(rank + 1), [*lanes, rank])
+    records[:, 1:] *= np.concatenate(
+        [kept[:-1], kept[:-1], np.outer(kept, kept)[np.tril_indices(rank + 1)], kept]
+    )
+    shared["alive"] = kept[:-1] * 1.0
+    return np.flatnonzero(~kept)
+
+
+def _sow(
+    records: np.ndarray,
+    shared: dict[str, np.ndarray],
+    lanes: np.ndarray,
+    fit: MissingFit,
+    rng: np.random.Generator,
+) -> None:
+    """Start components again, as zero in the largest mode and nearly constant in the others.
+
+    One batch may be too small to show a pattern, but a live component gathers the evidence of many.
+    """
+    shared["alive"][lanes] = 1.0
+    for mode, span in enumerate(fit.spans):
+        variance, is_largest = 1 / np.divide(*shared["noise_priors"][mode]), mode == fit.modes[0]
+        shared["centres"][mode, lanes] = centre = 0.0 if is_largest else np.sqrt(variance)
+        shared["covariances"][mode, lanes, lanes] = variance * (
+            1 / len(shared["alive"]) if is_largest else START_SPREAD**2
+        )
+        records[span, 1 + lanes] = centre * near_one((span.stop - span.start, len(lanes)), rng)
+
+
+def _written(
+    fit: MissingFit, sums: np.ndarray, lanes: np.ndarray, n_cells_sown: np.ndarray
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Return a fit's records and shared arrays, without its scouts."""
+    posterior = fit.posterior
+    alive, width = posterior.alive[0, lanes], posterior.means.shape[1]
+    covariances = posterior.covariances.reshape(-1, width, width)[:, lanes[:, None], lanes]
+    shared = {
+        "alive": alive,
+        "centres": posterior.centres[:, lanes] * alive,
+        "covariances": covariances * alive * alive[:, None],
+        "noise_priors": posterior.noise_priors,
+        "n_cells": np.array(posterior.n_cells),
+        "n_cells_sown": n_cells_sown,
+    }
+    rows = posterior.means[:, lanes] * alive, posterior.variances[:, lanes] * alive
+    return np.column_stack([posterior.noise[:, LEVEL], *rows, sums]), shared

@@ -1,0 +1,48 @@
+"""How well a model accounts for values that it has not seen, under its own loss. Higher is better."""
+
+import math
+
+import numpy as np
+from scipy.special import xlogy
+
+from tensorly_stream.als.algebra import pad, reciprocal
+from tensorly_stream.losses.cells import Cells
+from tensorly_stream.losses.engine import squares, values_at
+from tensorly_stream.losses.shares import LEAST_RATE
+
+
+def negative_rmse(cells: Cells, rows: np.ndarray) -> float:
+    """Return minus the root of the mean squared error over the cells."""
+    residual, _, n_cells = cells.total(squares, rows)[1]
+    return -math.sqrt(residual / n_cells) if n_cells else math.nan
+
+
+def gain(cells: Cells, rows: list[np.ndarray], column_sums: np.ndarray) -> float:
+    """Return the log-likelihood per count, less that of independent modes with the model's own totals.
+
+    Both are taken as distributions, so the size of the sample plays no part. Cells with a label to which the model
+    gives no counts are left out. `rows` are those of `cells.used`, and `column_sums` those of each whole factor.
+    """
+    weights = column_sums.prod(axis=0)
+    weights = weights * reciprocal(weights.sum())
+    shares = [part * reciprocal(sums) for part, sums in zip(rows, column_sums, strict=True)]
+    lifts = [part * reciprocal(part @ weights)[:, None] for part in shares]
+    lifts[0] = lifts[0] * weights
+    log_lifts, count = cells.total(_log_lifts, pad(np.concatenate(lifts)))[1]
+    return float(log_lifts / count) if count else math.nan
+
+
+def _log_lifts(ids: np.ndarray, counts: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    counts = counts * rows.any(axis=1)[ids].all(axis=1)
+    log_lifts = xlogy(counts, np.maximum(values_at(ids, rows), LEAST_RATE))
+    return np.empty((len(rows), 0)), np.array([log_lifts.sum(), counts.sum()])
+
+
+def cosine(data: float, overlap: float, model: float) -> float:
+    """Return the cosine between data and model, from their squared norms and inner product.
+
+    A sample of rows is the whole tensor at a smaller scale, plus noise, so the scale must play no part.
+    """
+    return (
+        math.nan if data == 0 else float(overlap / math.sqrt(data) / math.sqrt(model)) if model > 0 else 0.0
+    )
