@@ -21,15 +21,26 @@ from tensorly_stream.spark.columns import Header, selected
 
 #: What a reader raises for bad input.
 REFUSALS = TypeError, ValueError
+# About this many cells tell how many there are, and how they spread over the labels.
+_SAMPLE = 200_000
 
 
-class Survey(NamedTuple):
-    """What one pass over a DataFrame tells. The counts are estimates."""
+class Census(NamedTuple):
+    """What one pass over all rows tells."""
+
+    n_rows: int
+    #: About how much they take as Arrow data.
+    n_bytes: int
+    #: The least and the greatest value, and NaN and None if they occur.
+    extremes: list[float | None]
+
+
+class Sample(NamedTuple):
+    """What a sample of the cells tells."""
 
     n_cells: int
-    n_labels: list[int]
-    #: The least and the greatest value.
-    extremes: np.ndarray
+    #: For each mode, the share of the cells that each label in the sample has.
+    shares: list[np.ndarray]
 
 
 class Frame:
@@ -52,40 +63,44 @@ class Frame:
         if self._value and isinstance(self.rows.schema[-1].dataType, T.NumericType | T.BooleanType):
             self.rows = self.rows.withColumn(self._value, F.col(self._value).cast("double"))
 
-    def size(self) -> tuple[int, int]:
-        """Return the number of rows, and about how many bytes they take as Arrow data."""
-        n_rows, n_bytes = self.rows.agg(F.count("*"), F.sum(sum(map(_width, self.rows.schema)))).first()
-        return n_rows, n_bytes or 0
+    def census(self) -> Census:
+        """Count the rows, and find their extreme values."""
+        last = self.rows.schema[-1]
+        value = F.col(last.name) if self._value and last.dataType == T.DoubleType() else F.lit(1.0)
+        # To Spark, NaN is the greatest number.
+        extremes = F.array(F.min(value), F.max(value), F.max(F.nanvl(value, F.lit(None))))
+        n_bytes = F.sum(sum(map(_width, self.rows.schema)))
+        found = self.rows.agg(F.count("*"), n_bytes, extremes, F.count(value)).first()
+        return Census(found[0], found[1] or 0, found[2] + [None] * (found[3] < found[0]))
+
+    def checked(self, values: list[float | None]) -> np.ndarray:
+        """Refuse columns of the wrong type, or a bad one among `values`. Return those that count."""
+        first = self.rows.limit(1).toArrow()
+        examples = first.select(self.modes).take([0] * len(values))
+        with self.naming_the_row():
+            self._read(first)
+            return self._read(examples.append_column("value", pa.array(values, pa.float64())))[0].values
+
+    def sample(self, n_rows: int) -> Sample:
+        """Choose cells by their hash, so that one with many rows is no likelier than another."""
+        step = -(-n_rows // _SAMPLE)
+        chosen = self.rows.where(F.xxhash64(*self.modes) % step == 0)
+        cells = chosen.select([F.xxhash64(mode).alias(mode) for mode in self.modes]).distinct().toArrow()
+        counts = [np.unique(column.to_numpy(), return_counts=True)[1] for column in cells.columns]
+        return Sample(step * len(cells), [count / len(cells) for count in counts])
 
     def gathered(self) -> tuple[Entries, list[list[Any]]]:
         """Read all rows on the driver."""
         return self._read(self.rows.toArrow())
 
     def gathered_cells(self) -> tuple[Entries, list[list[Any]]]:
-        """Read a row for each cell on the driver. The values must have been through `survey`."""
+        """Read a row for each cell on the driver. The values must have been `checked`."""
         value = F.lit(1.0) if self._value is None else F.nanvl(self._value, F.lit(None))
         cells = self.rows.groupBy(self.modes).agg((F.avg if self.kind == MISSING else F.sum)(value)).toArrow()
         name = object()  # Unlike that of any mode.
         table = Table(self.header._replace(names=[*self.schema.names, name]).columns(cells))
         with self.naming_the_row():
             return read_table(table, self.schema._replace(value=name), self.kind)
-
-    def survey(self) -> Survey:
-        """Count cells and labels, and refuse bad types and values."""
-        first = self.rows.limit(1).toArrow()
-        with self.naming_the_row():
-            self._read(first)
-        value = F.lit(1.0) if self._value is None else F.col(self._value)
-        # To Spark, NaN is the greatest number.
-        extremes = F.array(F.min(value), F.max(value), F.max(F.nanvl(value, F.lit(None))))
-        counts = map(F.approx_count_distinct, [F.xxhash64(*self.modes), *self.modes])
-        values, has_null, n_cells, *n_labels = self.rows.agg(
-            extremes, F.bool_or(value.isNull()), *counts
-        ).first()
-        values = pa.array(values + [None] * has_null, pa.float64())
-        examples = first.select(self.modes).take([0] * len(values)).append_column("value", values)
-        with self.naming_the_row():
-            return Survey(n_cells, n_labels, self._read(examples)[0].values)
 
     @contextmanager
     def naming_the_row(self) -> Iterator[None]:

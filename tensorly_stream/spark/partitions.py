@@ -26,6 +26,16 @@ from tensorly_stream.spark.transport import Transport
 Pack = Callable[[Entries], tuple[Any, Any]]
 
 
+class Plan(NamedTuple):
+    """How the cells are shared out."""
+
+    n_parts: int
+    #: A task takes its partitions one after the other.
+    n_tasks: int
+    #: The mode, if any, each of whose slices lies in a single partition.
+    split: int | None
+
+
 class _Summary(NamedTuple):
     labels: list[list[Any]]
     used: list[np.ndarray]
@@ -44,7 +54,7 @@ class Partitions:
     used : list of ndarray
         For each mode, the sorted indices of the slices that hold anything.
     split : int or None
-        The mode, if any, each of whose slices lies in a single partition.
+        See `Plan`.
     positions : list of dict
         For each mode and partition, where the partition's rows lie among `used`.
     notes : dict
@@ -53,10 +63,11 @@ class Partitions:
         What `pack` made of each partition.
     """
 
-    def __init__(self, frame: Frame, pack: Pack, n_parts: int, split: int | None, cleanup: ExitStack) -> None:
+    def __init__(self, frame: Frame, pack: Pack, plan: Plan, cleanup: ExitStack) -> None:
+        n_parts, n_tasks, split = plan
         rows = frame.rows.repartition(n_parts, *(frame.modes if split is None else [frame.modes[split]]))
         blank = Schema([Labels(name) for name in frame.schema.names], frame.schema.value)
-        transport = Transport(rows, partial(_pack, frame.header, blank, frame.kind, pack), n_parts, cleanup)
+        transport = Transport(rows, partial(_pack, frame.header, blank, frame.kind, pack), n_tasks, cleanup)
         self.run, self.split = transport.run, split
         self.notes: dict[int, Any] = {}
         with frame.naming_the_row():

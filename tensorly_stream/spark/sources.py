@@ -3,13 +3,14 @@
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 from pyspark.sql import functions as F
 
 from tensorly_stream._core.checks import show
 from tensorly_stream._inputs.tensors import Entries, Schema
 from tensorly_stream._inputs.values import check_scale
 from tensorly_stream.spark.frames import Frame
-from tensorly_stream.spark.partitions import Pack, Partitions
+from tensorly_stream.spark.partitions import Pack, Partitions, Plan
 
 #: The session's setting for the most data that is brought to the driver, in megabytes.
 GATHER_SETTING = "spark.tensorly_stream.maxGatherMB"
@@ -17,8 +18,10 @@ GATHER_SETTING = "spark.tensorly_stream.maxGatherMB"
 _GATHER_MB = 128
 # Packing this many takes a Python worker about 600 MB.
 _ROWS_PER_PARTITION = 8_000_000
-# From this many labels per partition, hashing them gives partitions of like size.
-_LABELS_PER_PARTITION = 100
+# A task costs as much as the kernel does for two million entries, but a lost one is packed again as a whole.
+_PARTITIONS_PER_TASK = 4
+# A mode is split between partitions if it has this many labels for each, and no label fills more than so many.
+_LABELS_PER_PARTITION, _HEAVIEST_LABEL = 100, 2
 
 
 def open_frame(
@@ -29,19 +32,28 @@ def open_frame(
     `cleanup` is told how to release what is put on the cluster.
     """
     frame, most = Frame(X, schema, kind), _most_gathered(X.sparkSession)
-    n_rows, n_bytes = frame.size()
+    n_rows, n_bytes, extremes = frame.census()
     if n_bytes <= most:
         return frame.gathered()
-    survey = frame.survey()
+    values = frame.checked(extremes)
     if not any_scale:
-        check_scale(survey.extremes)
-    if survey.n_cells * n_bytes / n_rows <= most:
+        check_scale(values)
+    n_cells, shares = frame.sample(n_rows)
+    if n_cells * n_bytes / n_rows < most:
         return frame.gathered_cells()
-    n_cores = _n_cores(X.sparkSession)
-    n_parts = n_cores * -(-n_rows // (n_cores * _ROWS_PER_PARTITION))
-    most_labels = max(survey.n_labels)
-    split = survey.n_labels.index(most_labels) if most_labels >= _LABELS_PER_PARTITION * n_parts else None
-    return Partitions(frame, pack, n_parts, split, cleanup)
+    return Partitions(frame, pack, plan(n_rows, shares, _n_cores(X.sparkSession)), cleanup)
+
+
+def plan(n_rows: int, shares: list[np.ndarray], n_cores: int) -> Plan:
+    """Keep all cores equally busy, and split the largest mode whose labels hash to partitions of like size."""
+    n_tasks = n_cores * -(-n_rows // (n_cores * _PARTITIONS_PER_TASK * _ROWS_PER_PARTITION))
+    n_parts = n_tasks * -(-n_rows // (n_tasks * _ROWS_PER_PARTITION))
+    even = [
+        mode
+        for mode, share in enumerate(shares)
+        if len(share) >= _LABELS_PER_PARTITION * n_parts and share.max() * n_parts <= _HEAVIEST_LABEL
+    ]
+    return Plan(n_parts, n_tasks, max(even, key=lambda mode: len(shares[mode]), default=None))
 
 
 def _most_gathered(session: Any) -> float:

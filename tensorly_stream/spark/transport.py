@@ -6,17 +6,19 @@ whose `Store` has the partition. The function, with what the executors have not 
 """
 
 import gc
+import itertools
 import pickle
 import uuid
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import pyarrow as pa
-from pyspark import StorageLevel, TaskContext
+from pyspark import StorageLevel
 from pyspark.sql import functions as F
 
 from tensorly_stream.spark import store
@@ -32,27 +34,25 @@ _PIECE = 2**18
 _PIECES = "number int, is_head boolean, data binary"
 # Connect would keep the last few dozen closures on the server's heap.
 _PLAN_CACHE = "spark.connect.session.planCache.enabled"
+# While it writes a cached table, Spark keeps the last hundred batches of this many rows on the heap.
+_CACHED_ROWS = "spark.sql.inMemoryColumnarStorage.batchSize"
 
 
 class Transport:
-    """Packs each partition of `rows`, and runs functions on them. `cleanup` is told how to release them."""
+    """Packs each partition of `rows`, and runs functions on them in `n_tasks` tasks. `cleanup` releases them."""
 
-    def __init__(self, rows: Any, packer: Packer, n_parts: int, cleanup: ExitStack) -> None:
+    def __init__(self, rows: Any, packer: Packer, n_tasks: int, cleanup: ExitStack) -> None:
         self._session, self._token = rows.sparkSession, f"tensorly_stream_{uuid.uuid4().hex}"
         self._items: weakref.WeakSet[Item] = weakref.WeakSet()
         self._numbers: list[int] = []
-        conf = self._session.conf
-        before = conf.get(_PLAN_CACHE, None)
-        cleanup.callback(
-            partial(conf.unset, _PLAN_CACHE) if before is None else partial(conf.set, _PLAN_CACHE, before)
-        )
-        conf.set(_PLAN_CACHE, "false")
-        cleanup.callback(self._remove_files, n_parts)
-        pieces = rows.mapInArrow(partial(_pack, self._token, packer), _PIECES)
-        self._pieces = self._cached(pieces, "pieces", StorageLevel.DISK_ONLY, cleanup)
-        self._heads = self._cached(
-            self._pieces.where("is_head"), "heads", StorageLevel.MEMORY_AND_DISK_DESER, cleanup
-        )
+        cleanup.enter_context(_setting(self._session, _PLAN_CACHE, "false"))
+        cleanup.callback(self._remove_files, n_tasks)
+        numbered = rows.withColumn("number", F.spark_partition_id())
+        pieces = numbered.mapInArrow(partial(_pack, self._token, packer), _PIECES).coalesce(n_tasks)
+        with _setting(self._session, _CACHED_ROWS, "1"):
+            self._pieces = self._cached(pieces, "pieces", StorageLevel.DISK_ONLY, cleanup)
+        heads = self._pieces.where("is_head")
+        self._heads = self._cached(heads, "heads", StorageLevel.MEMORY_AND_DISK_DESER, cleanup)
 
     def summaries(self) -> Iterator[tuple[int, Any]]:
         """Pack the partitions. Yield the number and the summary of each that has rows."""
@@ -105,10 +105,23 @@ class Transport:
         cleanup.callback(self._session.catalog.dropTempView, view)
         return self._session.table(view).persist(level)
 
-    def _remove_files(self, n_parts: int) -> None:
+    def _remove_files(self, n_tasks: int) -> None:
         # Tasks without a preferred place are spread over all executors.
-        tasks = self._session.range(n_parts, numPartitions=n_parts)
+        tasks = self._session.range(n_tasks, numPartitions=n_tasks)
         tasks.mapInArrow(partial(_remove, self._token), _PIECES).toArrow()
+
+
+@contextmanager
+def _setting(session: Any, name: str, value: str) -> Iterator[None]:
+    before = session.conf.get(name, None)
+    session.conf.set(name, value)
+    try:
+        yield
+    finally:
+        if before is None:
+            session.conf.unset(name)
+        else:
+            session.conf.set(name, before)
 
 
 def _in_loads(sizes: dict[Key, int]) -> list[list[Key]]:
@@ -153,28 +166,25 @@ def spare_the_collector() -> None:
 
 def _pack(token: str, packer: Packer, batches: Batches) -> Batches:
     spare_the_collector()
-    if rows := list(batches):
-        context = TaskContext.get()
-        assert context is not None
-        files, name = Store(token, context.partitionId()), Packed().name
+    if rows := list(filter(len, batches)):
+        files, name = Store(token, rows[0]["number"][0].as_py()), Packed().name
         packed, summary = packer(rows)
         files.save(name, packed)
         yield from _cut(files.number, pickle.dumps(summary), is_head=True)
         yield from _cut(files.number, files.read(name))
 
 
-def _task(
-    token: str, names: set[str], parcels: Parcels, item: Item | None, batches: Iterable[Any]
-) -> Batches:
+def _task(token: str, names: set[str], parcels: Parcels, item: Item | None, batches: Batches) -> Batches:
     spare_the_collector()
-    if rows := [batch for batch in batches if batch.num_rows]:
-        files = Store(token, rows[0]["number"][0].as_py(), parcels)
+    rows = (row for batch in batches for row in batch.to_pylist())
+    for number, pieces in itertools.groupby(rows, itemgetter("number")):
+        files = Store(token, number, parcels)
         files.keep_only(names)
-        if "data" in rows[0].schema.names:
-            files.write(Packed().name, (piece.as_buffer() for batch in rows for piece in batch["data"]))
+        if "data" in (first := next(pieces)):
+            files.write(Packed().name, map(itemgetter("data"), itertools.chain([first], pieces)))  # noqa: B031
         if item is not None:
             with suppress(Missing):
-                yield from _cut(files.number, memoryview(pickle.dumps(item.value(files), 5)))
+                yield from _cut(number, memoryview(pickle.dumps(item.value(files), 5)))
 
 
 def _remove(token: str, batches: Batches) -> Batches:

@@ -106,6 +106,10 @@ def keys(spark, args, folder):
     ContinuousCP(**params).partial_fit_score(events[:10_000])
     local = seconds(lambda: ContinuousCP(**params).partial_fit_score(events))
 
+    shops = [rows for _, rows in events.groupby("shop")]
+    each = seconds(lambda: [ContinuousCP(**params).partial_fit_score(rows) for rows in shops])
+    print(f"100 local models, one after the other: {each:.1f} s")
+
     def batch(rows):
         score_by_key(rows, model, "shop").write.format("noop").mode("overwrite").save()
 
@@ -128,7 +132,7 @@ def main() -> None:
     parser.add_argument("--master", default="local[2]")
     parser.add_argument("--connect", action="store_true")
     parser.add_argument("--rows", type=int, default=50_000_000)
-    parser.add_argument("--sweeps", type=int, default=10)
+    parser.add_argument("--sweeps", type=int, default=30)
     parser.add_argument("--init", default="svd")
     parser.add_argument("--non-negative", action="store_true")
     parser.add_argument("--events", type=int, default=5_000_000)

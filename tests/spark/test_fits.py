@@ -143,7 +143,10 @@ def test_small_modes_zeros_and_factors_that_take_several_jobs(connect, jobs, mon
     ],
     indirect=["spark"],
 )
-def test_a_fit_outlives_an_executor(spark, jobs, options):
+def test_a_fit_outlives_an_executor(spark, jobs, options, monkeypatch):
+    # Each of the two tasks gets two partitions.
+    monkeypatch.setattr("tensorly_stream.spark.sources._ROWS_PER_PARTITION", len(TABLE) // 4)
+    monkeypatch.setattr("tensorly_stream.spark.sources._LABELS_PER_PARTITION", 10)
     gather_at_most(spark, 0)
     params = PARAMS | {"tol": None} | options
     jobs.before[8] = lambda: kill_an_executor(spark)
@@ -151,6 +154,15 @@ def test_a_fit_outlives_an_executor(spark, jobs, options):
         sparse_parafac(spark.createDataFrame(TABLE), 3, **params), sparse_parafac(TABLE, 3, **params)
     )
     assert not jobs.before
+
+
+def test_a_mode_that_one_label_dominates_is_not_split(sessions):
+    from tensorly_stream.spark.sources import plan
+
+    users, items, weeks = (np.full(size, 1 / size) for size in (10**6, 10**5, 50))
+    assert plan(10**9, [users, items, weeks], 100) == (200, 100, 0)
+    assert plan(10**9, [np.append(0.7 * users, 0.3), items, weeks], 100).split == 1
+    assert plan(10**9, [weeks, weeks], 100).split is None
 
 
 def test_an_interrupted_fit_leaves_nothing(classic, jobs):
