@@ -155,7 +155,7 @@ def test_a_degenerate_start_is_finite_and_does_not_hold_the_model_back(solver, n
         ("partial_fit", X, {"append": True}, "append must be"),
         ("partial_fit", X, {"append": 2, "accumulate": True}, "not both"),
         ("partial_fit", X, {"accumulate": "no"}, "True or False"),
-        ("partial_fit", X * np.nan, {"append": 2}, "not a finite number"),
+        ("partial_fit", X * np.nan, {"append": 2}, "pass absent=.missing."),
         ("partial_fit", sparse.COO([[0], [0], [10**12]], [1.0], (14, 13, 10**12 + 1)), {}, "mistyped"),
         ("partial_fit", RATINGS, {}, "modes is None"),
         ("transform", X[:5], {}, "name it with mode="),
