@@ -16,6 +16,7 @@ import numpy as np
 from tensorly_stream._compiled.hints import keep_rolled, prefetch
 from tensorly_stream._compiled.jit import HAS_AVX512, entry, inlined
 from tensorly_stream._compiled.lanes import LANES, load, splat, store
+from tensorly_stream._numerics.products import four_products
 
 Arrays = tuple[np.ndarray, ...]
 Kernel = Callable[..., Any]
@@ -139,13 +140,7 @@ def multiply(width: int) -> Kernel:
         for top in range(0, len(out), 4):
             i = np.uint64(top)
             j, k, n = min(i + np.uint64(1), last), min(i + np.uint64(2), last), min(i + np.uint64(3), last)
-            a = b = c = d = splat(0.0, width)
-            for inner in range(np.uint64(depth)):
-                row = load(matrix, inner, column, width)
-                a += row * left[i, inner]
-                b += row * left[j, inner]
-                c += row * left[k, inner]
-                d += row * left[n, inner]
+            a, b, c, d = four_products(left, (i, j, k, n), matrix, depth, column, width)
             store(out, i, column, a)
             store(out, j, column, b)
             store(out, k, column, c)

@@ -2,43 +2,24 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
-from tensorly_stream._compiled.lanes import HALF, aligned_zeros
-from tensorly_stream._core.threads import in_parallel, n_threads_for
-from tensorly_stream.als import kernels
-from tensorly_stream.als.packing import (
-    index_type,
-    is_sorted,
-    largest_of,
-    narrowed,
-    renumber,
-    sorted_cells,
-    starts_of_runs,
-)
+from tensorly_stream._compiled.lanes import aligned_zeros
+from tensorly_stream.als.packing import index_type, largest_of, renumber
+from tensorly_stream.als.runs import CACHED_ROWS, Runs
 
-# Entries per run from which a further head mode pays for the mispredicted branch that ends each run.
-_SHORTEST_RUN = 16
-# Entries per run from which keeping the runs' sums is cheaper than a second pass.
-_SHORTEST_SHARED_RUN = 64
-# Rows of a factor that stay in a core's own cache.
-_CACHED_ROWS = 4096
-# Adding a number that another core wrote takes as long as this many multiply-adds.
-_COST_OF_ADDING = 10
-# Entries by which the rows of a larger factor are fetched early.
-_AHEAD = 16
-# Entries from which it pays to compile kernels that leave out the padding, or read narrow values.
-_MANY_ENTRIES = 2**18
+# Dense arithmetic on a factor row is worth it if the row stands for this many entries.
+_ENTRIES_PER_ROW = 64
 
 
 class SparseTensor:
-    """One copy of the entries serves every mode.
+    """Small neighbouring modes are stored as one, whose factor is the Khatri-Rao product of theirs.
 
-    They are sorted by the largest mode, so its factor is read in order and only the smaller ones are
-    read at random. Entries of one cell add up. See `loop.Tensor` for the members.
+    An entry then costs one row for the whole group, and one pass over the entries serves all modes of the group, as
+    in a dimension tree. See `loop.Tensor` for the members.
     """
 
     def __init__(self, indices: Sequence[np.ndarray], values: np.ndarray, shape: Sequence[int]) -> None:
@@ -47,167 +28,109 @@ class SparseTensor:
             indices, values = [index[kept] for index in indices], values[kept]
         used, local = zip(*map(renumber, indices, shape), strict=True)
         self.used = list(used)
-        sizes = [len(rows) for rows in used]
-        self._heads, self._leaves = _layout(sizes, len(values))
-        modes, n_heads = self._heads + sorted(self._leaves), len(self._heads)
-        n_keys = n_heads if is_sorted(local) else None
-        columns, self._values = sorted_cells(
-            [local[m] for m in modes], values, [sizes[m] for m in modes], n_keys
+        self._groups = _grouped([len(rows) for rows in used], len(values))
+        self._shapes = [[len(used[mode]) for mode in group] for group in self._groups]
+        flat = list(
+            map(_flat_index, ([local[mode] for mode in group] for group in self._groups), self._shapes)
         )
         del local
-        starts = np.flatnonzero(starts_of_runs(columns[:n_heads]))
-        leaf_type = index_type(max(sizes[leaf] for leaf in self._leaves))
-        self._indices = {
-            mode: column[starts].astype(np.uint32) if at < n_heads else column.astype(leaf_type, copy=False)
-            for at, (mode, column) in enumerate(zip(modes, columns, strict=True))
-        }
-        self._starts = np.append(starts, len(self._values)).astype(np.uint64)
-        # Head modes that ALS solves one after the other find each run's sum over the leaves unchanged.
-        adjacent = any((head + 1) % len(sizes) in self._heads for head in self._heads)
-        self._shares_sums = adjacent and len(starts) * _SHORTEST_SHARED_RUN <= len(self._values)
-        self._sums = self._blank = np.empty(0)
-        self._summed: list[np.ndarray] = []
-        self.squared_norm = _squared_norm(self._values)
-        if len(self._values) >= _MANY_ENTRIES:
-            self._values = narrowed(self._values)
+        self._runs = Runs(flat, values, list(map(math.prod, self._shapes)))
+        self.squared_norm = self._runs.squared_norm
+        # A group's last MTTKRP, and the factors outside the group that gave it.
+        self._product = np.empty(0)
+        self._applied: dict[int, np.ndarray] = {}
 
     def reaches_into(self, block: Sequence[int]) -> bool:
         return self.has_entry_among([used < size for used, size in zip(self.used, block, strict=True)])
 
     def has_entry_among(self, chosen: Sequence[np.ndarray]) -> bool:
         """Tell whether some entry lies in a chosen slice of every mode, given a flag for each of `used`."""
-        if not all(flags.any() for flags in chosen):
-            return False
-        runs = np.logical_and.reduce([chosen[head][self._indices[head]] for head in self._heads])
-        entries = np.repeat(runs, np.diff(self._starts).astype(np.intp))
-        for leaf in self._leaves:
-            entries &= chosen[leaf][self._indices[leaf]]
-        return bool(self._values[entries].any())
+        return all(flags.any() for flags in chosen) and self._runs.has_entry_among(
+            [reduce(np.outer, [chosen[mode] for mode in group]).ravel() for group in self._groups]
+        )
 
     def largest(self) -> tuple[np.ndarray, np.ndarray]:
-        entries = largest_of(self._values)
-        return self._cells(entries), self._values[entries].astype(np.float64)
+        entries = largest_of(self._runs.values)
+        return self._cells(entries), self._runs.values[entries].astype(np.float64)
 
     def without(self, cells: np.ndarray) -> "SparseTensor":
-        entries, rest = largest_of(self._values), copy.copy(self)
-        rest._values, rest._summed = self._values.copy(), []
-        rest._values[entries[(self._cells(entries)[:, None] == cells).all(axis=2).any(axis=1)]] = 0.0
-        rest.squared_norm = _squared_norm(rest._values)
+        entries, rest = largest_of(self._runs.values), copy.copy(self)
+        rest._runs = self._runs.without(
+            entries[(self._cells(entries)[:, None] == cells).all(axis=2).any(axis=1)]
+        )
+        rest.squared_norm, rest._applied = rest._runs.squared_norm, {}
         return rest
 
     def _cells(self, entries: np.ndarray) -> np.ndarray:
-        runs = np.searchsorted(self._starts, entries.astype(np.uint64), "right") - 1
-        columns = [
-            used[self._indices[mode][runs if mode in self._heads else entries]]
-            for mode, used in enumerate(self.used)
-        ]
-        return np.stack(columns, axis=1)
+        cells = np.empty((len(entries), len(self.used)), np.intp)
+        for group, shape, flat in zip(
+            self._groups, self._shapes, self._runs.indices_of(entries), strict=True
+        ):
+            for mode, index in zip(group, np.unravel_index(flat, shape), strict=True):
+                cells[:, mode] = self.used[mode][index]
+        return cells
 
     def add_mttkrp(
         self, out: np.ndarray, factors: Sequence[np.ndarray], mode: int, threaded: bool = True
     ) -> None:
-        n, n_rows, n_runs = len(self._values), len(self.used[mode]), len(self._starts) - 1
-        n_threads = n_threads_for(n * out.shape[1]) if threaded else 1
-        heads, leaves = (
-            [(self._indices[other], factors[other]) for other in sorted(group, key=mode.__ne__)]
-            for group in (self._heads, self._leaves)
-        )
-        if mode in self._heads and self._shares_sums:
-            runs = np.arange(n_runs + 1, dtype=np.uint32)
-            if not (self._summed and all(map(np.array_equal, self._summed, (rows for _, rows in leaves)))):
-                self._sums, self._summed = (
-                    aligned_zeros((n_runs, out.shape[1])),
-                    [rows.copy() for _, rows in leaves],
-                )
-                outs, by_run = [self._sums] * n_threads, [(runs, self._sums)]
-                _launch(
-                    kernels.gather, outs, self._cuts(n_threads), self._starts, self._values, by_run, leaves
-                )
-            starts, sums = runs.astype(np.uint64), [(runs, self._sums)]
-            _launch(kernels.gather, [out], [0, n_runs], starts, np.ones(n_runs), heads, sums)
+        if len(self._groups) == len(factors):
+            self._runs.add_mttkrp(out, factors, mode, threaded)
             return
-        # Threads have rows of the first head mode to themselves. For any other, each sums up its own copy.
-        shared = mode == self._heads[0]
-        if not shared and n_threads > 1:
-            n_threads = max(1, min(n_threads, n // (4 * n_rows)))
-        copies = [out] * (n_threads - 1) if shared else self._blanks(n_threads - 1, n_rows, out.shape[1])
-        kernel = kernels.gather if mode in self._heads else kernels.scatter
-        _launch(kernel, [out, *copies], self._cuts(n_threads), self._starts, self._values, heads, leaves)
-        if copies and not shared:
-            ends = np.linspace(
-                0, n_rows, n_threads_for(_COST_OF_ADDING * copies[0].size * len(copies)) + 1
-            ).astype(int)
-            in_parallel(partial(_drain, out, copies), list(map(slice, ends, ends[1:])))
+        rows, width = (
+            [factor[: len(used)] for factor, used in zip(factors, self.used, strict=True)],
+            out.shape[1],
+        )
+        own = next(group for group in self._groups if mode in group)
+        others = {other: part for other, part in enumerate(rows) if other not in own}
+        if len(own) == 1:
+            self._add_for_group(out, rows, own, threaded)
+            return
+        if mode == own[0] or not all(np.array_equal(self._applied.get(m, ()), others[m]) for m in others):
+            self._product, self._applied = aligned_zeros((math.prod(len(rows[m]) for m in own), width)), {}
+            self._add_for_group(self._product, rows, own, threaded)
+            if mode != own[-1] and sum(map(len, others.values())) * _ENTRIES_PER_ROW <= len(
+                self._runs.values
+            ):
+                self._applied = {other: part.copy() for other, part in others.items()}
+        at = own.index(mode)
+        before, after = (_khatri_rao([rows[m] for m in side], width) for side in (own[:at], own[at + 1 :]))
+        product = self._product.reshape(len(before), -1, len(after), width)
+        out[: len(rows[mode])] += np.einsum("aibr,abr->ir", product, before[:, None] * after)
 
-    def _blanks(self, count: int, n_rows: int, width: int) -> list[np.ndarray]:
-        """Return matrices of zeros, which the caller must leave so. Fresh memory would cost a page fault per page."""
-        if len(self._blank) < count * n_rows * width:
-            self._blank = aligned_zeros(count * n_rows * width)
-        return list(self._blank[: count * n_rows * width].reshape(count, n_rows, width))
-
-    def _cuts(self, n_parts: int) -> list[int]:
-        """Cut the runs into parts of like size that share no row of the first head mode."""
-        root = self._indices[self._heads[0]]
-        if n_parts == 1:
-            return [0, len(root)]
-        entries = np.arange(n_parts, dtype=np.uint64) * np.uint64(len(self._values) // n_parts)
-        runs = np.searchsorted(self._starts, entries, "right") - 1
-        return [*np.searchsorted(root, root[runs]).tolist(), len(root)]
-
-
-def _drain(out: np.ndarray, copies: Sequence[np.ndarray], rows: slice) -> None:
-    for part in copies:
-        out[rows] += part[rows]
-        part[rows] = 0.0
+    def _add_for_group(self, out: np.ndarray, rows: list[np.ndarray], own: list[int], threaded: bool) -> None:
+        factors = [
+            out if group is own else _khatri_rao([rows[mode] for mode in group], out.shape[1])
+            for group in self._groups
+        ]
+        self._runs.add_mttkrp(out, factors, self._groups.index(own), threaded)
 
 
-def _squared_norm(values: np.ndarray) -> float:
-    return float(np.einsum("i,i", values, values, dtype=np.float64))
-
-
-def _launch(
-    kernel: Callable[[int, int], kernels.Kernel],
-    outs: Sequence[np.ndarray],
-    cuts: Sequence[int],
-    starts: np.ndarray,
-    values: np.ndarray,
-    heads: Sequence[tuple[np.ndarray, np.ndarray]],
-    leaves: Sequence[tuple[np.ndarray, np.ndarray]],
-) -> None:
-    """Give each of `outs` a thread and the runs between two `cuts`. A mode is indices and a factor."""
-    arguments = starts, values, *zip(*heads, strict=True), *zip(*leaves, strict=True)
-    largest = max(range(len(leaves)), key=lambda leaf: len(leaves[leaf][1]))
-    far, far_factor = leaves[largest]
-    is_written = kernel is kernels.scatter and largest == 0
-    ahead = _AHEAD if len(far_factor) > _CACHED_ROWS else 0
-
-    def task(column: int, width: int, thread: int) -> None:
-        out, first, last = outs[thread], cuts[thread], cuts[thread + 1]
-        kernel(width, ahead)(out, column, first, last, *arguments, far, out if is_written else far_factor)
-
-    n_columns, read = outs[0].shape[1], [*heads, *leaves[1:]] if kernel is kernels.scatter else leaves
-    if len(values) >= _MANY_ENTRIES and not min((rows for _, rows in read), key=len)[:, -HALF:].any():
-        n_columns -= HALF
-    for strip in kernels.strips(n_columns):
-        in_parallel(partial(task, *strip), range(len(outs)))
-
-
-def _layout(sizes: Sequence[int], n_entries: int) -> tuple[list[int], list[int]]:
-    """Return the head modes and the leaf modes. A head costs once per run, and a leaf once per entry."""
-    largest, *leaves = by_size = sorted(range(len(sizes)), key=lambda mode: -sizes[mode])
-    heads, n_runs = [largest], sizes[largest]
-    while len(leaves) > 1:
-        smallest = min(leaves, key=sizes.__getitem__)
-        n_runs *= sizes[smallest]
-        if not 0 < n_runs * _SHORTEST_RUN <= n_entries:
+def _grouped(sizes: Sequence[int], n_entries: int) -> list[list[int]]:
+    """Join modes that ALS solves one after the other, smallest first, while the rows read at random stay cached."""
+    groups = [[mode] for mode in range(len(sizes))]
+    while len(groups) > 2:
+        n_rows = [math.prod(sizes[mode] for mode in group) for group in groups]
+        joined, second = min((n_rows[at - 1] * n_rows[at], at) for at in range(len(groups)))
+        largest_other = max((n_rows[second:] + n_rows[:second])[1:-1])
+        if not 0 < joined * _ENTRIES_PER_ROW <= n_entries or min(joined, largest_other) > CACHED_ROWS:
             break
-        heads.append(smallest)
-        leaves.remove(smallest)
-    # Where every factor stays in the cache, any modes will do, and adjacent ones can share their sums.
-    if len(heads) > 1 and sizes[largest] <= _CACHED_ROWS:
-        windows = [[(first + step) % len(sizes) for step in range(len(heads))] for first in range(len(sizes))]
-        window = min(windows, key=lambda modes: math.prod(sizes[mode] for mode in modes))
-        if math.prod(sizes[mode] for mode in window) * _SHORTEST_SHARED_RUN <= n_entries:
-            heads = [mode for mode in by_size if mode in window]
-            leaves = [mode for mode in by_size if mode not in window]
-    return heads, leaves
+        groups[second - 1] += groups[second]
+        del groups[second]
+    return groups
+
+
+def _flat_index(indices: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray:
+    """Do what `np.ravel_multi_index` does, in a narrow type."""
+    flat = indices[0].astype(index_type(math.prod(shape) + 1), copy=False)
+    for index, size in zip(indices[1:], shape[1:], strict=True):
+        flat = flat * size + index
+    return flat
+
+
+def _khatri_rao(factors: Sequence[np.ndarray], width: int) -> np.ndarray:
+    """Return the products of one row of each factor, in the order of `_flat_index`."""
+    product = factors[0] if factors else np.ones((1, width))
+    for factor in factors[1:]:
+        whole = aligned_zeros((len(product), len(factor), width))
+        product = np.multiply(product[:, None], factor, out=whole).reshape(-1, width)
+    return product

@@ -32,11 +32,14 @@ def three_threads(monkeypatch):
         ((30, 4, 40), 0.9, 3),
         ((3, 4, 90), 0.9, 3),
         ((5, 6, 4, 7), 0.3, 5),
+        ((3, 30, 40, 2), 0.8, 3),
+        ((70, 2, 3, 2, 60), 0.3, 3),
+        ((2, 3, 30, 2, 3, 20), 0.5, 3),
         ((1, 1, 1), 1.0, 2),
     ],
 )
 def test_mttkrp(shape, density, rank, monkeypatch):
-    monkeypatch.setattr("tensorly_stream.als.sparse._MANY_ENTRIES", 400)
+    monkeypatch.setattr("tensorly_stream.als.runs._MANY_ENTRIES", 400)
     rng = np.random.default_rng(0)
     X = rng.normal(size=shape) * (rng.random(shape) < density)
     factors = [rng.normal(size=(size, rank)) for size in shape]
@@ -44,7 +47,7 @@ def test_mttkrp(shape, density, rank, monkeypatch):
     shuffled = SparseTensor(list(cells.T), X[tuple(cells.T)] / 2, shape)
     for tensor in shuffled, SparseTensor(np.nonzero(X), X[X != 0], shape), DenseTensor(X):
         assert tensor.squared_norm == pytest.approx((X**2).sum())
-        for mode in [*range(X.ndim), 0]:
+        for mode in [*range(X.ndim), 0, *rng.integers(0, X.ndim, 12)]:
             rows = [pad(factor[used]) for factor, used in zip(factors, tensor.used, strict=True)]
             out = pad(np.ones((len(rows[mode]), rank)))
             tensor.add_mttkrp(out, rows, mode)
@@ -53,6 +56,9 @@ def test_mttkrp(shape, density, rank, monkeypatch):
             factors[mode] = rng.normal(size=factors[mode].shape)
         for corner in rng.integers(0, np.add(shape, 1) // 2 + 1, (20, X.ndim)):
             assert tensor.reaches_into(corner) == X[block(corner)].any()
+        cells, values = tensor.largest()
+        np.testing.assert_allclose(X[tuple(cells.T)], values)
+        assert tensor.without(cells[:1]).squared_norm == pytest.approx((X**2).sum() - values[0] ** 2)
 
 
 @pytest.mark.parametrize("last", [3.0, 0.1, 1e60])
@@ -61,7 +67,7 @@ def test_narrow_values_change_no_bit(last, monkeypatch):
     cells, values = list(np.indices((9, 9, 9)).reshape(3, -1)), np.append(rng.integers(1, 2**20, 728), last)
     factors, results = [pad(rng.normal(size=(9, 3))) for _ in range(3)], []
     for many in 1, 1000:
-        monkeypatch.setattr("tensorly_stream.als.sparse._MANY_ENTRIES", many)
+        monkeypatch.setattr("tensorly_stream.als.runs._MANY_ENTRIES", many)
         tensor, outs = SparseTensor(cells, values, (9, 9, 9)), np.zeros((3, 9, 8))
         for mode, out in enumerate(outs):
             tensor.add_mttkrp(out, factors, mode)
