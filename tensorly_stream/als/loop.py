@@ -12,6 +12,8 @@ from tensorly_stream.als.algebra import QUICK, hadamard, inner, multiply, solve,
 
 # Sweeps end at this share of the squared norm, well inside what counts as an exact fit afterwards.
 _SETTLED = ROUNDING / 100
+# Sweeps that each remove this share of the squared error are heading for an exact fit.
+_BRISK = 0.05
 
 
 class Tensor(Protocol):
@@ -112,13 +114,14 @@ class ALS:
     ) -> float:
         """Sweep until the squared residual falls by less than `tol` times itself, and return it.
 
-        Sweeps also end once the relative error changes by less than `least`.
+        Sweeps also end once the relative error changes by less than `least`, unless it is well on its way to 0.
         """
         residual = np.inf
         with self.sweeping() as als:
             for _ in range(n_iter_max):
                 previous, residual = residual, squared_norm - als.sweep(modes)
-                enough = max(tol * residual, 2 * least * abs(residual) ** 0.5 * abs(squared_norm) ** 0.5)
+                slight = 2 * least * abs(residual) ** 0.5 * abs(squared_norm) ** 0.5
+                enough = max(tol * residual, min(slight, _BRISK * residual))
                 if residual <= _SETTLED * squared_norm or abs(previous - residual) < enough:
                     break
         return residual

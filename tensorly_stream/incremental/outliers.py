@@ -127,7 +127,8 @@ def _plus(step: Step, amounts: dict[Cell, _Amount]) -> Step:
     tensor = SparseTensor(list(np.transpose(list(amounts))), values, model.shape)
     unfading = replace(model, settings=replace(model.settings, forgetting=1.0))
     following, changes = next_step(unfading, tensor, model.shape)
-    return Step(replace(following, settings=model.settings), changes)
+    # Later updates draw the random numbers that they would have drawn without this one.
+    return Step(replace(following, settings=model.settings, n_updates=model.n_updates), changes)
 
 
 def _with(step: Step, peak: float, outliers: Outliers | None) -> Step:

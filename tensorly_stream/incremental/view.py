@@ -14,7 +14,7 @@ from tensorly_stream.incremental.model import Model, View
 _RIDGE = 0.01
 # A new pattern replaces the weakest if that removes this share of the squared error.
 _WORTH_A_PLACE = 1e-3
-# A change of the relative error that is not worth another trial, or another sweep of slow coordinate descent.
+# A change of the relative error that is not worth another sweep or trial.
 _INVISIBLE = 1e-5
 # Below this cosine with its earlier self, a column has flipped its sign.
 _FLIPPED = -0.5
@@ -28,9 +28,11 @@ class _Restrained(ALS):
 
     total: float
     ridge = 0.0
+    n_sweeps = 0
 
     def sweep(self, modes: Sequence[int]) -> float:
         explained = super().sweep(modes)
+        self.n_sweeps += 1
         self.ridge = _RIDGE * min(max(1 - explained / self.total, 0.0), 1.0)
         return explained - self.ridge * hadamard(self.grams).trace()
 
@@ -54,7 +56,6 @@ def compress(model: Model, crosses: Sequence[np.ndarray], time: int, is_upset: b
     past = Past(model.weights, [np.empty((0, len(gram))) for gram in grams], list(grams))
     total = squared_norm(model.weights, grams)
     order = [time, *(mode for mode in range(len(grams)) if mode != time)]
-    least = _INVISIBLE if settings.non_negative else 0.0
 
     def converged(view: View) -> tuple[float, ALS]:
         mixes = [mix * (view.weights if mode == time else 1.0) for mode, mix in enumerate(view.mixes)]
@@ -62,7 +63,7 @@ def compress(model: Model, crosses: Sequence[np.ndarray], time: int, is_upset: b
         als = _Restrained(None, held, settings.rank, settings.non_negative, past, mixes)
         als.total = total
         als.measure(order[1:])
-        return als.converge(order, total, settings.most_sweeps, settings.fine_tol, least), als
+        return als.converge(order, total, settings.most_sweeps, settings.fine_tol, _INVISIBLE), als
 
     old = View(model.view.weights, [])
     for mix, cross, gram in zip(model.view.mixes, crosses, grams, strict=True):
@@ -76,9 +77,9 @@ def compress(model: Model, crosses: Sequence[np.ndarray], time: int, is_upset: b
         if remainder < residual or old.weights @ old.weights < SPARE * total:
             residual, best = remainder, rival
     # A new pattern cannot grow out of an old one, so it is tried in the place of the weakest.
-    for _ in range(settings.rank):
-        if residual <= ROUNDING * total:
-            break
+    # The trials share one allowance of sweeps; the next update goes on with them.
+    n_sweeps = 0
+    while n_sweeps < settings.most_sweeps and residual > ROUNDING * total:
         weakest = least_missed(best.grams, time, settings.rank, 1, 0.0)[0]
         missed = hadamard(grams) @ model.weights - hadamard(best.crosses).sum(axis=1)
         start = _view_of(best)
@@ -86,6 +87,7 @@ def compress(model: Model, crosses: Sequence[np.ndarray], time: int, is_upset: b
             mix[:, weakest] = np.arange(len(mix)) == missed.argmax()
         start.weights[weakest] = 0.0
         remainder, rival = converged(start)
+        n_sweeps += rival.n_sweeps
         if remainder >= (1 - _WORTH_A_PLACE) * residual:
             break
         gain, residual, best = residual**0.5 - max(remainder, 0.0) ** 0.5, remainder, rival

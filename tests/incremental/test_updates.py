@@ -187,9 +187,10 @@ def test_a_factor_equals_a_plain_matrix(steps):
     )
 
 
-def test_a_close_non_negative_view_is_not_polished_for_ever(monkeypatch):
-    X, sweeps, sweep = np.random.default_rng(0).random((20, 20)), [], ALS.sweep
-    model = IncrementalParafac(64, non_negative=True, random_state=0).fit(X)
+@pytest.mark.parametrize(("shape", "non_negative"), [((20, 20), True), ((9, 9, 9), False)])
+def test_a_close_view_is_not_polished_for_ever(shape, non_negative, monkeypatch):
+    X, sweeps, sweep = np.random.default_rng(0).random(shape), [], ALS.sweep
+    model = IncrementalParafac(64, non_negative=non_negative, random_state=0).fit(X)
     monkeypatch.setattr(ALS, "sweep", lambda *args: sweeps.append(1) or sweep(*args))
     assert metrics.fitness(model.partial_fit(X.T, accumulate=True).decomposition_, X + X.T) > 0.995
     assert len(sweeps) < 400
