@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorly_stream._compiled.hints import keep_rolled
-from tensorly_stream._compiled.jit import inlined
+from tensorly_stream._compiled.jit import inlined, signed
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, splat, store, total, transposed
 from tensorly_stream._compiled.state import Floats, IdMatrix, Ints, Matrix, State, compiled, expanded
 
@@ -33,8 +33,8 @@ def by_blocks(body: Callable[..., float]) -> Callable[..., float]:
     block = inlined(body)
 
     def blocks(width: int, args: tuple[Any, ...]) -> float:
-        result = 0.0
-        for column in range(0, width, STRIP):
+        result, column = 0.0, signed(0)
+        while column < width:
             keep_rolled()
             if width - column >= STRIP:
                 result += block(args, column, STRIP)
@@ -42,6 +42,7 @@ def by_blocks(body: Callable[..., float]) -> Callable[..., float]:
                 result += block(args, column, 16)
             else:
                 result += block(args, column, 8)
+            column += STRIP
         return result
 
     blocks.__qualname__ = f"{body.__qualname__}_blocks"
@@ -55,14 +56,14 @@ def others(factors: "Factors", mode: int, column: int) -> tuple[Any, ...]:
     first, second = np.uint64(mode == 0), np.uint64(min(1 + (mode <= 1), order - 1))
     third = np.uint64(min(2 + (mode <= 2), order - 1))
     columns = starts[first] + column, starts[second] + column, starts[third] + column
-    return factors, (first, second, third), columns, mode, column
+    return order, factors, (first, second, third), columns, mode, column
 
 
 @inlined
 def row_product(plan: tuple[Any, ...], ids: np.ndarray, entry: int, lanes: int) -> Any:
     """Multiply the rows that an entry names in the `others` of a mode."""
-    factors, modes, columns, mode, column = plan
-    rows, order = factors.rows, ids.shape[1]
+    order, factors, modes, columns, mode, column = plan
+    rows = factors.rows
     product = load(rows, ids[entry, modes[0]], columns[0], lanes)
     if order > 2:
         product *= load(rows, ids[entry, modes[1]], columns[1], lanes)
@@ -75,17 +76,28 @@ def row_product(plan: tuple[Any, ...], ids: np.ndarray, entry: int, lanes: int) 
     return product
 
 
-@by_blocks
-def _scatter(args: tuple[Any, ...], column: int, lanes: int) -> float:
+@inlined
+def _scatter_block(args: tuple[Any, ...], order: int, column: int, lanes: int) -> float:
     factors, entries, start, stop, mode, target = args
     rows, ids, values = factors.rows, entries.ids, entries.values
-    plan, energy = others(factors, mode, column), 0.0
+    plan, energy = (order, *others(factors, mode, column)[1:]), 0.0
     for entry in range(np.uint64(start), np.uint64(stop)):
         row, value = ids[entry, np.uint64(mode)], values[entry]
         term = value * row_product(plan, ids, entry, lanes)
         store(rows, row, target + column, load(rows, row, target + column, lanes) + term)
         energy += value * value
     return energy if column == 0 else 0.0
+
+
+@by_blocks
+def _scatter(args: tuple[Any, ...], column: int, lanes: int) -> float:
+    """With a constant order, the loop has no branch and its pointers fit in the registers."""
+    order = len(args[0].starts)
+    if order == 3:
+        return _scatter_block(args, signed(3), column, lanes)
+    if order == 4:
+        return _scatter_block(args, signed(4), column, lanes)
+    return _scatter_block(args, order, column, lanes)
 
 
 @by_blocks
