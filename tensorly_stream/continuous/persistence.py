@@ -76,19 +76,18 @@ def restore(meta: dict[str, Any], arrays: Arrays) -> Stream:
     engine.widen(intake.sizes())
     engine.clock = check_int(lap, "lap", -MAX_LAP, MAX_LAP), check_int(phase, "phase", 0, _MAX_INT)
     engine.random.position = check_int(meta["random"], "random", -_MAX_INT - 1, _MAX_INT)
-    rows, live = _take_rows(engine, arrays), _take_live(engine, arrays)
+    n_events = check_int(meta["n_events"], "n_events", 0, 2**62)
+    rows, (live, live_rows) = _take_rows(engine, arrays), _take_factors(engine, arrays)
     if meta["cache"] is not None and meta["cache"]["revision"] == _revision(engine):
         n_late = check_int(meta["cache"]["n_late"], "n_late", 0, rows.size)
         _restore_cache(engine, arrays, rows, n_late, live)
-        window.n_events = check_int(meta["n_events"], "n_events", 0, 2**62)
+        window.n_events = n_events
     else:
         engine.fill(rows.times, rows.indices, rows.values)
-        window.n_events = check_int(meta["n_events"], "n_events", 0, 2**62)
+        window.n_events = n_events
         factors = [np.zeros((size, layout.rank)) for size in engine.shape]
-        for mode, (factor, indices) in enumerate(zip(factors, live, strict=True)):
-            factor[indices] = take_array(
-                arrays, f"factor.{mode}.rows", np.float64, (len(indices), layout.rank)
-            )
+        for factor, indices, own in zip(factors, live, live_rows, strict=True):
+            factor[indices] = own
         engine.adopt(engine.method, *normalize(factors))
     for mode, size in enumerate(intake.sizes()):
         if (name := f"last_seen.{mode}") in arrays:
@@ -122,13 +121,17 @@ def _take_rows(engine: Engine, arrays: Arrays) -> Rows:
     return Rows(times, indices, values)
 
 
-def _take_live(engine: Engine, arrays: Arrays) -> list[np.ndarray]:
+def _take_factors(engine: Engine, arrays: Arrays) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Return, for each mode, the indices whose factor rows may be non-zero, and those rows."""
     live = [
         take_array(arrays, f"factor.{mode}.indices", np.int64, (None,), 0, size)
         for mode, size in enumerate(engine.shape)
     ]
     require(all(np.bincount(indices).max(initial=0) <= 1 for indices in live), "a factor lists a row twice")
-    return live
+    return live, [
+        take_array(arrays, f"factor.{mode}.rows", np.float64, (len(indices), engine.layout.rank))
+        for mode, indices in enumerate(live)
+    ]
 
 
 def _keep_sums(engine: Engine, cache: Cache) -> None:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.continuous.common import SOLVERS, new_model, part, pickled, random_table
+from tensorly_stream.continuous.engine import DivergenceError
+from tests.continuous.common import SOLVERS, STABLE, new_model, part, pickled, random_table
 
 
 def stream_through_every_path():
@@ -20,8 +21,8 @@ def stream_through_every_path():
                 model = pickled(model).partial_fit(part(events, slice(-99, None, 2)))
                 model.advance_to(model.time_ + 1).anomalies()
                 model.advance_to(1000).update((0,) * len(shape), 1000)
-            except ValueError as error:
-                assert "diverged" in str(error)  # noqa: PT017
+            except DivergenceError:
+                assert solver not in STABLE
     # Large enough for sweeps to pause, and for storage to grow and shrink.
     for solver, rank in ("refresh", 62), ("sns_rnd+", 2):
         model = new_model(rank, 1000, solver=solver, effort=0.1)
@@ -34,7 +35,7 @@ def spoil_an_inner_kernel(solver):
     model = new_model(solver=solver)
     engine = model.advance_to(0)._stream.engine
     owner, name = (
-        (engine.solver.draft.solver, "turned_rhs") if solver == "refresh" else (engine.solver.solver, "panel")
+        (engine.solver.sweep.solver, "targets") if solver == "refresh" else (engine.solver.solver, "panel")
     )
     setattr(owner, name, getattr(owner, name)[:1])
     with pytest.raises(IndexError):

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from tensorly_stream import ContinuousCP, datasets, sparse_parafac
-from tensorly_stream.continuous.refresh.draft import CLEAR
+from tensorly_stream.continuous.solvers.refresh.sweep import IDLE
 from tests.continuous.common import new_model, part, pickled, random_table, state
 from tests.continuous.test_refresh import assert_books_balance, relative_fitness
 
@@ -48,7 +48,7 @@ def test_huge_values_in_the_middle_of_sweeps_keep_the_books_and_every_bit():
     whole, were_paused = pickled(model).partial_fit(events), []
     for start in range(0, 14_000, 100):
         if events["value"][start] != 1:
-            were_paused.append(model._stream.engine.solver.draft.stage != CLEAR)
+            were_paused.append(model._stream.engine.solver.sweep.stage != IDLE)
             model = pickled(model.partial_fit(part(events, slice(start, start + 1))))
             assert_books_balance(model)
             assert model.fitness() > 0.95

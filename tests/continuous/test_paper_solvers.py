@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from tensorly_stream.continuous.paper.solver import NAMES
+from tensorly_stream.continuous.solvers.paper.solver import NAMES
 from tests.continuous.common import new_model, part, random_table, table
 from tests.reference.slicenstitch import SliceNStitch, reconstruct, touched_rows
 from tests.reference.window import dense_window
@@ -16,11 +16,11 @@ PERIOD = 100_000
 
 def samples_of(model, rows):
     """Return the cells that the solver used for each of the rows that the last event touched."""
-    solver, roster = model._stream.engine.solver, model._stream.engine.window.roster
+    solver, modes = model._stream.engine.solver, model._stream.engine.window.modes
     spans = (
         solver.corrections.ids[solver.bounds[step] : solver.bounds[step + 1]] for step in range(len(rows))
     )
-    return {row: list(map(tuple, roster.to_indices(ids))) for row, ids in zip(rows, spans, strict=True)}
+    return {row: list(map(tuple, modes.to_indices(ids))) for row, ids in zip(rows, spans, strict=True)}
 
 
 def follow(solver, shape, rank, *, eta=1000.0, non_negative=False, n_events=20, seed=0):

@@ -5,7 +5,9 @@ import pytest
 from hypothesis import given
 
 from tensorly_stream import ContinuousCP, metrics, sparse_parafac
-from tensorly_stream.continuous.refresh.draft import CLEAR, GATHER
+from tensorly_stream.continuous.solvers.refresh.constants import N_PASSES
+from tensorly_stream.continuous.solvers.refresh.sweep import GATHER, IDLE
+from tensorly_stream.continuous.window.modes import IS_LIVE, SUPPORT
 from tensorly_stream.datasets import make_stream
 from tests.continuous.common import (
     SOLVERS,
@@ -17,7 +19,7 @@ from tests.continuous.common import (
     table,
 )
 from tests.reference.planted import matches
-from tests.reference.refresh import hals_sweep, mttkrp, normal_matrix
+from tests.reference.refresh import als_sweep, mttkrp, normal_matrix
 
 both_signs = pytest.mark.parametrize("non_negative", [False, True])
 
@@ -25,9 +27,9 @@ both_signs = pytest.mark.parametrize("non_negative", [False, True])
 def version(model, starts):
     """Return all lanes of each mode's factor, in the version that begins at a column."""
     engine = model._stream.engine
-    rows, width, roster = engine.solver.factors.rows, engine.solver.factors.width, engine.window.roster
+    rows, width, modes = engine.solver.factors.rows, engine.solver.factors.width, engine.window.modes
     starts = np.broadcast_to(starts, len(engine.shape))
-    return [rows[roster.of_mode(mode), start : start + width] for mode, start in enumerate(starts)]
+    return [rows[modes.of_mode(mode), start : start + width] for mode, start in enumerate(starts)]
 
 
 def assert_close(actual, expected, size=0.0):
@@ -36,17 +38,18 @@ def assert_close(actual, expected, size=0.0):
 
 def assert_books_balance(model):
     engine = model._stream.engine
-    solver, roster, time = engine.solver, engine.window.roster, len(engine.shape) - 1
+    solver, modes, time = engine.solver, engine.window.modes, len(engine.shape) - 1
     serving = np.ix_(solver.scouts.lanes, solver.scouts.lanes)
-    published = version(model, solver.draft.front)
+    published = version(model, solver.sweep.front)
     sums = version(model, 2 * solver.factors.width)[time] - mttkrp(*engine.entries(), published, time)
     assert np.abs(sums[:, solver.scouts.lanes]).max() <= 1e-9 * (1 + np.abs(engine.entries()[1]).sum())
-    assert_close(solver.system[serving], normal_matrix(published, time)[serving])
+    assert_close(solver.periods.system[serving], normal_matrix(published, time)[serving])
     for mode in range(time):
-        ids = roster.of_mode(mode)
-        assert sorted(roster.live[mode, : roster.n_live[mode]]) == list(ids[roster.listed[ids] == 1])
-        assert not engine.rows(mode)[roster.listed[ids] == 0].any()
-        assert roster.support[ids].sum() == engine.n_rows
+        ids = modes.of_mode(mode)
+        is_live = modes.usage[ids, IS_LIVE] == 1
+        assert sorted(modes.live_of(mode)) == list(ids[is_live])
+        assert not engine.rows(mode)[~is_live].any()
+        assert modes.usage[ids, SUPPORT].sum() == engine.n_rows
 
 
 @allow_dropping
@@ -65,22 +68,22 @@ def test_a_paused_sweep_follows_the_changing_window():
     events, modes = random_table(3000, (1000, 1000), 30_000, 33_000, seed=1), set()
     for a, b, time, value in zip(*events.values(), strict=True):
         model.update((a, b), time, value)
-        draft, window = model._stream.engine.solver.draft, model._stream.engine.window
-        if draft.stage == GATHER and draft.cursor and draft.mode not in modes:
-            paused = draft.mode, draft.cursor
+        sweep, window = model._stream.engine.solver.sweep, model._stream.engine.window
+        if sweep.stage == GATHER and sweep.cursor and sweep.mode not in modes:
+            paused = sweep.mode, sweep.cursor
             model.advance_to(model.time_ + 3)
-            if paused == (draft.mode, draft.cursor):
-                modes.add(draft.mode)
+            if paused == (sweep.mode, sweep.cursor):
+                modes.add(sweep.mode)
                 entries = window.cells.entries
-                done = window.roster.to_indices(entries.ids[: draft.cursor]), entries.values[: draft.cursor]
-                expected = mttkrp(*done, version(model, draft.factors.starts), draft.mode)
-                assert_close(version(model, draft.back)[draft.mode], expected)
+                done = window.modes.to_indices(entries.ids[: sweep.cursor]), entries.values[: sweep.cursor]
+                expected = mttkrp(*done, version(model, sweep.factors.starts), sweep.mode)
+                assert_close(version(model, sweep.back)[sweep.mode], expected)
                 assert_books_balance(model)
     assert modes == {0, 1, 2}
 
 
 @both_signs
-def test_a_paused_sweep_is_a_sweep_of_hals(non_negative):
+def test_a_paused_sweep_is_a_sweep_of_als(non_negative):
     history = random_table(30_000, (3000, 3000), 0, 300)
     model = new_model(62, 100, non_negative=non_negative, n_iter_max=2, effort=0.3).fit(history)
     solver = model._stream.engine.solver
@@ -93,16 +96,15 @@ def test_a_paused_sweep_is_a_sweep_of_hals(non_negative):
             n_rows += 1
         return n_rows
 
-    wait_for(lambda: solver.draft.stage != CLEAR)
-    lanes, n_sweeps, ridge = solver.scouts.lanes.copy(), solver.n_sweeps, solver.draft.ridge
-    start = [factor[:, lanes] for factor in version(model, solver.draft.front)]
-    expected = hals_sweep(*model._stream.engine.entries(), start, ridge, 0.0 if non_negative else -np.inf)
-    assert wait_for(lambda: solver.n_sweeps > n_sweeps) > 100
-    # A component that a scout has replaced is being cleared already.
-    stayed = lanes == solver.scouts.lanes
-    actual = [factor[:, lanes[stayed]] for factor in version(model, solver.draft.front)]
-    expected = [factor[:, stayed] for factor in expected]
-    assert stayed.sum() >= 60
+    wait_for(lambda: solver.sweep.stage != IDLE)
+    wait_for(lambda: solver.sweep.stage == GATHER and solver.sweep.mode == 1)
+    lanes, n_sweeps = solver.scouts.lanes.copy(), solver.steps.n_sweeps
+    order = [list(lanes).index(lane) for lane in solver.sweep.solver.order[: len(lanes)]]
+    penalties = solver.sweep.solver.ridge, solver.sweep.direct.damping
+    start = [factor[:, lanes] for factor in version(model, solver.sweep.front)]
+    expected = als_sweep(*model._stream.engine.entries(), start, order, *penalties, N_PASSES, non_negative)
+    assert wait_for(lambda: solver.steps.n_sweeps > n_sweeps) > 10
+    actual = [factor[:, lanes] for factor in version(model, solver.sweep.front)]
     weights = []
     for factors in actual, expected:
         norms = [np.linalg.norm(factor, axis=0) for factor in factors]

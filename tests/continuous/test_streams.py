@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorly_stream.continuous.engine import DivergenceError
-from tensorly_stream.continuous.refresh.draft import CLEAR, GATHER, SOLVE
+from tensorly_stream.continuous.solvers.refresh.sweep import CLEAR, GATHER, SOLVE
 from tests.continuous.common import (
     SOLVERS,
     STABLE,
@@ -129,7 +129,7 @@ def test_storage_grows_and_shrinks_without_a_trace(solver):
         assert state(whole) == state(cut)
         window = whole._stream.engine.window
         capacities.append(
-            [len(x) for x in (window.schedule.ring.ids, window.schedule.late.ids, window.cells.keys)]
+            [len(x) for x in (window.schedule.ring.values, window.schedule.late.values, window.cells.owners)]
         )
     assert min(capacities[1]) > 4096 >= max(capacities[2])
 
@@ -161,8 +161,8 @@ def test_a_paused_sweep_survives_a_cut_and_a_save(tmp_path, non_negative):
     expected, scores, seen = whole.partial_fit_score(events), [], set()
     for start in range(0, 1500, 6):
         scores.extend(model.partial_fit_score(part(events, slice(start, start + 6))))
-        draft = model._stream.engine.solver.draft
-        if (moment := (draft.stage, draft.mode, draft.cursor > 0)) not in seen:
+        sweep = model._stream.engine.solver.sweep
+        if (moment := (sweep.stage, sweep.mode, sweep.cursor > 0)) not in seen:
             seen.add(moment)
             model = pickled(model) if len(seen) > 1 else reloaded(model, tmp_path)
     assert seen >= {*itertools.product([GATHER, SOLVE], [0, 1], [True]), (GATHER, 2, True)}

@@ -3,7 +3,15 @@
 import numpy as np
 import pytest
 
+from tensorly_stream._compiled.jit import entry
 from tensorly_stream._numerics import block_solver, row_solver
+from tensorly_stream._numerics.inverse_solver import InverseSolver
+
+
+@entry
+def proximal_step(solver, system, rows):
+    solver.prepare(system)
+    solver.solve(solver.problem.choose(0, len(rows)), rows, 0, len(system))
 
 
 def problem(n_rows, width, seed=0):
@@ -39,3 +47,16 @@ def test_elimination_gives_the_inverse(rank, width):
     row_solver.factorize(solver)
     inverse = solver.upper * solver.inverse_pivots @ solver.lower
     np.testing.assert_allclose(inverse[:rank, :rank], np.linalg.inv(system), atol=1e-10)
+
+
+@pytest.mark.parametrize(("n_rows", "rank", "width"), [(1, 3, 8), (7, 20, 24), (32, 37, 40)])
+def test_a_proximal_step_solves_the_seen_components_and_fits_the_others_to_the_rest(n_rows, rank, width):
+    old, targets, system = problem(n_rows, width)
+    solver = InverseSolver(block_solver.BlockSolver(width, False))
+    solver.problem.terms[block_solver.SEEN, rank:], solver.problem.ridge, solver.damping = 0.0, 0.1, 0.3
+    rows, diagonal = np.hstack([old, targets]), system.diagonal()
+    proximal_step(solver, system, rows)
+    pulled = (targets + 0.3 * diagonal * old)[:, :rank]
+    seen = pulled @ np.linalg.inv((system + 0.4 * np.diag(diagonal))[:rank, :rank])
+    others = (targets - seen @ system[:rank])[:, rank:] / (1.1 * diagonal[rank:])
+    np.testing.assert_allclose(rows[:, width:], np.hstack([seen, others]), atol=1e-12)

@@ -14,19 +14,26 @@ def normal_matrix(factors, mode):
     return np.prod([factor.T @ factor for n, factor in enumerate(factors) if n != mode], axis=0)
 
 
-def hals_sweep(indices, values, factors, ridge, lower):
-    """Solve one column at a time: a pass with a ridge for each label mode, then two plain ones for time."""
-    factors = [factor.copy() for factor in factors]
+def descend(factor, sums, system, order, ridge, lower):
+    for k in order:
+        if system[k, k] > 0:
+            factor[:, k] = 0.0
+            factor[:, k] = np.maximum((sums[:, k] - factor @ system[k]) / (system[k, k] * (1 + ridge)), lower)
+
+
+def als_sweep(indices, values, factors, order, ridge, damping, n_passes, non_negative):
+    """Solve each mode in turn, time last. Coordinate descent takes the components in `order`."""
+    factors, lower = [factor.copy() for factor in factors], 0.0 if non_negative else -np.inf
     for mode, factor in enumerate(factors):
         sums, system = mttkrp(indices, values, factors, mode), normal_matrix(factors, mode)
-        weights = np.sqrt(system.diagonal()) * np.linalg.norm(factor, axis=0)
-        ridges = ridge * np.minimum(weights.mean() / np.maximum(weights, 1e-300), 2.0)
-        for damping in [0 * ridges, 0 * ridges] if mode == len(factors) - 1 else [ridges]:
-            for k in range(len(system)):
-                factor[:, k] = 0.0
-                if system[k, k] > 0:
-                    best = (sums[:, k] - factor @ system[k]) / (system[k, k] * (1 + damping[k]))
-                    factor[:, k] = np.maximum(best, lower)
-        if mode < len(factors) - 1:
-            factor[np.setdiff1d(np.arange(len(factor)), indices[:, mode])] = 0.0
+        if mode == len(factors) - 1:
+            descend(factor, sums, system, order * n_passes, 0.0, lower)
+            factor *= ((factor * sums).sum(axis=1) / (factor @ system * factor).sum(axis=1))[:, None]
+            break
+        if non_negative:
+            descend(factor, sums, system, order * n_passes, ridge, lower)
+        else:
+            diagonal = np.diag(system.diagonal())
+            factor[:] = (sums + damping * factor @ diagonal) @ np.linalg.pinv(system + (ridge + damping) * diagonal)
+        factor[np.setdiff1d(np.arange(len(factor)), indices[:, mode])] = 0.0
     return factors
