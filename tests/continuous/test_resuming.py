@@ -43,10 +43,12 @@ def failing(fail, n_before, is_place):
         sys.setprofile(None)
 
 
+def is_ours(frame):
+    return frame.f_globals.get("__name__", "").startswith("tensorly_stream.")
+
+
 def handles_signals(frame, event, function):
-    return event in ("call", "c_return") and frame.f_globals.get("__name__", "").startswith(
-        "tensorly_stream."
-    )
+    return event in ("call", "c_return") and is_ours(frame)
 
 
 def awkward_call():
@@ -105,3 +107,36 @@ def test_a_save_in_the_middle_of_a_call_is_refused_and_keeps_the_file(tmp_path):
     ):
         model.partial_fit(events)
     assert path.read_bytes() == before
+
+
+ALLOCATORS = {
+    "zeros",
+    "empty",
+    "array",
+    "arange",
+    "fromiter",
+    "copy",
+    "astype",
+    "tolist",
+    "take",
+    "extend",
+    "fromkeys",
+}
+
+
+def allocates(frame, event, function):
+    """Tell whether the package calls something that makes an array or a list, or any Python function of NumPy."""
+    if event == "c_call":
+        return is_ours(frame) and function.__name__ in ALLOCATORS
+    return (
+        event == "call" and frame.f_globals.get("__name__", "").startswith("numpy.") and is_ours(frame.f_back)
+    )
+
+
+def out_of_memory():
+    raise MemoryError
+
+
+@pytest.mark.parametrize(("feed", "step"), [(by_batch, 1), (by_row, 1)])
+def test_an_allocation_that_fails_at_any_place_costs_no_row(feed, step):
+    assert_resumes(feed, MemoryError, out_of_memory, allocates, step)
