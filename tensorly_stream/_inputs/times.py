@@ -10,7 +10,7 @@ import contextlib
 import datetime as dt
 import math
 import struct
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from fractions import Fraction
 from numbers import Integral
 from operator import attrgetter
@@ -36,6 +36,8 @@ _NAT = -(2**63)
 _EPOCH = dt.datetime(1970, 1, 1)
 _EPOCH_UTC = _EPOCH.replace(tzinfo=dt.UTC)
 _SCALES = {(unit, 1): scale for unit, scale in UNITS.items()}
+_SCALES_OF_DTYPES = {np.dtype(f"M8[{unit}]"): scale for unit, scale in UNITS.items()}
+_PLAIN: dict[type, Any] = {np.int64: int, np.float64: float}
 # Below this many rows, objects are quicker to read one by one.
 _FEW_ROWS = 30
 _pack_float, _unpack_int = struct.Struct("d").pack, struct.Struct("q").unpack
@@ -98,6 +100,35 @@ class Timeline:
         except Problem as problem:
             raise problem.at("time", value) from None
 
+    def splitter(self) -> Callable[[Any], tuple[int, Any]]:
+        """Return a quicker `stamp` for a stream that has its `kind`.
+
+        Its laps have no bound, and the phase of a number is the remainder itself. It may raise a `Problem`, an
+        ``OverflowError`` or a ``ValueError`` where `stamp` would not, or would say more.
+        """
+        period, stamp, is_naive = self.period, self.stamp, self.kind == NAIVE
+        timestamp, datetime, datetime64 = pd.Timestamp, dt.datetime, np.datetime64
+        epoch, scales = _EPOCH if is_naive else _EPOCH_UTC, _SCALES_OF_DTYPES if is_naive else {}
+
+        def split_number(value: Any) -> tuple[int, Any]:
+            if (cls := type(value)) is not int and cls is not float:
+                value = _PLAIN.get(cls, self._as_number)(value)
+            lap, rest = divmod(value, period)
+            return lap.__trunc__(), rest
+
+        def split_datetime(value: Any) -> tuple[int, int]:
+            if (cls := type(value)) is timestamp and (value.tzinfo is None) is is_naive:
+                return divmod(value.value, period)
+            if cls is datetime and (value.tzinfo is None) is is_naive:
+                return divmod(_count(value - epoch), period)
+            if cls is datetime64 and (scale := scales.get(value.dtype)):
+                (ticks,) = _unpack_int(value)
+                if ticks != _NAT:
+                    return divmod(ticks * scale, period)
+            return stamp(value)[:2]
+
+        return split_number if self.numeric else split_datetime
+
     def time(self, lap: int, phase: int) -> Any:
         """Return a pair as a Timestamp in the stream's zone, or as a number."""
         if self.numeric:
@@ -152,22 +183,17 @@ class Timeline:
         return timeline
 
     def _stamp(self, value: Any) -> tuple[int, int, str]:
-        """`update` pays for every line here, hence one flat function that tests exact types first."""
         cls = type(value)
         if self.numeric:
-            if cls is np.int64:
-                value = int(value)
-            elif cls is not int:
-                is_plain = isinstance(value, float) and -math.inf < value < math.inf
-                value = float(value) if is_plain else self._as_number(value)
+            if cls is not int and not (cls is float and math.isfinite(value)):
+                value = self._as_number(value)
             lap, rest = divmod(value, self.period)
             (phase,) = _unpack_int(_pack_float(rest))
             kind = NUMBER
         else:
             if cls is dt.datetime:
                 zone = value.tzinfo
-                since = value - (_EPOCH if zone is None else _EPOCH_UTC)
-                count = since.days * DAY + (since.seconds * SECOND + since.microseconds * 1000)
+                count = _count(value - (_EPOCH if zone is None else _EPOCH_UTC))
             elif cls is pd.Timestamp:
                 zone = value.tzinfo
                 try:
@@ -273,6 +299,10 @@ def _pairs(laps: np.ndarray, phases: np.ndarray, *, saturate: bool) -> np.ndarra
     pairs = np.empty((len(laps), 2), np.int64)
     pairs[:, 0], pairs[:, 1] = laps, phases
     return pairs
+
+
+def _count(since: dt.timedelta) -> int:
+    return since.days * DAY + (since.seconds * SECOND + since.microseconds * 1000)
 
 
 def _number(value: Any) -> int | float:

@@ -16,7 +16,7 @@ from tensorly_stream._numerics.randomness import Random
 from tensorly_stream.als.algebra import normalize
 from tensorly_stream.continuous.intake import Time, ages
 from tensorly_stream.continuous.settings import Layout, Method
-from tensorly_stream.continuous.solvers.loop import DIVERGED, DONE, FULL, Task, run
+from tensorly_stream.continuous.solvers.loop import DIVERGED, DONE, FULL, PAUSED, Task, run
 from tensorly_stream.continuous.solvers.paper.solver import SliceNStitch
 from tensorly_stream.continuous.solvers.protocol import Solver
 from tensorly_stream.continuous.solvers.refresh.solver import Refresh
@@ -45,12 +45,8 @@ class Engine:
         self.solver = new_solver(self.window, layout.rank, method, self.random)
         if layout.shape is not None:
             self.widen(layout.shape)
-        one = Rows(np.zeros((1, 2), np.int64), np.zeros((1, len(layout.modes)), np.uint32), np.zeros(1))
-        self._feeding_one, self._advancing = (
-            Task(one),
-            Task(Rows(one.times[:0], one.indices[:0], one.values[:0])),
-        )
-        self._one: Any = one, one.times.reshape(-1).data, one.indices.reshape(-1).data, one.values.data
+        none = np.zeros((0, 2), np.int64), np.zeros((0, len(layout.modes)), np.uint32), np.zeros(0)
+        self._advancing = Task(Rows(*none))
 
     @cached_property
     def _run(self) -> Callable[[Window, Solver, Task], int]:
@@ -153,24 +149,17 @@ class Engine:
         report: Callable[[int], object] | None = None,
     ) -> None:
         """Process rows in time order, now and then reporting how many are in."""
-        self._drive(Task(Rows(times, indices, values)), report)
-
-    def feed_one(self, lap: int, phase: int, indices: Sequence[int], value: float) -> None:
-        """Process one row."""
-        one, times, own_indices, values = self._one
-        times[0], times[1], values[0], one.n_done = lap, phase, value, 0
-        for mode, index in enumerate(indices):
-            own_indices[mode] = index
-        self._drive(self._feeding_one)
+        self.drive(Task(Rows(times, indices, values)), report)
 
     def advance(self, time: Time) -> None:
         """Process the shifts and expiries up to a time."""
         self._advancing.lap, self._advancing.phase = time
-        self._drive(self._advancing)
+        self.drive(self._advancing)
 
-    def _drive(self, task: Task, report: Callable[[int], object] | None = None) -> None:
+    def drive(self, task: Task, report: Callable[[int], object] | None = None, status: int = PAUSED) -> None:
+        """Run the loop until a task is done, going on from what it last returned."""
         try:
-            while (status := self._run(self.window, self.solver, task)) != DONE:
+            while status != DONE:
                 if status == FULL:
                     self._make_room()
                 elif status == DIVERGED:
@@ -181,11 +170,17 @@ class Engine:
                     )
                 elif report is not None:
                     report(task.rows.n_done)
+                status = self._run(self.window, self.solver, task)
         except BaseException:
-            if task.learns and "_run" in vars(self):
-                with uninterrupted():
-                    self._drive(Task(self._advancing.rows, learns=False))
+            if task.learns:
+                self.abandon()
             raise
+
+    def abandon(self) -> None:
+        """Make the moves that are due at the clock, after a call that was cut short."""
+        if self.window.has_moves_due():
+            with uninterrupted():
+                self.drive(Task(self._advancing.rows, learns=False))
 
     def _make_room(self) -> None:
         with uninterrupted():

@@ -249,6 +249,8 @@ class ContinuousCP(Estimator):
         """
         with self._lock:
             stream = self._resumed() if self._has_new_params else self._stream
+            if stream and stream.shortcut and (score := stream.shortcut(labels, time, value)) is not None:
+                return score
             intake = self._new_intake() if stream is None else stream.intake
             lap, phase, kind = intake.timeline.stamp(time)
             labels, indices = intake.read_one(labels)
@@ -283,6 +285,7 @@ class ContinuousCP(Estimator):
         with self._lock:
             engine, method = self._fitted().engine, self._method()
             self._fitted().intake.check_same(self._new_intake())
+            self._fitted().shortcut = None
             weights, factors = engine.decomposition()
             if method.non_negative:
                 factors = [np.abs(factor) for factor in factors]
@@ -421,6 +424,7 @@ class ContinuousCP(Estimator):
             cycles, learnt = check_season(self.season, intake.timeline), self._stream.feeder.scorer.cycles
             if learnt:
                 check_unchanged({"season": learnt}, {"season": cycles}, "fit, which starts over")
+            self._stream.shortcut = None
             self._stream.intake.follow(intake.policy)
             if cycles != learnt:
                 self._stream.feeder.restart_scorer()

@@ -15,6 +15,7 @@ from tensorly_stream.continuous.intake import Batch, Intake, Time, count_through
 from tensorly_stream.continuous.scoring.calendar import check_season
 from tensorly_stream.continuous.scoring.kernel import Predictor
 from tensorly_stream.continuous.scoring.scorer import Scorer
+from tensorly_stream.continuous.shortcut import Shortcut, Take
 
 # A review of idle labels looks at every label. So that its cost per row is bounded, and also how far a mode can
 # overshoot, it comes at least this often in as many rows as there are labels.
@@ -30,6 +31,7 @@ class Feeder:
     def __init__(self, intake: Intake, engine: Engine) -> None:
         self.intake, self.engine = intake, engine
         self.scorer = self._new_scorer()
+        self._last_shortcut: Shortcut | None = None
         self.plan_reviews()
 
     def predictor(self) -> Predictor:
@@ -132,13 +134,18 @@ class Feeder:
         if indices is None or self._has_spare_rows:
             indices = intake.assign(labels)
             engine.allot(intake.sizes())
-        n_arrivals = engine.n_arrivals + 1
-        self.scorer.offer_one(n_arrivals - 1, time[0], time[1], indices, value)
-        engine.feed_one(time[0], time[1], indices, value)
-        score = self.scorer.catch_up(n_arrivals)
-        if not n_arrivals % self._interval:
+        score = self._shortcut().force(time, indices, value)
+        if not engine.n_arrivals % self._interval:
             self._forget()
         return score
+
+    def shortcut(self, held_lap: int, lowest: float) -> Take:
+        """Return the way for usual rows, which holds until the feeder or its engine is next used in another."""
+        shortcut, n_arrivals = self._shortcut(), self.engine.n_arrivals
+        shortcut.near_laps, shortcut.held_lap, shortcut.lowest = self.intake.near_laps, held_lap, lowest
+        shortcut.review = n_arrivals + self._interval - n_arrivals % self._interval
+        shortcut.has_spare_rows = self._has_spare_rows
+        return shortcut.take
 
     def advance(self, time: Time) -> None:
         """Let time pass."""
@@ -161,6 +168,12 @@ class Feeder:
                 labels.truncate(size)
         with suppress(MemoryError):
             self.scorer.catch_up(self.engine.n_arrivals)
+
+    def _shortcut(self) -> Shortcut:
+        self.scorer.catch_up(self.engine.n_arrivals)
+        if self._last_shortcut is None or not self._last_shortcut.serves(self.engine, self.scorer):
+            self._last_shortcut = Shortcut(self.intake, self.engine, self.scorer)
+        return self._last_shortcut
 
     def _new_scorer(self) -> Scorer:
         layout, timeline = self.intake.layout, self.intake.timeline

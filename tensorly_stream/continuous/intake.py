@@ -5,7 +5,6 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
-from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +19,7 @@ from tensorly_stream.continuous.settings import DEFAULT_GAP, Layout, Policy
 
 #: A lap and a phase; see `Timeline`.
 Time = tuple[int, int]
+_NOT_SEQUENCES = str, bytes, set, frozenset
 
 
 class Row(NamedTuple):
@@ -77,7 +77,8 @@ class Intake:
     ) -> None:
         self.layout, self.timeline = layout, timeline
         self.labels = list(labels or map(Labels, layout.modes)) if layout.shape is None else []
-        self._rows = [vocabulary.rows for vocabulary in self.labels]
+        #: Empty if the model has a `shape`.
+        self.indices_by_label = [vocabulary.rows for vocabulary in self.labels]
         self.follow(policy)
 
     def follow(self, policy: Policy) -> None:
@@ -118,32 +119,35 @@ class Intake:
         times, values = _select(times, positions), _select(values, positions)
         return Batch(times, indices, values, positions, new_labels, {}, kind)
 
-    def read_one(self, labels: Any) -> tuple[tuple[Any, ...], list[int] | None]:
-        """Check one event's labels. Return them, and their indices unless one is new."""
-        if type(labels) is tuple and len(labels) == len(self._rows) > 0:
-            try:
-                return labels, list(map(getitem, self._rows, labels))
-            except (KeyError, TypeError):
-                pass
-        modes, shape = self.layout.modes, self.layout.shape
+    def in_order(self, labels: Any) -> Any:
+        """Return one event's labels as a sequence that follows the modes."""
+        modes = self.layout.modes
         if hasattr(labels, "keys"):
-            if missing := [name for name in modes if name not in labels]:
-                raise ValueError(f"labels has no key {missing[0]!r}; give one label for each of {modes}.")
-            labels = [labels[name] for name in modes]
-        elif isinstance(labels, str | bytes | set | frozenset) or not hasattr(labels, "__len__"):
+            if not all(map(labels.__contains__, modes)):
+                missing = next(name for name in modes if name not in labels)
+                raise ValueError(f"labels has no key {missing!r}; give one label for each of {modes}.")
+            return [*map(labels.__getitem__, modes)]
+        if isinstance(labels, _NOT_SEQUENCES) or not hasattr(labels, "__len__"):
             labels = [labels]
         if len(labels) != len(modes):
             raise ValueError(
                 f"labels must be a tuple with one label for each of {modes}, not {show(labels)}."
             )
+        return labels
+
+    def read_one(self, labels: Any) -> tuple[tuple[Any, ...], list[int] | None]:
+        """Check one event's labels. Return them, and their indices unless one is new."""
+        modes, shape = self.layout.modes, self.layout.shape
+        if type(labels) is not tuple or len(labels) != len(modes):
+            labels = self.in_order(labels)
         if shape is not None:
             indices = list(map(check_index, labels, shape, modes))
             return tuple(indices), indices
         labels = tuple(map(Labels.check_one, self.labels, labels))
-        found: list[Any] = list(map(dict.get, self._rows, labels))
+        found: list[Any] = list(map(dict.get, self.indices_by_label, labels))
         if None not in found:
             return labels, found
-        check_size([len(rows) + 1 for rows in self._rows], self.layout.rank)
+        check_size([len(rows) + 1 for rows in self.indices_by_label], self.layout.rank)
         return labels, None
 
     def locate(self, table: Table, clock: Time) -> np.ndarray:

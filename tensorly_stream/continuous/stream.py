@@ -9,6 +9,8 @@ from tqdm import tqdm
 from tensorly_stream._core.archive import take_array
 from tensorly_stream._core.checks import check_int, check_random_state, check_size, show, warn
 from tensorly_stream._core.interrupts import uninterrupted
+from tensorly_stream._core.limits import MAX_VALUE
+from tensorly_stream._inputs.times import MAX_LAP
 from tensorly_stream._inputs.values import check_scale
 from tensorly_stream.als.algebra import normalize
 from tensorly_stream.als.static import check_start
@@ -17,6 +19,7 @@ from tensorly_stream.continuous.feeder import Feeder, Report
 from tensorly_stream.continuous.intake import Batch, Intake, Row, Time, count_before, count_through, time_at
 from tensorly_stream.continuous.scoring.scorer import Scorer
 from tensorly_stream.continuous.settings import Method
+from tensorly_stream.continuous.shortcut import Take
 from tensorly_stream.continuous.strays import QUORUM, Holding, Trial
 
 
@@ -27,6 +30,8 @@ class Stream:
         self.intake, self.engine, self.feeder = intake, engine, Feeder(intake, engine)
         self.n_dropped, self.holding = n_dropped, Holding()
         self.trial: Trial | None = None
+        #: Takes usual rows after an `update`. Whatever else changes the model must first set it to None.
+        self.shortcut: Take | None = None
         #: The rows that the call under way has gone on without, and the number of the last that a warning named.
         self._left_behind: list[Row] = []
         self._reported = -1
@@ -91,6 +96,7 @@ class Stream:
 
     def feed(self, batch: Batch, scores: np.ndarray | None = None, *, verbose: bool = False) -> None:
         """Take a batch, and write the score of each of its rows that enters."""
+        self.shortcut = None
         try:
             if not verbose:
                 self._take(batch, scores, None)
@@ -105,13 +111,18 @@ class Stream:
 
     def update(self, time: Time, labels: tuple[Any, ...], value: float, indices: list[int] | None) -> float:
         """Take one row as `Intake.read_one` gave it, and return its score."""
-        holding = self.holding
+        holding, self.shortcut = self.holding, None
         try:
-            is_near = abs(time[0] - self.engine.window.lap) < self.intake.near_laps or self._is_near(time)
-            if is_near and not holding.waiting and (not holding.rows or time < holding.rows[0].time):
+            if (
+                self._is_near(time)
+                and not holding.waiting
+                and (not holding.rows or time < holding.rows[0].time)
+            ):
                 score = self.feeder.enter_one(time, labels, value, indices)
                 if self.trial is not None:
                     self._note([Row(time, self.n_seen - 1, labels, value)])
+                else:
+                    self._open_shortcut()
                 return score
             if self.intake.is_far(self.engine.clock, time):
                 self._hold([row := Row(time, self.n_seen, labels, value)])
@@ -125,6 +136,7 @@ class Stream:
 
     def advance(self, time: Time) -> None:
         """Let time pass, and the held rows that it reaches enter."""
+        self.shortcut = None
         if time == self.engine.clock:
             self.trial = None
         if time <= self.engine.clock:
@@ -184,6 +196,10 @@ class Stream:
             labels.release(
                 take_array(arrays, f"spare.{mode}", np.int64, (None,), 0, len(labels))[::-1].tolist()
             )
+
+    def _open_shortcut(self) -> None:
+        held = self.holding.rows
+        self.shortcut = self.feeder.shortcut(held[0].time[0] if held else MAX_LAP, -MAX_VALUE)
 
     def _take(self, batch: Batch, scores: np.ndarray | None, report: Report) -> None:
         """Sort a batch into rows that are too late, rows that enter, and a few that follow a gap."""

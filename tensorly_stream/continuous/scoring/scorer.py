@@ -1,6 +1,6 @@
 """Feeds the predictive model, and keeps it level with the engine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -58,17 +58,6 @@ class Scorer:
         self.predictor.rows = _rows(times, indices, values, _NO_RESULTS if results is None else results)
         self._offer = n_arrivals, len(times)
 
-    def offer_one(self, n_arrivals: int, lap: int, phase: int, indices: Sequence[int], value: float) -> None:
-        if self._offer is not None:
-            self.catch_up(n_arrivals)
-        times, ids, values, _ = self._views
-        times[0], times[1], values[0], self._one.n_done = lap, phase, value, 0
-        for mode, index in enumerate(indices):
-            ids[mode] = index
-        if self.predictor.rows is not self._one:
-            self.predictor.rows = self._one
-        self._offer = n_arrivals, 1
-
     def catch_up(self, n_arrivals: int) -> float:
         """Take those of the rows on offer that have entered, and return the last score."""
         if self._offer is not None:
@@ -79,8 +68,8 @@ class Scorer:
                 if status == FULL:
                     room.make_room(predictor)
             self._offer = None
-            if rows is not self._one:
-                predictor.rows = self._one
+        if self.predictor.rows is not self._one:  # `Shortcut` writes its row there.
+            self.predictor.rows = self._one
         return self._views[3][0]
 
     def learn(self, times: np.ndarray, indices: np.ndarray, values: np.ndarray) -> None:

@@ -1,0 +1,188 @@
+"""One row into the engine and the scorer with a single call of compiled code.
+
+A row costs a few hundred nanoseconds, as much as a dozen lines of Python. So `Shortcut.take` does the least that
+it can, and the kernel decides whether the row is a usual one.
+"""
+
+import struct
+import weakref
+from collections.abc import Callable, Sequence
+from operator import getitem
+from typing import Any
+
+import numpy as np
+
+from tensorly_stream._compiled.calls import address_of, brief_entry, call, state_at
+from tensorly_stream._compiled.hints import keep_rolled
+from tensorly_stream._compiled.jit import inlined
+from tensorly_stream._compiled.state import State
+from tensorly_stream._core.limits import MAX_VALUE
+from tensorly_stream._inputs.tables import Problem
+from tensorly_stream.continuous.engine import Engine
+from tensorly_stream.continuous.intake import Intake, Time
+from tensorly_stream.continuous.scoring import kernel as scoring
+from tensorly_stream.continuous.scoring.results import SCORE
+from tensorly_stream.continuous.scoring.scorer import Scorer
+from tensorly_stream.continuous.solvers import loop
+from tensorly_stream.continuous.window.modes import SUPPORT
+from tensorly_stream.continuous.window.window import Rows, Window
+
+#: Returns the score of a usual row with known labels, as the user gave it. Any other it leaves alone, with None.
+Take = Callable[[Any, Any, Any], float | None]
+# What the kernel returns in place of a score, which is never negative.
+_REFUSED, _UNFINISHED = -1.0, -2.0
+_NUMBERS = frozenset([float, int, np.float64, np.float32, np.int64, np.int32])
+
+
+class Shortcut(State):
+    """Serves one solver and one scorer, and only while the scorer has no rows on offer.
+
+    A row is *usual* if its lap is less than `near_laps` from the clock's and before `held_lap`, if its value is
+    at least `lowest`, if it is not arrival number `review`, and, where a mode `has_spare_rows`, if none of its labels
+    is idle. Its owner keeps these up to date.
+    """
+
+    _address: int
+    window: Window
+    predictor: scoring.Predictor
+    task: loop.Task
+    solver_address: int
+    engine_loop: int
+    scorer_loop: int
+
+    near_laps: int
+    held_lap: int
+    lowest: float
+    review: int
+    has_spare_rows: int
+    is_forced: int
+
+    #: Whether the kernel has begun a row and not finished it, how many came before that, and where the engine stopped.
+    is_unfinished: int
+    n_before: int
+    status: int
+
+    def __init__(self, intake: Intake, engine: Engine, scorer: Scorer) -> None:
+        n_modes = len(intake.layout.modes)
+        self._engine, self._solver, self._scorer = engine, engine.solver, scorer
+        self._pack = struct.Struct(f"qqd{n_modes}I").pack_into
+        self._row = bytearray(24 + 4 * n_modes)
+        times, values = np.frombuffer(self._row, np.int64, 2), np.frombuffer(self._row, np.float64, 1, 16)
+        indices = np.frombuffer(self._row, np.uint32, n_modes, 24)
+        self.task = loop.Task(Rows(times[None], indices[None], values))
+        self.window, self.predictor = engine.window, scorer.predictor
+        solver: Any = engine.solver
+        self.solver_address = solver._address
+        self.engine_loop = address_of(loop.run, self.window, solver, self.task)
+        self.scorer_loop = address_of(scoring.run, self.predictor)
+        self._run = _run.compile("(int64,)")  # type: ignore[attr-defined]
+        self.take = self._taker(intake)
+
+    def serves(self, engine: Engine, scorer: Scorer) -> bool:
+        return self._solver is engine.solver and self._scorer is scorer
+
+    def force(self, time: Time, indices: Sequence[int], value: float) -> float:
+        """Return the score of a checked row, usual or not."""
+        self._pack(self._row, 0, *time, value, *indices)
+        try:
+            self.is_forced = 1
+            score = self._run(self._address)
+            return self._finish() if score == _UNFINISHED else score
+        except BaseException:
+            self._abandon()
+            raise
+
+    def _taker(self, intake: Intake) -> Take:
+        row, run, address, this = self._row, self._run, self._address, weakref.proxy(self)
+        split, in_order, rows = intake.timeline.splitter(), intake.in_order, intake.indices_by_label
+        n_modes, n_labelled = len(intake.layout.modes), len(rows)
+        pack = struct.Struct(f"q{'d' if intake.timeline.numeric else 'q'}d{n_modes}I").pack_into
+        first, second, third, *_ = *rows, {}, {}, {}
+
+        def take(labels: Any, time: Any, value: Any) -> float | None:
+            if type(value) is not float and type(value) not in _NUMBERS:
+                return None
+            try:
+                lap, phase = split(time)
+                if type(labels) is not tuple or len(labels) != n_modes:
+                    labels = in_order(labels)
+                # Spelling out the commonest cases saves a quarter of all the time in Python.
+                if n_labelled == 2:
+                    a, b = labels
+                    pack(row, 0, lap, phase, value, first[a], second[b])
+                elif n_labelled == 3:
+                    a, b, c = labels
+                    pack(row, 0, lap, phase, value, first[a], second[b], third[c])
+                else:
+                    pack(row, 0, lap, phase, value, *(map(getitem, rows, labels) if rows else labels))
+            except (KeyError, TypeError, ValueError, OverflowError, Problem, struct.error):
+                return None
+            try:
+                score = run(address)
+                return score if not score < 0.0 else None if score == _REFUSED else this._finish()
+            except BaseException:
+                this._abandon()
+                raise
+
+        return take
+
+    def _finish(self) -> float:
+        """Go on with a row that needs storage, or is long enough to let Python answer signals."""
+        self._offer()
+        self._engine.drive(self.task, status=self.status)
+        return self._scorer.catch_up(self._engine.n_arrivals)
+
+    def _abandon(self) -> None:
+        self.is_forced = self.near_laps = 0
+        if self.is_unfinished:
+            self._offer()
+        self._engine.abandon()
+
+    def _offer(self) -> None:
+        row = self.task.rows
+        self._scorer.offer(self.n_before, row.times.copy(), row.indices.copy(), row.values.copy(), None)
+        self.is_unfinished = 0
+
+
+@inlined
+def _is_usual(shortcut: Shortcut) -> bool:
+    window, row = shortcut.window, shortcut.task.rows
+    lap, modes = row.times[0, 0], window.modes
+    for mode in range(row.indices.shape[1]):
+        keep_rolled()
+        index = row.indices[0, mode]
+        if index >= modes.sizes[mode]:
+            return False
+        if shortcut.has_spare_rows and not modes.usage[modes.ids[mode, index], SUPPORT]:
+            return False
+    return (
+        abs(lap - window.lap) < shortcut.near_laps
+        and lap < shortcut.held_lap
+        and shortcut.lowest <= row.values[0] <= MAX_VALUE
+        and window.n_arrivals + 1 < shortcut.review
+    )
+
+
+_SHORTCUT = Shortcut._numba_type_
+
+
+@brief_entry
+def _run(address: int) -> float:
+    shortcut = state_at(address, _SHORTCUT)
+    if not (shortcut.is_forced or _is_usual(shortcut)):
+        return _REFUSED
+    window, task, predictor = shortcut.window, shortcut.task, shortcut.predictor
+    row, copy = task.rows, predictor.rows
+    shortcut.is_forced, shortcut.is_unfinished, shortcut.n_before, row.n_done = 0, 1, window.n_arrivals, 0
+    shortcut.status = call(shortcut.engine_loop, (window, shortcut.solver_address, task))
+    if shortcut.status != loop.DONE:
+        return _UNFINISHED
+    copy.times[0, 0], copy.times[0, 1], copy.values[0] = row.times[0, 0], row.times[0, 1], row.values[0]
+    for mode in range(row.indices.shape[1]):
+        keep_rolled()
+        copy.indices[0, mode] = row.indices[0, mode]
+    copy.n_done, copy.size = 0, 1
+    if call(shortcut.scorer_loop, (predictor,)) != scoring.DONE:
+        return _UNFINISHED
+    shortcut.is_unfinished = 0
+    return predictor.result[SCORE]
