@@ -4,7 +4,7 @@ Entries are stored in runs that share their indices in the *head* modes; the oth
 A kernel takes the indices and the factors of each group as two tuples, the mode that it computes first.
 Unlike in `_numerics.products`, whose entries come and go, the order and the strip width are constants to the
 compiler, and a run's shared rows stay in registers.
-Rows of the largest leaf, `far`, are fetched `ahead` entries early, unless that is 0.
+Rows of the leaves in `far` are fetched `ahead` entries early, unless that is 0.
 """
 
 from collections.abc import Callable
@@ -21,8 +21,6 @@ from tensorly_stream._numerics.products import four_products
 Arrays = tuple[np.ndarray, ...]
 Kernel = Callable[..., Any]
 
-# A head's row is fetched this many runs early.
-_RUNS_AHEAD = 4
 #: The widest strip of a kernel that holds four rows at once: they must fit the vector registers.
 TILE = 32 if HAS_AVX512 else LANES
 
@@ -43,10 +41,11 @@ def _entry_for(*constants: int) -> Callable[[Kernel], Kernel]:
 
 
 @inlined
-def _fetch_row(factor: np.ndarray, row: int, column: int, width: int) -> None:
-    # Processors fetch cache lines in pairs.
-    for line in range(0, width, 2 * LANES):
-        prefetch(factor, row, column + line)
+def _fetch_rows(factors: Arrays, indices: Arrays, at: Any, column: int, width: int) -> None:
+    position = min(at, np.uint64(len(indices[0]) - 1))
+    for mode in range(len(factors)):
+        for line in range(0, width, LANES):
+            prefetch(factors[mode], indices[mode][position], column + line)
 
 
 @cache
@@ -65,20 +64,15 @@ def gather(width: int, ahead: int) -> Kernel:
         head_factors: Arrays,
         leaves: Arrays,
         leaf_factors: Arrays,
-        far: np.ndarray,
-        far_factor: np.ndarray,
+        far: Arrays,
+        far_factors: Arrays,
     ) -> None:
-        final = np.uint64(len(values) - 1)
         for run in range(np.uint64(first), np.uint64(last)):
-            if ahead:
-                _fetch_row(
-                    out, heads[0][min(run + np.uint64(_RUNS_AHEAD), np.uint64(last - 1))], column, width
-                )
             row = splat(0.0, width)
             for at in range(starts[run], starts[run + np.uint64(1)]):
                 keep_rolled()
                 if ahead:
-                    _fetch_row(far_factor, far[min(at + np.uint64(ahead), final)], column, width)
+                    _fetch_rows(far_factors, far, at + np.uint64(ahead), column, width)
                 term = splat(values[at], width)
                 for mode in range(1, len(leaves)):
                     term *= load(leaf_factors[mode], leaves[mode][at], column, width)
@@ -106,21 +100,17 @@ def scatter(width: int, ahead: int) -> Kernel:
         head_factors: Arrays,
         leaves: Arrays,
         leaf_factors: Arrays,
-        far: np.ndarray,
-        far_factor: np.ndarray,
+        far: Arrays,
+        far_factors: Arrays,
     ) -> None:
-        final = np.uint64(len(values) - 1)
         for run in range(np.uint64(first), np.uint64(last)):
-            if ahead:
-                soon = heads[0][min(run + np.uint64(_RUNS_AHEAD), np.uint64(last - 1))]
-                _fetch_row(head_factors[0], soon, column, width)
             shared = load(head_factors[0], heads[0][run], column, width)
             for mode in range(1, len(heads)):
                 shared *= load(head_factors[mode], heads[mode][run], column, width)
             for at in range(starts[run], starts[run + np.uint64(1)]):
                 keep_rolled()
                 if ahead:
-                    _fetch_row(far_factor, far[min(at + np.uint64(ahead), final)], column, width)
+                    _fetch_rows(far_factors, far, at + np.uint64(ahead), column, width)
                 term = shared
                 for mode in range(1, len(leaves)):
                     term *= load(leaf_factors[mode], leaves[mode][at], column, width)

@@ -11,14 +11,12 @@ from tensorly_stream._core.threads import in_parallel, n_threads_for
 from tensorly_stream.als import kernels
 from tensorly_stream.als.packing import index_type, is_sorted, narrowed, sorted_cells, starts_of_runs
 
-#: Rows of a factor that stay in a core's own cache.
-CACHED_ROWS = 4096
 # Entries per run from which a further head mode pays for the mispredicted branch that ends each run.
 _SHORTEST_RUN = 16
 # Adding a number that another core wrote takes as long as this many multiply-adds.
 _COST_OF_ADDING = 10
-# Entries by which the rows of a larger factor are fetched early.
-_AHEAD = 16
+# The rows of a factor of over this size are fetched this many entries early. For a smaller one that only costs time.
+_FAR_BYTES, _AHEAD = 2**22, 48
 # Entries from which it pays to compile kernels that leave out the padding, or read narrow values.
 _MANY_ENTRIES = 2**18
 
@@ -125,14 +123,16 @@ def _launch(
 ) -> None:
     """Give each of `outs` a thread and the runs between two `cuts`. A mode is indices and a factor."""
     arguments = starts, values, *zip(*heads, strict=True), *zip(*leaves, strict=True)
-    largest = max(range(len(leaves)), key=lambda leaf: len(leaves[leaf][1]))
-    far, far_factor = leaves[largest]
-    is_written = kernel is kernels.scatter and largest == 0
-    ahead = _AHEAD if len(far_factor) > CACHED_ROWS else 0
+    large = [leaf for leaf, (_, rows) in enumerate(leaves) if rows.nbytes > _FAR_BYTES]
+    far, ahead = large or [0], _AHEAD if large else 0
+    far_indices = tuple(leaves[leaf][0] for leaf in far)
 
     def task(column: int, width: int, thread: int) -> None:
         out, first, last = outs[thread], cuts[thread], cuts[thread + 1]
-        kernel(width, ahead)(out, column, first, last, *arguments, far, out if is_written else far_factor)
+        far_factors = tuple(
+            out if kernel is kernels.scatter and leaf == 0 else leaves[leaf][1] for leaf in far
+        )
+        kernel(width, ahead)(out, column, first, last, *arguments, far_indices, far_factors)
 
     n_columns, read = outs[0].shape[1], [*heads, *leaves[1:]] if kernel is kernels.scatter else leaves
     if len(values) >= _MANY_ENTRIES and not min((rows for _, rows in read), key=len)[:, -HALF:].any():

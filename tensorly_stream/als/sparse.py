@@ -9,10 +9,12 @@ import numpy as np
 
 from tensorly_stream._compiled.lanes import aligned_zeros
 from tensorly_stream.als.packing import index_type, largest_of, renumber
-from tensorly_stream.als.runs import CACHED_ROWS, Runs
+from tensorly_stream.als.runs import Runs
 
 # Dense arithmetic on a factor row is worth it if the row stands for this many entries.
 _ENTRIES_PER_ROW = 64
+# Rows of a factor that stay in a core's own cache.
+_CACHED_ROWS = 4096
 
 
 class SparseTensor:
@@ -112,7 +114,7 @@ def _grouped(sizes: Sequence[int], n_entries: int) -> list[list[int]]:
         n_rows = [math.prod(sizes[mode] for mode in group) for group in groups]
         joined, second = min((n_rows[at - 1] * n_rows[at], at) for at in range(len(groups)))
         largest_other = max((n_rows[second:] + n_rows[:second])[1:-1])
-        if not 0 < joined * _ENTRIES_PER_ROW <= n_entries or min(joined, largest_other) > CACHED_ROWS:
+        if not 0 < joined * _ENTRIES_PER_ROW <= n_entries or min(joined, largest_other) > _CACHED_ROWS:
             break
         groups[second - 1] += groups[second]
         del groups[second]

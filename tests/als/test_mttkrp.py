@@ -75,13 +75,15 @@ def test_narrow_values_change_no_bit(last, monkeypatch):
     assert results[0] == results[1]
 
 
-def test_indices_past_16_bits():
+@pytest.mark.parametrize("mode", [0, 2])
+def test_indices_past_16_bits_and_rows_that_are_fetched_early(mode):
     rng = np.random.default_rng(0)
     n = 70_000
-    rows, columns, values = rng.permutation(n), rng.permutation(n), rng.random(n)
-    factors, out = [pad(rng.random((n, 8))) for _ in range(2)], pad(np.zeros((n, 8)))
-    SparseTensor([rows, columns], values, (n, n)).add_mttkrp(out, factors, 1)
-    np.testing.assert_allclose(out[columns], values[:, None] * factors[0][rows])
+    indices, values = [rng.permutation(n) for _ in range(3)], rng.random(n)
+    factors, out = [pad(rng.random((n, 8))) for _ in range(3)], pad(np.zeros((n, 8)))
+    SparseTensor(indices, values, (n, n, n)).add_mttkrp(out, factors, mode)
+    product = algebra.hadamard([factor[index] for factor, index in zip(factors, indices, strict=True)], mode)
+    np.testing.assert_allclose(out[indices[mode]], values[:, None] * product)
 
 
 @given(st.lists(st.sampled_from([1, 3, 1000, 2**31]), min_size=1, max_size=6), st.integers(0, 200))
