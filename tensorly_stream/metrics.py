@@ -43,7 +43,7 @@ def relative_error(
     value : column name, optional
         For a table, its numeric column. By default that of the model; if it has none, each row counts as 1.
     loss : {"squared", "poisson"}, default "squared"
-        With "poisson", the result is the root of the deviance over twice the total count.
+        With "poisson", the result is the root of the deviance over that of a constant tensor.
     absent : {"zero", "missing"}, optional
         With "missing", only the observed cells count, and a label that the model lacks stands for an average one.
         By default that of a model's frames, or else what `X` and `mask` imply, as in `sparse_parafac`.
@@ -108,7 +108,7 @@ def _on_cells(kind: str, factors: list[np.ndarray], X: Any, schema: Schema | Non
             for factor, used in zip(factors, cells.used, strict=True)
         ]
         expected = np.prod([factor.sum(axis=0) for factor in factors], axis=0).sum()
-        return engine.relative_error(kind, cells, np.concatenate(rows), expected)
+        return engine.relative_error(kind, cells, np.concatenate(rows), shape, expected)
 
 
 def _check_shape(factors: list[np.ndarray], shape: tuple[int, ...], schema: Schema | None) -> None:

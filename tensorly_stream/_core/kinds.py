@@ -6,6 +6,7 @@ from tensorly_stream._core.checks import check_choice
 
 #: Squared error with absent cells as zeros, the Poisson likelihood, and squared error on the cells with entries.
 SQUARED, POISSON, MISSING = "squared", "poisson", "missing"
+NO_OBSERVATION = "X has no observed cell: every value is NaN, masked or absent."
 
 
 def check_kind(loss: Any, absent: Any, has_gaps: bool = False) -> str:

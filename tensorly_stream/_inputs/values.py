@@ -42,7 +42,7 @@ def read_values(table: Table, name: Hashable | None, kind: str = kinds.SQUARED) 
     if (null := column.first_null()) is not None:
         if kind != kinds.MISSING:
             raise table.refusal(name, null, None, Problem(_NO_VALUE))
-        array = np.where(column.data.mask, None, column.data) if np.ma.isMA(column.data) else column.array()
+        array = np.where(column.data.mask, np.nan, column.data) if np.ma.isMA(column.data) else column.array()
         array = np.where(pd.isna(array), np.nan, array) if array.dtype == object else array
     else:
         array = column.array()

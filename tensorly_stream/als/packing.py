@@ -80,13 +80,17 @@ def sorted_cells(
     return columns, np.require(values, np.float64, ["C", "A", "W"])
 
 
-def to_coo(columns: list[np.ndarray], values: np.ndarray, shape: tuple[int, ...]) -> sparse.COO:
+def to_coo(
+    columns: list[np.ndarray], values: np.ndarray, shape: tuple[int, ...], fill: float = 0.0
+) -> sparse.COO:
     """Return entries with int64 indices as a sparse array.
 
     Its own sorting overflows where the number of cells passes int64.
     """
     columns, values = sorted_cells([column.view(np.uint64) for column in columns], values, shape)
-    return sparse.COO(np.array(columns, np.int64), values, shape, has_duplicates=False, sorted=True)
+    return sparse.COO(
+        np.array(columns, np.int64), values, shape, has_duplicates=False, sorted=True, fill_value=fill
+    )
 
 
 def is_sorted(columns: Sequence[np.ndarray]) -> bool:

@@ -3,8 +3,6 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import numpy as np
-
 from tensorly_stream._core.backend import dtype_of, to_cp
 from tensorly_stream._core.checks import (
     check_flag,
@@ -13,7 +11,14 @@ from tensorly_stream._core.checks import (
     check_rank,
     check_tol,
 )
-from tensorly_stream._core.kinds import POISSON, SQUARED, check_has_values, check_kind
+from tensorly_stream._core.kinds import (
+    MISSING,
+    NO_OBSERVATION,
+    POISSON,
+    SQUARED,
+    check_has_values,
+    check_kind,
+)
 from tensorly_stream._inputs.gaps import marks_gaps
 from tensorly_stream._inputs.tensors import new_schema
 from tensorly_stream.als.algebra import normalize
@@ -79,7 +84,7 @@ def sparse_parafac(
         If not 0, show a progress bar.
     return_errors : bool, default False
         Also return the relative error after each sweep. With "missing", it is over the observed cells; with
-        "poisson", it is the root of the deviance over twice the total count.
+        "poisson", it is the root of the deviance over that of a constant tensor.
 
     Returns
     -------
@@ -110,18 +115,10 @@ def sparse_parafac(
     else:
         with opened_cells(X, schema, rank, kind, mask=mask) as (cells, shape, _):
             start, errors = check_start(init, shape, rank, non_negative or kind == POISSON), []
-            if n_iter_max == 0 and not isinstance(start, str):
-                factors = list(start)
-            elif len(cells.used[0]):
-                found = engine.start(kind, cells, rank, start, n_iter_max, non_negative, rng)
-                engine.converge(
-                    found, cells, n_iter_max, tol, bool(verbose), errors if return_errors else None
-                )
-                factors = engine.whole_factors(found, cells.used, shape)
-            elif kind == POISSON:
-                factors = [np.zeros((size, rank)) for size in shape]
-            else:
-                raise ValueError("X has no observed cell: every value is NaN, masked or absent.")
+            if kind == MISSING and not len(cells.used[0]):
+                raise ValueError(NO_OBSERVATION)
+            options = n_iter_max, tol, non_negative, rng, bool(verbose), errors if return_errors else None
+            factors = engine.decompose(kind, cells, shape, rank, start, *options)
         del cells
     weights, factors = normalize(factors)
     cp = to_cp(weights, factors, dtype_of(X))

@@ -12,14 +12,18 @@ import numpy as np
 from numba import typeof
 
 from tensorly_stream._core.interrupts import uninterrupted
+from tensorly_stream._core.kinds import MISSING, POISSON
 from tensorly_stream._numerics.randomness import Random
 from tensorly_stream.als.algebra import normalize
 from tensorly_stream.continuous.intake import Time, ages
 from tensorly_stream.continuous.settings import Layout, Method
 from tensorly_stream.continuous.solvers.loop import DIVERGED, DONE, FULL, PAUSED, Task, run
+from tensorly_stream.continuous.solvers.losses.counts import Counts
+from tensorly_stream.continuous.solvers.losses.observations import Observations
 from tensorly_stream.continuous.solvers.paper.solver import SliceNStitch
 from tensorly_stream.continuous.solvers.protocol import Solver
 from tensorly_stream.continuous.solvers.refresh.solver import Refresh
+from tensorly_stream.continuous.window.cells import COUNT
 from tensorly_stream.continuous.window.modes import LAP, SUPPORT
 from tensorly_stream.continuous.window.window import Rows, Window
 
@@ -28,8 +32,13 @@ class DivergenceError(ValueError):
     """An unclipped solver's factors have run away from the data."""
 
 
-def new_solver(window: Window, rank: int, method: Method, random: Random) -> Solver:
-    """Return the solver that a method names."""
+def new_solver(window: Window, layout: Layout, method: Method, random: Random) -> Solver:
+    """Return the solver that a method names, for the layout's loss."""
+    rank = layout.rank
+    if layout.kind == POISSON:
+        return Counts(window, rank, method.effort, random)
+    if layout.kind == MISSING:
+        return Observations(window, rank, method.effort, method.non_negative, random)
     if method.solver == "refresh":
         return Refresh(window, rank, method.effort, method.non_negative, random)
     clip = method.clip or 0.0
@@ -42,7 +51,7 @@ class Engine:
     def __init__(self, layout: Layout, method: Method, rng: np.random.Generator) -> None:
         self.layout, self.method, self.random = layout, method, Random(rng)
         self.window = Window(len(layout.modes), layout.n_periods)
-        self.solver = new_solver(self.window, layout.rank, method, self.random)
+        self.solver = new_solver(self.window, layout, method, self.random)
         if layout.shape is not None:
             self.widen(layout.shape)
         none = np.zeros((0, 2), np.int64), np.zeros((0, len(layout.modes)), np.uint32), np.zeros(0)
@@ -85,21 +94,23 @@ class Engine:
         return self.window.rows(since)
 
     def entries(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return copies of the indices and values of the window's non-zero cells."""
+        """Return copies of the indices and values of the window's non-zero cells, or of all its observed ones."""
         cells = self.window.cells
         ids, values = cells.entries.ids[: cells.size], cells.entries.values[: cells.size]
+        if self.layout.kind == MISSING:
+            return self.window.modes.to_indices(ids), values / cells.books[: cells.size, COUNT]
         kept = np.flatnonzero(values)
         return self.window.modes.to_indices(ids if len(kept) == len(ids) else ids[kept]), values[kept]
 
     def rows(self, mode: int, indices: Any = slice(None)) -> np.ndarray:
         """Return rows of a mode's factor, which is not normalised."""
         if mode == len(self.layout.modes):
-            return self.solver.time_factor(self.window)[indices]
-        return self.solver.rows(self.window.modes.of_mode(mode)[indices])
+            return self.solver.time_factor(self.window, indices)
+        return self.solver.rows(mode, self.window.modes.of_mode(mode)[indices])
 
     def live_rows(self, mode: int) -> np.ndarray:
         """Return those rows of a mode other than time that may be non-zero, in any order."""
-        return self.solver.rows(self.window.modes.live_of(mode))
+        return self.solver.rows(mode, self.window.modes.live_of(mode))
 
     def decomposition(self) -> tuple[np.ndarray, list[np.ndarray]]:
         """Return the weights and the factors with unit columns."""
@@ -117,7 +128,7 @@ class Engine:
 
     def adopt(self, method: Method, weights: np.ndarray, factors: list[np.ndarray]) -> None:
         """Go on from a decomposition of the window, with a new solver."""
-        solver = new_solver(self.window, self.layout.rank, method, self.random)
+        solver = new_solver(self.window, self.layout, method, self.random)
         solver.adopt(self.window, weights, [factor * (weights != 0) for factor in factors])
         with uninterrupted():
             self.method, self.solver = method, solver

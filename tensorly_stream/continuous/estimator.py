@@ -1,5 +1,6 @@
 """The estimator that users see."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, Literal, Self, overload
 
@@ -18,6 +19,7 @@ from tensorly_stream._core.checks import (
     check_unchanged,
 )
 from tensorly_stream._core.estimator import NO_ROWS, Estimator
+from tensorly_stream._core.kinds import MISSING, NO_OBSERVATION, POISSON, SQUARED, check_kind, check_solver
 from tensorly_stream._core.limits import MAX_HORIZON
 from tensorly_stream._inputs.tables import Table
 from tensorly_stream._inputs.times import Timeline
@@ -32,6 +34,8 @@ from tensorly_stream.continuous.scoring.calendar import check_season
 from tensorly_stream.continuous.scoring.results import N_COLUMNS
 from tensorly_stream.continuous.settings import MAX_IDLE_LABELS, Layout, Method, Policy
 from tensorly_stream.continuous.stream import Stream
+from tensorly_stream.losses.cells import PackedCells
+from tensorly_stream.losses.engine import decompose
 
 
 class ContinuousCP(Estimator):
@@ -57,6 +61,11 @@ class ContinuousCP(Estimator):
         The column that holds values. By default each row counts as 1.
     shape : tuple of int, optional
         The sizes of `modes`. If given, those columns hold row indices in place of labels.
+    loss : {"squared", "poisson"}, default "squared"
+    absent : {"zero", "missing"}, default "zero"
+        What the data is, as for `sparse_parafac`: "poisson" is for counts, and "missing" for ratings and readings.
+        With "missing", a cell is the mean of its rows, and a row whose value is NaN is passed over as if it were
+        not there. The paper's solvers refuse both.
     season : "auto", None, duration or number, or a list of up to three, default "auto"
         The cycles that forecasts and scores learn. ``"auto"`` is the day and the week by the wall clock, where they
         are longer than a period, and none where times are numbers. The window need not cover them.
@@ -116,6 +125,8 @@ class ContinuousCP(Estimator):
         time: Hashable = "time",
         value: Hashable | None = None,
         shape: Sequence[int] | None = None,
+        loss: str = "squared",
+        absent: str = "zero",
         season: Any = "auto",
         solver: str = "refresh",
         effort: float = 1.0,
@@ -137,6 +148,8 @@ class ContinuousCP(Estimator):
         self.time = time
         self.value = value
         self.shape = shape
+        self.loss = loss
+        self.absent = absent
         self.season = season
         self.solver = solver
         self.effort = effort
@@ -164,9 +177,9 @@ class ContinuousCP(Estimator):
         """
         with self._lock:
             intake, method = self._new_intake(), self._method()
-            history = intake.read(Table(X))
+            history = intake.read(table := Table(X))
             if not len(history.times):
-                raise ValueError(NO_ROWS)
+                raise ValueError(NO_OBSERVATION if table.n_rows else NO_ROWS)
             intake.timeline.kind, rng = history.kind, check_random_state(self.random_state)
             engine = Engine(intake.layout, method, rng)
             stream = Stream.from_history(
@@ -227,7 +240,8 @@ class ContinuousCP(Estimator):
             if self._stream is not None:
                 self._stream.feed(batch, scores, verbose=self.verbose)
         if batch.positions is not None:
-            scores[batch.positions] = scores.copy()
+            scores, ordered = np.full((table.n_rows, scores.shape[1]), np.nan), scores
+            scores[batch.positions] = ordered
         return (
             anomalies.explained(scores, check_modes(self.modes, 1), table.index) if explain else scores[:, 0]
         )
@@ -254,7 +268,8 @@ class ContinuousCP(Estimator):
             intake = self._new_intake() if stream is None else stream.intake
             lap, phase, kind = intake.timeline.stamp(time)
             labels, indices = intake.read_one(labels)
-            value = check_value(value)
+            if math.isnan(value := check_value(value, intake.layout.kind)):
+                return value
             if stream is None:
                 check_scale(np.array(value))
                 stream = self._start(intake, (lap, phase), kind)
@@ -294,7 +309,10 @@ class ContinuousCP(Estimator):
         return self
 
     def fitness(self) -> float:
-        """Return ``1 - norm(window - model) / norm(window)``, or NaN if the window is empty."""
+        """Return ``1 - norm(window - model) / norm(window)``, or NaN if the window is empty.
+
+        With ``absent="missing"``, only the cells that have rows count.
+        """
         with self._lock:
             return reading.fitness(self._fitted().engine)
 
@@ -310,10 +328,29 @@ class ContinuousCP(Estimator):
         Returns
         -------
         ndarray of shape (n_rows,)
-            0 for an unknown label, and for a time before the window.
+            0 for an unknown label, and for a time before the window. With ``absent="missing"``, those stand for
+            an average label or period.
         """
         with self._lock:
             return reading.predict(self._fitted(), Table(X))
+
+    def score(self, X: Any, y: None = None) -> float:
+        """Return how well the model accounts for held-out rows under its own loss. Higher is better.
+
+        Parameters
+        ----------
+        X : table
+            Rows from outside the window are compared with its average period.
+        y : ignored
+
+        Returns
+        -------
+        float
+            By default, the cosine between `X` and the model. With ``loss="poisson"``, the log-likelihood per count
+            over that of independent modes. With ``absent="missing"``, minus the RMSE.
+        """
+        with self._lock:
+            return reading.score(self._fitted(), Table(X))
 
     def forecast(self, horizon: int = 1, by: Hashable | Sequence[Hashable] | None = None) -> pd.DataFrame:
         """Forecast the next periods, for each cell that the model remembers.
@@ -362,7 +399,7 @@ class ContinuousCP(Estimator):
 
     @property
     def window_(self) -> sparse.COO:
-        """A copy of the window, with the time mode last and the oldest period first."""
+        """A copy of the window, with the time mode last and the oldest period first. Missing cells are NaN."""
         with self._lock:
             return reading.window(self._fitted().engine)
 
@@ -433,7 +470,8 @@ class ContinuousCP(Estimator):
         return self._stream
 
     def _new_intake(self) -> Intake:
-        layout = Layout(self.rank, self.n_periods, self.modes, self.time, self.value, self.shape)  # type: ignore[arg-type]
+        columns: Any = self.modes, self.time, self.value, self.shape, self.loss, self.absent
+        layout = Layout(self.rank, self.n_periods, *columns)
         policy = Policy(self.max_gap, self.max_idle_labels, self.init, self.random_state, self.season)  # type: ignore[arg-type]
         check_season(self.season, timeline := Timeline(self.period))
         return Intake(layout, timeline, policy)
@@ -443,18 +481,25 @@ class ContinuousCP(Estimator):
         check_tol(self.tol)
         if isinstance(self.init, str):
             check_choice(self.init, "init", INITS)
-        return Method(self.solver, self.effort, self.n_samples, self.clip, self.non_negative)
+        method = Method(self.solver, self.effort, self.n_samples, self.clip, self.non_negative)
+        check_solver(check_kind(self.loss, self.absent), method.solver, "refresh")
+        return method
 
     def _init(self, intake: Intake, method: Method) -> Init:
         shape = *intake.sizes(), intake.layout.n_periods
-        return check_start(self.init, shape, intake.layout.rank, method.non_negative)
+        return check_start(
+            self.init, shape, intake.layout.rank, method.non_negative or intake.layout.kind == POISSON
+        )
 
     def _decompose(self, engine: Engine, method: Method, init: Init, rng: np.random.Generator) -> None:
         (indices, values), shape, rank = engine.entries(), engine.shape, engine.layout.rank
-        tensor, tol = SparseTensor(list(indices.T), values, shape), check_tol(self.tol)
-        factors, _ = fit(
-            tensor, shape, rank, init, self.n_iter_max, tol, method.non_negative, rng, self.verbose
-        )
+        options = rank, init, self.n_iter_max, check_tol(self.tol), method.non_negative, rng, self.verbose
+        if (kind := engine.layout.kind) == SQUARED:
+            factors, _ = fit(SparseTensor(list(indices.T), values, shape), shape, *options)
+        else:
+            factors = decompose(
+                kind, PackedCells(list(indices.T), values, shape, kind == MISSING), shape, *options
+            )
         engine.adopt(method, *normalize(factors))
 
     def _start(self, intake: Intake, clock: Time, kind: str | None) -> Stream:

@@ -178,7 +178,7 @@ class Feeder:
     def _new_scorer(self) -> Scorer:
         layout, timeline = self.intake.layout, self.intake.timeline
         cycles = check_season(self.intake.policy.season, timeline)
-        return Scorer(timeline, cycles, len(layout.modes), layout.value is not None)
+        return Scorer(timeline, cycles, len(layout.modes), layout.has_values)
 
     def _forget(self) -> None:
         """If a review is due, free the rows of the labels that have been idle longest in modes with too many."""

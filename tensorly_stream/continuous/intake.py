@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from tensorly_stream._core.checks import check_int, check_size, check_unchanged, show
+from tensorly_stream._core.kinds import MISSING, check_has_values
 from tensorly_stream._inputs.labels import Labels, plain
 from tensorly_stream._inputs.tables import Table
 from tensorly_stream._inputs.times import Timeline
@@ -39,7 +40,7 @@ class Batch(NamedTuple):
     times: np.ndarray
     indices: np.ndarray
     values: np.ndarray
-    #: Their positions in the table; None if it is in order.
+    #: Their positions in the table; None if it is in order. A row whose value is missing is left out.
     positions: np.ndarray | None
     #: For each mode, the labels that `indices` presume to follow the known ones.
     new_labels: list[list[Any]]
@@ -106,8 +107,12 @@ class Intake:
         """Check a table, and plan the indices of its labels."""
         layout = self.layout
         times, kind = self.timeline.read(table, layout.time)
-        values = read_values(table, layout.value)
+        check_has_values(layout.kind, layout.value is not None)
+        values = read_values(table, layout.value, layout.kind)
         positions = _time_order(times)
+        if layout.kind == MISSING and (is_gap := np.isnan(values)).any():
+            positions = np.flatnonzero(~is_gap) if positions is None else positions[~is_gap[positions]]
+        times, values = _select(times, positions), _select(values, positions)
         indices = np.empty((len(times), len(layout.modes)), np.uint32)
         new_labels = []
         for mode, name in enumerate(layout.modes):
@@ -116,7 +121,6 @@ class Intake:
                 new_labels.append(new)
             else:
                 indices[:, mode] = _select(read_indices(table, name, layout.shape[mode]), positions)
-        times, values = _select(times, positions), _select(values, positions)
         return Batch(times, indices, values, positions, new_labels, {}, kind)
 
     def in_order(self, labels: Any) -> Any:

@@ -1,18 +1,23 @@
 """What a model says about its window. Nothing here changes it."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import sparse
 
+from tensorly_stream._core.kinds import MISSING
 from tensorly_stream._inputs.tables import Table
+from tensorly_stream._inputs.values import read_values
 from tensorly_stream.als.algebra import relative_error, squared_norm
 from tensorly_stream.als.cells import cell_values
-from tensorly_stream.als.packing import to_coo
+from tensorly_stream.als.packing import renumber, to_coo
 from tensorly_stream.continuous.engine import Engine
 from tensorly_stream.continuous.forecasts import values_ahead
 from tensorly_stream.continuous.stream import Stream
+from tensorly_stream.losses import scores
+from tensorly_stream.losses.cells import PackedCells
 
 
 def axes(stream: Stream) -> list[tuple[Hashable, Sequence[Any]]]:
@@ -25,28 +30,50 @@ def axes(stream: Stream) -> list[tuple[Hashable, Sequence[Any]]]:
 def window(engine: Engine) -> sparse.COO:
     """Return a copy of the window."""
     indices, values = engine.entries()
-    return to_coo(list(indices.T), values, engine.shape)
+    return to_coo(list(indices.T), values, engine.shape, np.nan if engine.layout.kind == MISSING else 0.0)
 
 
 def predict(stream: Stream, table: Table) -> np.ndarray:
-    """Return the model's value for each row's cell, its forecast after the clock, and else 0."""
+    """Return the model's value for each row's cell, or its forecast after the clock."""
     indices = stream.intake.locate(table, stream.engine.clock)
     periods = indices[:, -1] - (stream.intake.layout.n_periods - 1)
-    if indices.min(initial=0) >= 0 and periods.max(initial=0) <= 0:
+    if periods.max(initial=0) <= 0:
         return _values_at(stream.engine, indices)
     values, is_ahead = np.zeros(len(indices)), periods > 0
     if is_ahead.any():
         values[is_ahead] = values_ahead(stream, indices[is_ahead, :-1], periods[is_ahead])
-    is_known = (indices >= 0).all(axis=1) & ~is_ahead
-    values[is_known] = _values_at(stream.engine, indices[is_known])
+    values[~is_ahead] = _values_at(stream.engine, indices[~is_ahead])
     return values
+
+
+def score(stream: Stream, table: Table) -> float:
+    """Return how well the model accounts for a table's rows, under its own loss."""
+    engine, layout = stream.engine, stream.intake.layout
+    indices, values = stream.intake.locate(table, engine.clock), read_values(table, layout.value, layout.kind)
+    is_inside = (indices[:, -1] >= 0) & (indices[:, -1] < layout.n_periods)
+    if layout.kind == MISSING:
+        indices[~is_inside, -1] = -1
+        errors = (values - _values_at(engine, indices))[~np.isnan(values)]
+        return -math.sqrt(np.square(errors).mean()) if len(errors) else math.nan
+    (weights, (*factors, periods)), parts = engine.decomposition(), []
+    indices[~is_inside, -1], is_known = 0, (indices[:, :-1] >= 0).all(axis=1) & (values != 0)
+    for is_chosen, time_factor in (is_inside, periods), (~is_inside, periods.sum(axis=0, keepdims=True)):
+        if len(rows := np.flatnonzero(is_chosen & is_known)):
+            cells = PackedCells(list(indices[rows].T), values[rows], engine.shape, False)
+            parts.append(
+                (scores.of_factors(layout.kind, cells, [*factors, time_factor * weights]), len(rows))
+            )
+    parts = [part for part in parts if not math.isnan(part[0])]
+    return sum(part * size for part, size in parts) / sum(size for _, size in parts) if parts else math.nan
 
 
 def fitness(engine: Engine) -> float:
     """Return the model's fitness on the window, or NaN if that is zero."""
     indices, values = engine.entries()
-    if not len(values):
+    if not values.any():
         return np.nan
+    if engine.layout.kind == MISSING:
+        return float(1 - np.linalg.norm(values - _values_at(engine, indices)) / np.linalg.norm(values))
     unit, time = np.abs(values).max(), len(engine.layout.modes)
     factors = [*map(engine.live_rows, range(time)), engine.rows(time) / unit]
     model = squared_norm(np.ones(engine.layout.rank), [rows.T @ rows for rows in factors])
@@ -54,18 +81,21 @@ def fitness(engine: Engine) -> float:
     return 1 - relative_error(np.square(values / unit).sum(), overlap, model)
 
 
-def combine(engine: Engine, modes: Sequence[int], indices: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Multiply the rows that `indices` name in some modes, and add up the components with these weights.
-
-    The time that it takes follows the number of indices alone.
-    """
-    factors, columns = [], []
-    for mode, column in zip(modes, indices.T, strict=True):
-        is_few = len(column) < engine.shape[mode]
-        factors.append(engine.rows(mode, column if is_few else slice(None)))
-        columns.append(np.arange(len(column)) if is_few else column)
-    return cell_values(weights, factors, columns) if modes else np.full(len(indices), weights.sum())
-
-
 def _values_at(engine: Engine, indices: np.ndarray) -> np.ndarray:
-    return combine(engine, range(indices.shape[1]), indices, np.ones(engine.layout.rank))
+    """Return the model's values at cells, in a time that follows their number alone. -1 is an unknown slice."""
+    factors, columns = [], []
+    for mode, (column, size) in enumerate(zip(indices.T, engine.shape, strict=True)):
+        used = column
+        if len(column) >= size:
+            used, column = renumber(column + 1, size + 1)
+            used = used - 1
+        else:
+            column = np.arange(len(column))
+        if used.min(initial=0) >= 0:
+            rows = engine.rows(mode, used)
+        else:
+            rows = np.empty((len(used), engine.layout.rank))
+            rows[used < 0], rows[used >= 0] = engine.solver.blank(mode), engine.rows(mode, used[used >= 0])
+        factors.append(rows)
+        columns.append(column)
+    return cell_values(np.ones(engine.layout.rank), factors, columns)

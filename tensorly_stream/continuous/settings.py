@@ -15,6 +15,7 @@ from tensorly_stream._core.checks import (
     check_size,
     show,
 )
+from tensorly_stream._core.kinds import MISSING, check_kind
 from tensorly_stream.continuous.solvers.paper.solver import NAMES
 
 SOLVERS = ("refresh", *NAMES)
@@ -33,6 +34,8 @@ class Layout:
     time: Hashable
     value: Hashable | None
     shape: list[int] | None
+    loss: str = "squared"
+    absent: str = "zero"
 
     def __post_init__(self) -> None:
         self.rank = check_rank(self.rank)
@@ -48,6 +51,9 @@ class Layout:
             )
         if self.shape is not None:
             self.shape = self._check_shape(self.shape)
+        self.kind = check_kind(self.loss, self.absent)
+        #: Whether rows have values of their own, which `update` can give them without a column.
+        self.has_values = self.value is not None or self.kind == MISSING
 
     def _check_shape(self, shape: Any) -> list[int]:
         if not hasattr(shape, "__len__") or len(shape) != len(self.modes):

@@ -9,6 +9,7 @@ from tqdm import tqdm
 from tensorly_stream._core.archive import take_array
 from tensorly_stream._core.checks import check_int, check_random_state, check_size, show, warn
 from tensorly_stream._core.interrupts import uninterrupted
+from tensorly_stream._core.kinds import MISSING, POISSON
 from tensorly_stream._core.limits import MAX_VALUE
 from tensorly_stream._inputs.times import MAX_LAP
 from tensorly_stream._inputs.values import check_scale
@@ -87,7 +88,7 @@ class Stream:
     @property
     def averages(self) -> bool:
         """Whether cells and totals are means of what was observed, so that no row is no observation."""
-        return False
+        return self.intake.layout.kind == MISSING
 
     @property
     def n_seen(self) -> int:
@@ -184,7 +185,7 @@ class Stream:
             self.engine.n_arrivals = self.engine.n_rows
             self.feeder.restart_scorer()
             return
-        intake, has_values = self.intake, self.intake.layout.value is not None
+        intake, has_values = self.intake, self.intake.layout.has_values
         self.feeder.scorer = Scorer.restore(
             meta["scorer"], arrays, intake.timeline, intake.sizes(), has_values
         )
@@ -199,7 +200,8 @@ class Stream:
 
     def _open_shortcut(self) -> None:
         held = self.holding.rows
-        self.shortcut = self.feeder.shortcut(held[0].time[0] if held else MAX_LAP, -MAX_VALUE)
+        lowest = 0.0 if self.intake.layout.kind == POISSON else -MAX_VALUE
+        self.shortcut = self.feeder.shortcut(held[0].time[0] if held else MAX_LAP, lowest)
 
     def _take(self, batch: Batch, scores: np.ndarray | None, report: Report) -> None:
         """Sort a batch into rows that are too late, rows that enter, and a few that follow a gap."""
@@ -227,7 +229,7 @@ class Stream:
         if stop < n_rows:
             self._hold(far := intake.rows(batch, stop, n_rows, first))
             # In the table itself, the stream may have gone on without them.
-            if batch.positions is not None and batch.positions[stop:].max() < n_rows - 1:
+            if batch.positions is not None and batch.positions[stop:].max() < batch.positions.max():
                 self._left_behind += far
         for number, score in self._cross_gaps().items():
             if scores is not None and number >= first:
@@ -343,6 +345,7 @@ def _new_engine(intake: Intake, method: Method, clock: Time) -> Engine:
     engine = Engine(layout, method, check_random_state(policy.random_state))
     engine.clock = clock
     if layout.shape is not None and not isinstance(policy.init, str):
-        init = check_start(policy.init, (*layout.shape, layout.n_periods), layout.rank, method.non_negative)
+        non_negative = method.non_negative or layout.kind == POISSON
+        init = check_start(policy.init, (*layout.shape, layout.n_periods), layout.rank, non_negative)
         engine.adopt(method, *normalize(init))  # type: ignore[arg-type]
     return engine

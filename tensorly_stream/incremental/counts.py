@@ -14,9 +14,9 @@ from tensorly_stream.incremental.model import Settings
 from tensorly_stream.losses import engine
 from tensorly_stream.losses.cells import Cells, spans
 from tensorly_stream.losses.merging import merging
-from tensorly_stream.losses.poisson import PoissonFit, column_scales, learn_strengths, random_shares
+from tensorly_stream.losses.poisson import PoissonFit, learn_strengths, random_shares
 from tensorly_stream.losses.scores import gain
-from tensorly_stream.losses.shares import cell_sums
+from tensorly_stream.losses.shares import Scales, cell_sums
 
 # The sweeps in which spare components look for what is new in a batch, and those that place a new slice.
 _SPARE_SWEEPS, _PLACING_SWEEPS = 15, 50
@@ -55,8 +55,7 @@ class CountLedger(Ledger):
         return self._solved(mode, np.multiply(*self.read(mode, rows)))
 
     def _solved(self, mode: int, sums: np.ndarray) -> np.ndarray:
-        scales, priors = column_scales(self._weights, self.shared["strengths"])
-        return (sums + priors[mode] * sums.sum(axis=1, keepdims=True)) * scales[mode]
+        return Scales.of(self._weights, self.shared["strengths"]).rows(mode, sums)
 
     def _written(self, sums: np.ndarray, fit: PoissonFit) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         rank = self.settings.rank

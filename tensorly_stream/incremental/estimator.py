@@ -205,6 +205,7 @@ class IncrementalParafac(Estimator):
             if append is not None:
                 append = check_mode(append, "append", len(old))
                 lone_slice = len(old), append
+            step: tuple[AnyModel, Sequence[Any]]
             has_scale = isinstance(model, Model) and bool(model.weights.any())
             with queries.opened_as(model.kind, X, schema, kept, lone_slice, has_scale) as (
                 tensor,
@@ -339,6 +340,7 @@ class IncrementalParafac(Estimator):
                 return False
             init = check_start(self.init, shape, settings.rank, settings.non_negative or kind == POISSON)
             rng, verbose = check_random_state(self.random_state), bool(self.verbose)
+            step: tuple[AnyModel, Sequence[Any]]
             if kind == SQUARED:
                 step = _learn(
                     Model.empty(settings, len(shape)), tensor, schema, starter(shape, init, rng, verbose)

@@ -1,6 +1,7 @@
 """A growing model of the observed cells alone. A slice's record is its row, its noise level and its sums."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -12,13 +13,11 @@ from tensorly_stream.incremental.ledger import Ledger
 from tensorly_stream.incremental.model import Settings
 from tensorly_stream.losses import engine
 from tensorly_stream.losses.cells import Cells, spans
-from tensorly_stream.losses.missing import START_SPREAD, MissingFit, near_one, publish
-from tensorly_stream.losses.normal_equations import n_sums
+from tensorly_stream.losses.missing import START_SPREAD, MissingFit, near_one, placed, publish
+from tensorly_stream.losses.normal_equations import group_sums, n_sums
 from tensorly_stream.losses.posterior import LEVEL, Posterior
 from tensorly_stream.losses.scores import negative_rmse
 
-# The turns in which a new slice finds its row and its noise level.
-_PLACING_TURNS = 3
 # The sweeps that an update makes in any case, so that scouts can show what they have.
 _LEAST_SWEEPS = 3
 # Components are sown again whenever the cells have grown by this factor: those that add less than this share of the
@@ -95,14 +94,16 @@ class ObservationLedger(Ledger):
         )
 
     def _placed(self, cells: Cells, mode: int) -> np.ndarray:
-        records, span = self._stacked(cells.used), spans(cells.used)[mode]
-        records[span] = 0.0
+        records = self._stacked(cells.used)
         fit = self._resumed(cells.used, records, self.shared)
-        fit.past = np.zeros((len(records), 1))
         fit.posterior.sent[records[:, 0] == 0] = 0.0  # A cell with another unknown label counts for nothing.
-        for _ in range(_PLACING_TURNS):
-            fit.turn(cells, mode, False)
-        return (fit.posterior.means * fit.posterior.alive)[span, : self.settings.rank]
+        parts = cells.by_row(
+            partial(group_sums, self.settings.rank),
+            fit.posterior.sent,
+            mode,
+            lambda _, sums: placed(fit.posterior, mode, sums),
+        )
+        return np.concatenate(parts)[:, : self.settings.rank]
 
     def _stacked(self, used: list[np.ndarray]) -> np.ndarray:
         """Return records, with their sums faded."""

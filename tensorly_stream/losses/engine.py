@@ -1,7 +1,7 @@
 """The one loop that fits either loss to fixed cells."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -9,6 +9,7 @@ from scipy.special import xlogy
 from tqdm import trange
 
 from tensorly_stream._core.kinds import MISSING, POISSON
+from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.als.algebra import normalize
 from tensorly_stream.als.cells import cell_values
 from tensorly_stream.losses.cells import Cells, spans
@@ -56,33 +57,50 @@ def converge(
     n_iter_max: int,
     tol: float,
     verbose: bool = False,
-    errors: list[float] | None = None,
+    report: Callable[[], None] | None = None,
 ) -> None:
-    """Sweep until the loss changes by less than `tol`. Each sweep's relative error is added to `errors`."""
+    """Sweep until the loss changes by less than `tol`, and `report` after each sweep."""
     loss = math.nan
     for _ in trange(n_iter_max, unit="sweep") if verbose else range(n_iter_max):
         previous, loss = loss, fit.sweep(cells)
-        if errors is not None:
-            errors.append(
-                relative_error(POISSON if isinstance(fit, PoissonFit) else MISSING, cells, fit.rows())
-            )
+        if report is not None:
+            report()
         if abs(previous - loss) < tol:
             break
 
 
-def whole_factors(fit: Fit, used: Sequence[np.ndarray], shape: Sequence[int]) -> list[np.ndarray]:
-    """Return a row for every slice."""
-    rows, factors = (
-        fit.rows(),
-        [np.tile(row, (size, 1)) for row, size in zip(fit.unseen_rows(), shape, strict=True)],
-    )
-    for factor, indices, span in zip(factors, used, spans(used), strict=True):
+def decompose(
+    kind: str,
+    cells: Cells,
+    shape: Sequence[int],
+    rank: int,
+    init: str | Sequence[np.ndarray],
+    n_iter_max: int,
+    tol: float,
+    non_negative: bool,
+    rng: np.random.Generator,
+    verbose: bool = False,
+    errors: list[float] | None = None,
+) -> list[np.ndarray]:
+    """Return factors with a row for every slice, not normalised. They are zero if there are no cells."""
+    if n_iter_max == 0 and not isinstance(init, str):
+        return list(init)
+    if not len(cells.used[0]):
+        return [np.zeros((size, rank)) for size in shape]
+    fit = start(kind, cells, rank, init, n_iter_max, non_negative, rng)
+    report = None if errors is None else lambda: errors.append(relative_error(kind, cells, fit.rows(), shape))
+    converge(fit, cells, n_iter_max, tol, verbose, report)
+    factors = [np.tile(row, (size, 1)) for row, size in zip(fit.unseen_rows(), shape, strict=True)]
+    rows = fit.rows()
+    for factor, indices, span in zip(factors, cells.used, spans(cells.used), strict=True):
         factor[indices] = rows[span]
     return factors
 
 
-def relative_error(kind: str, cells: Cells, rows: np.ndarray, expected: float | None = None) -> float:
-    """Return the residual's norm over the data's. For counts, it is the root of the deviance over twice their total.
+def relative_error(
+    kind: str, cells: Cells, rows: np.ndarray, shape: Sequence[int], expected: float | None = None
+) -> float:
+    """Return the residual's norm over the data's. For counts, it is the root of the deviance over a constant tensor's.
 
     `expected` is the total of a model that has more rows than these.
     """
@@ -91,8 +109,13 @@ def relative_error(kind: str, cells: Cells, rows: np.ndarray, expected: float | 
         return math.sqrt(residual / data) if data else math.nan
     if expected is None:
         expected = np.prod([rows[span].sum(axis=0) for span in spans(cells.used)], axis=0).sum()
-    log_ratios, count = cells.total(_log_ratios, rows)[1]
-    return math.sqrt(max(log_ratios - count + expected, 0.0) / count) if count else math.nan
+    log_rates, log_counts, count = cells.total(_logs, rows)[1]
+    null = log_counts - xlogy(count, count) + count * np.log(np.maximum(shape, 1.0)).sum()
+    return (
+        math.sqrt(max(log_counts - log_rates - count + expected, 0.0) / null)
+        if null > ROUNDING * count
+        else math.nan
+    )
 
 
 def values_at(ids: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -108,6 +131,6 @@ def squares(ids: np.ndarray, values: np.ndarray, rows: np.ndarray) -> tuple[np.n
     )
 
 
-def _log_ratios(ids: np.ndarray, counts: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    ratios = counts / np.maximum(values_at(ids, rows), LEAST_RATE)
-    return np.empty((len(rows), 0)), np.array([xlogy(counts, ratios).sum(), counts.sum()])
+def _logs(ids: np.ndarray, counts: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    log_rates = xlogy(counts, np.maximum(values_at(ids, rows), LEAST_RATE))
+    return np.empty((len(rows), 0)), np.array([log_rates.sum(), xlogy(counts, counts).sum(), counts.sum()])

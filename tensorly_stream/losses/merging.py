@@ -1,11 +1,13 @@
 """Fewer Poisson components, by merging those that the data can least tell apart."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import xlogy
 
-from tensorly_stream.als.algebra import pad, reciprocal
+from tensorly_stream._compiled.jit import entry, kernel
+from tensorly_stream._numerics.tolerances import ROUNDING
+from tensorly_stream.als.algebra import pad
 
 
 def merging(sums: np.ndarray, spans: Sequence[slice], n_components: int, rank: int) -> np.ndarray:
@@ -14,31 +16,48 @@ def merging(sums: np.ndarray, spans: Sequence[slice], n_components: int, rank: i
     A pair takes the position of its first one, and components below `rank` that are left keep theirs.
     """
     columns = sums[:, :n_components].T.copy()
-    weights = columns[:, spans[0]].sum(axis=1)
-    roots = np.sqrt(columns * reciprocal(weights)[:, None])
-    overlaps = np.array([roots[:, span] @ roots[:, span].T for span in spans])
-    costs = _costs(overlaps, weights[:, None], weights)
-    np.fill_diagonal(costs, np.inf)
+    roots = np.sqrt(columns)
+    overlaps, costs = (
+        np.array([roots[:, span] @ roots[:, span].T for span in spans]),
+        np.empty((n_components,) * 2),
+    )
+    stacked = overlaps.reshape(-1, n_components)
+    for component in range(n_components):
+        _set_costs(costs, stacked, component)
     is_left, mix = np.ones(n_components, bool), np.eye(sums.shape[1], n_components)
     for _ in range(n_components - rank):
         first, second = sorted(divmod(int(costs.argmin()), n_components))
         columns[first] += columns[second]
         mix[:, first] += mix[:, second]
-        weights[first] += weights[second]
-        roots[first] = np.sqrt(columns[first] * reciprocal(weights[first]))
-        overlaps = np.array([roots[:, span] @ roots[first, span] for span in spans])
-        is_left[second] = False
-        costs[first] = costs[:, first] = np.where(is_left, _costs(overlaps, weights[first], weights), np.inf)
-        costs[second] = costs[:, second] = costs[first, first] = np.inf
+        roots[first], is_left[second] = np.sqrt(columns[first]), False
+        overlaps[:, first] = overlaps[:, :, first] = [roots[:, span] @ roots[first, span] for span in spans]
+        _set_costs(costs, stacked, first)
+        costs[second] = costs[:, second] = costs[first, ~is_left] = costs[~is_left, first] = np.inf
     order = np.arange(rank)
     order[~is_left[:rank]] = rank + np.flatnonzero(is_left[rank:])
     return pad(mix[:, order])
 
 
-def _costs(overlaps: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Estimate the log-likelihood that merging loses, from two weights and each mode's Bhattacharyya coefficient.
+@kernel
+def set_costs(costs: np.ndarray, overlaps: np.ndarray, first: int) -> None:
+    """Estimate the log-likelihood that merging a component with each other one loses.
 
-    It is exact for columns that are equal or disjoint. A pair that differs in one mode alone merges for nothing.
+    `overlaps` has the Gram matrix of the roots of each mode's sums, which gives the Bhattacharyya coefficients. The
+    estimate is exact for columns that are equal or disjoint. A pair that differs in one mode alone merges for nothing.
     """
-    entropy = xlogy(left + right, left + right) - xlogy(left, left) - xlogy(right, right)
-    return entropy * ((1 - overlaps).sum(axis=0) - (1 - overlaps.prod(axis=0)))
+    for other in range(len(costs)):
+        left, right, apart, together = overlaps[first, first], overlaps[other, other], 0.0, 1.0
+        for top in range(0, len(overlaps), len(costs)):
+            size = math.sqrt(overlaps[top + first, first]) * math.sqrt(overlaps[top + other, other])
+            coefficient = overlaps[top + first, other] / size if size > 0.0 else 1.0
+            apart, together = apart + 1.0 - coefficient, together * coefficient
+        both, entropy = left + right, 0.0
+        if min(left, right) > ROUNDING * both:
+            entropy = left * math.log(both / left) + right * math.log(both / right)
+        costs[first, other] = costs[other, first] = entropy * (apart - 1.0 + together)
+    costs[first, first] = math.inf
+
+
+@entry
+def _set_costs(costs: np.ndarray, overlaps: np.ndarray, first: int) -> None:
+    set_costs(costs, overlaps, first)

@@ -11,7 +11,6 @@ import numpy as np
 from tensorly_stream._compiled.jit import entry
 from tensorly_stream._compiled.lanes import padded
 from tensorly_stream._numerics.randomness import Random
-from tensorly_stream._numerics.tolerances import VANISHED
 from tensorly_stream.losses.cells import Cells, largest_first, spans
 from tensorly_stream.losses.normal_equations import group_sums
 from tensorly_stream.losses.posterior import COUNT, LEVEL, Posterior, Tally
@@ -20,6 +19,8 @@ from tensorly_stream.losses.posterior import COUNT, LEVEL, Posterior, Tally
 START_SPREAD, START_NOISE = 0.3, 0.1
 # Spare components stay for this share of the sweeps, or of a hundred.
 _SPARE_SHARE = 0.25
+# The turns in which a new slice finds its row and its noise level.
+_PLACING_TURNS = 3
 _MOMENTUM, _PLAIN_SWEEPS = 0.5, 3
 
 
@@ -72,20 +73,12 @@ class MissingFit:
         else:
             means[:] = np.concatenate(init)
         posterior.noise[first, LEVEL] /= START_NOISE
-        self.assume_rows()
+        for mode, span in enumerate(self.spans):
+            _assume(posterior, mode, np.arange(span.start, span.stop, dtype=np.uint32))
+        posterior.centres *= posterior.alive
         if init is None:
             posterior.centres[self.modes[0]] = 0.0
         return self
-
-    def assume_rows(self) -> None:
-        """Give the rows as they are priors that are as wide as they are large."""
-        posterior, width = self.posterior, self.posterior.means.shape[1]
-        squares = np.array([np.mean(posterior.means[span] ** 2, axis=0) for span in self.spans])
-        posterior.alive[0] = alive = (squares > VANISHED).all(axis=0)
-        for mode, span in enumerate(self.spans):
-            posterior.centres[mode] = posterior.means[span].mean(axis=0) * alive
-            posterior.covariances[mode * width : (mode + 1) * width] = np.diag(squares[mode] * alive)
-        publish(posterior)
 
     def sweep(self, cells: Cells) -> float:
         self.n_sweeps += 1
@@ -156,6 +149,32 @@ class MissingFit:
 def near_one(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
     """Return the rows of components that start nearly constant, since few cells can show little else."""
     return np.abs(1 + START_SPREAD * rng.standard_normal(shape))
+
+
+def placed(known: Posterior, mode: int, sums: np.ndarray) -> np.ndarray:
+    """Return the rows of new slices of a mode, given their sums. Nothing that is `known` changes."""
+    new = Posterior(
+        len(sums), len(known.sizes), known.rank, known.n_lanes, bool(known.non_negative), known.random
+    )
+    for name in "alive", "covariances", "centres", "noise_priors", "n_cells":
+        setattr(new, name, getattr(known, name))
+    _place(new, mode, sums, Tally(known.n_lanes))
+    return new.means * new.alive
+
+
+@entry
+def _place(posterior: Posterior, mode: int, sums: np.ndarray, tally: Tally) -> None:
+    posterior.begin(mode, tally)
+    for row in range(len(sums)):
+        posterior.reset(mode, row)
+        for _ in range(_PLACING_TURNS):
+            posterior.solve(mode, row, sums, row, tally)
+            posterior.set_level(mode, row)
+
+
+@entry
+def _assume(posterior: Posterior, mode: int, rows: np.ndarray) -> None:
+    posterior.assume(mode, rows)
 
 
 @entry

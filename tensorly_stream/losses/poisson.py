@@ -8,20 +8,20 @@ import numpy as np
 
 from tensorly_stream._compiled.jit import entry
 from tensorly_stream._compiled.lanes import aligned_zeros, padded
-from tensorly_stream.als.algebra import multiply, pad, reciprocal
+from tensorly_stream.als.algebra import multiply, pad
 from tensorly_stream.losses.cells import Cells, spans
 from tensorly_stream.losses.merging import merging
 from tensorly_stream.losses.shares import (
     START_STRENGTH,
+    Scales,
     cell_sums,
+    momentum_at,
     next_strength,
     owed_to_prior,
     row_total,
     solve_row,
 )
 
-#: The most that rows run ahead, as a share of their last step.
-MOMENTUM = 0.9
 # A random start has twice the components, which are merged after these shares of the sweeps, or of a hundred.
 _MERGES = 0.2, 0.3
 # The priors are learnt from this sweep on, when the components have drawn apart, and then at this interval.
@@ -116,12 +116,9 @@ class PoissonFit:
         return float(own.sum())
 
     def _solve(self) -> None:
-        momentum = min(MOMENTUM, self._n_steps / (self._n_steps + 3))
-        scales, priors = column_scales(self.weights, self.strengths)
+        scales = Scales.of(self.weights, self.strengths)
         for mode, span in enumerate(self.spans):
-            _solve_rows(
-                self._rows[span], self._ahead[span], self.sums[span], scales, mode, priors[mode], momentum
-            )
+            _solve_rows(self._rows[span], self._ahead[span], self.sums[span], scales, mode, self._n_steps)
         self._n_steps += 1
 
 
@@ -138,25 +135,12 @@ def learn_strengths(
         strengths[mode] = _next_strength(sums[span], weights[None], strengths[mode])
 
 
-def column_scales(weights: np.ndarray, strengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return each mode's `scales` and `prior`, as `shares.solve_row` takes them. Mode 0 carries the weights."""
-    scales = (weights > 0) / (weights + strengths[:, None])
-    scales[0] *= weights
-    return scales, strengths * reciprocal(weights.sum())
-
-
 @entry
 def _solve_rows(
-    rows: np.ndarray,
-    ahead: np.ndarray,
-    sums: np.ndarray,
-    scales: np.ndarray,
-    mode: int,
-    prior: float,
-    momentum: float,
+    rows: np.ndarray, ahead: np.ndarray, sums: np.ndarray, scales: Scales, mode: int, n_steps: int
 ) -> None:
     for row in range(len(rows)):
-        solve_row(rows, ahead, sums, row, scales, mode, prior, momentum)
+        solve_row(rows, ahead, sums, row, scales, mode, momentum_at(n_steps))
 
 
 @entry

@@ -84,6 +84,8 @@ class Posterior(State):
     non_negative: int
     #: The share of its last step by which a row that is sent runs ahead.
     momentum: float
+    #: Whether the live components stay as they are, so that only the noise and the priors are learnt.
+    is_frozen: int
     means: Matrix
     variances: Matrix
     noise: Matrix
@@ -119,6 +121,36 @@ class Posterior(State):
         self.covariances, self.centres = aligned_zeros((order * width, width)), aligned_zeros((order, width))
         self.noise_priors, self.sizes = np.ones((order, 2)), np.ones((order, 2))
         self.prior, self.scout_scales = aligned_zeros((2 * width + 1, width)), np.ones(width)
+
+    @compiled
+    def assume(self, mode: int, rows: np.ndarray) -> None:
+        """Give a mode's rows as they are a prior that is as wide as they are large. Call it for each mode in turn."""
+        width = len(self.ages)
+        for i in range(width):
+            mean = square = 0.0
+            for row in rows:
+                mean, square = (
+                    mean + self.means[row, i] / len(rows),
+                    square + self.means[row, i] ** 2 / len(rows),
+                )
+                self.variances[row, i] = self.sent[row, i] = 0.0
+            self.alive[0, i] = square > VANISHED and (mode == 0 or self.alive[0, i] > 0.0)
+            self.centres[mode, i] = mean
+            for j in range(width):
+                self.covariances[mode * width + i, j] = square * (i == j)
+        for row in rows:
+            self.publish(row, 0.0)
+
+    @compiled
+    def reset(self, mode: int, row: int) -> None:
+        """Make a row as its mode's prior says."""
+        width = len(self.ages)
+        for i in range(width):
+            self.means[row, i], self.sent[row, i] = self.centres[mode, i] * self.alive[0, i], 0.0
+            self.variances[row, i] = self.covariances[mode * width + i, i] * self.alive[0, i]
+        self.noise[row, ERROR] = self.noise[row, COUNT] = 0.0
+        self.set_level(mode, row)
+        self.publish(row, 0.0)
 
     @compiled
     def begin(self, mode: int, tally: Tally) -> None:
@@ -203,6 +235,10 @@ class Posterior(State):
     def _find_mean(self, row: int, solver: RowSolver) -> None:
         """Solve exactly or, if that is not allowed, descend from the row as it was."""
         rows, width = solver.rows, len(self.ages)
+        if self.is_frozen:
+            for i in range(width):
+                rows[NEW, i] = self.means[row, i] * self.alive[0, i]
+            return
         solver.substitute()
         if not self.non_negative or _least(rows, NEW) >= 0.0:
             return
@@ -280,10 +316,16 @@ class Posterior(State):
                 ] = 0.0
 
     @compiled
-    def send(self, mode: int, row: int) -> None:
-        """Give a row that has been solved its new level, and write what it sends."""
+    def set_level(self, mode: int, row: int) -> float:
+        """Give a row the level that its residual calls for, and return that."""
         n_cells = self.noise_priors[mode, 0] + self.noise[row, COUNT]
         level = self.noise[row, LEVEL] = n_cells / (self.noise_priors[mode, 1] + self.noise[row, ERROR])
+        return level
+
+    @compiled
+    def send(self, mode: int, row: int) -> None:
+        """Give a row that has been solved its new level, and write what it sends."""
+        level = self.set_level(mode, row)
         for i in range(self.n_lanes):
             if not self.alive[0, i]:
                 if self.scout_scales[i]:

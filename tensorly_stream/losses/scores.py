@@ -5,10 +5,26 @@ import math
 import numpy as np
 from scipy.special import xlogy
 
-from tensorly_stream.als.algebra import pad, reciprocal
+from tensorly_stream._core.kinds import POISSON
+from tensorly_stream.als.algebra import hadamard, pad, reciprocal
 from tensorly_stream.losses.cells import Cells
 from tensorly_stream.losses.engine import squares, values_at
 from tensorly_stream.losses.shares import LEAST_RATE
+
+
+def of_factors(kind: str, cells: Cells, factors: list[np.ndarray]) -> float:
+    """Return the `gain` or the `cosine` of a model, given its whole factors."""
+    rows = [factor[used] for factor, used in zip(factors, cells.used, strict=True)]
+    if kind == POISSON:
+        return gain(cells, rows, np.array([factor.sum(axis=0) for factor in factors]))
+    data, overlap = cells.total(_overlap, np.concatenate(rows))[1]
+    return cosine(data, overlap, hadamard([factor.T @ factor for factor in factors]).sum())
+
+
+def _overlap(ids: np.ndarray, values: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return np.empty((len(rows), 0)), np.array(
+        [np.square(values).sum(), (values * values_at(ids, rows)).sum()]
+    )
 
 
 def negative_rmse(cells: Cells, rows: np.ndarray) -> float:
@@ -33,7 +49,7 @@ def gain(cells: Cells, rows: list[np.ndarray], column_sums: np.ndarray) -> float
 
 
 def _log_lifts(ids: np.ndarray, counts: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    counts = counts * rows.any(axis=1)[ids].all(axis=1)
+    counts = counts * (rows.sum(axis=1) > 0)[ids].all(axis=1)
     log_lifts = xlogy(counts, np.maximum(values_at(ids, rows), LEAST_RATE))
     return np.empty((len(rows), 0)), np.array([log_lifts.sum(), counts.sum()])
 

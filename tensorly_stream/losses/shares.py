@@ -8,11 +8,13 @@ sums, plus `strength` further counts that are spread as the mode's own totals ar
 import math
 from collections.abc import Callable
 from functools import cache
+from typing import Self
 
 import numpy as np
 
 from tensorly_stream._compiled.jit import entry, inlined, kernel
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, maximum, splat, store, total
+from tensorly_stream._compiled.state import Floats, Matrix, State, compiled
 
 #: The strength of a prior before it is learnt.
 START_STRENGTH = 5.0
@@ -20,8 +22,8 @@ START_STRENGTH = 5.0
 _LEAST_STRENGTH, _MOST_STRENGTH = 0.1, 0.25
 #: The least value that a cell with a count is taken to have.
 LEAST_RATE = 1e-200
-# Running ahead leaves at least this share of a number.
-_LEAST_KEPT = 0.3
+# Rows run ahead by at most this share of their last step, which leaves at least this share of a number.
+_MOST_MOMENTUM, _LEAST_KEPT = 0.9, 0.3
 
 
 @inlined
@@ -58,21 +60,73 @@ def row_total(matrix: np.ndarray, row: int) -> float:
     return total(parts)
 
 
+class Scales(State):
+    """What takes sums to rows: ``(sums + priors[mode] * their total) * columns[mode]``. Mode 0 carries the weights."""
+
+    strengths: Floats
+    priors: Floats
+    columns: Matrix
+
+    def __init__(self, order: int, width: int) -> None:
+        self.strengths, self.priors, self.columns = (
+            np.zeros(order),
+            np.zeros(order),
+            aligned_zeros((order, width)),
+        )
+
+    @classmethod
+    def of(cls, weights: np.ndarray, strengths: np.ndarray) -> Self:
+        """Return the scales of components with these weights."""
+        self = cls(len(strengths), len(weights))
+        _set_scales(self, weights[None], strengths)
+        return self
+
+    def rows(self, mode: int, sums: np.ndarray) -> np.ndarray:
+        """Return the rows that have these sums."""
+        return (sums + self.priors[mode] * sums.sum(axis=1, keepdims=True)) * self.columns[mode]
+
+    @compiled
+    def set(self, weights: np.ndarray, strengths: np.ndarray) -> None:
+        count = 0.0
+        for weight in weights[0]:
+            count += weight
+        for mode, strength in enumerate(strengths):
+            self.strengths[mode], self.priors[mode] = (
+                strength,
+                strength / count if count > LEAST_RATE else 0.0,
+            )
+            for lane, weight in enumerate(weights[0]):
+                is_alive = weight > LEAST_RATE
+                self.columns[mode, lane] = (
+                    (1.0 if mode else weight) / (weight + strength) if is_alive else 0.0
+                )
+
+
+@entry
+def _set_scales(scales: Scales, weights: np.ndarray, strengths: np.ndarray) -> None:
+    scales.set(weights, strengths)
+
+
+@inlined
+def momentum_at(n_steps: int) -> float:
+    """Return the share of their last step by which rows run ahead, as Nesterov has it."""
+    return min(_MOST_MOMENTUM, n_steps / (n_steps + 3))
+
+
 @kernel
 def solve_row(
     rows: np.ndarray,
     ahead: np.ndarray,
     sums: np.ndarray,
     row: int,
-    scales: np.ndarray,
+    scales: Scales,
     mode: int,
-    prior: float,
     momentum: float,
 ) -> None:
-    """Set a row to ``(sums + prior * their total) * scales[mode]``, and `ahead` a share of that step further."""
-    extra = prior * row_total(sums, row)
+    """Set a row from its sums, and `ahead` a share of that step further."""
+    extra = scales.priors[mode] * row_total(sums, row)
     for column in range(0, rows.shape[1], LANES):
-        new = (load(sums, row, column, LANES) + extra) * load(scales, mode, column, LANES)
+        new = (load(sums, row, column, LANES) + extra) * load(scales.columns, mode, column, LANES)
         step = new - load(rows, row, column, LANES)
         store(rows, row, column, new)
         store(ahead, row, column, maximum(new + step * momentum, new * _LEAST_KEPT))

@@ -1,6 +1,6 @@
 """What a solver is. Nothing outside this folder uses more of one."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -18,11 +18,14 @@ class Solver(Protocol):
     def adopt(self, window: Window, weights: np.ndarray, factors: list[np.ndarray]) -> None:
         """As a new solver, go on from a decomposition of the window, with unit columns."""
 
-    def rows(self, ids: np.ndarray) -> np.ndarray:
-        """Return the factor rows of labels, `rank` wide. Those that are not live are zero."""
+    def rows(self, mode: int, ids: np.ndarray) -> np.ndarray:
+        """Return the factor rows of a mode's labels, `rank` wide. Those that are not live are the `blank` one."""
 
-    def time_factor(self, window: Window) -> np.ndarray:
-        """Return the factor of the time mode."""
+    def blank(self, mode: int) -> np.ndarray | float:
+        """Return the row of a slice of which nothing is known: zero, unless absent cells are missing."""
+
+    def time_factor(self, window: Window, periods: Any) -> np.ndarray:
+        """Return the rows of the time mode that `periods` index."""
 
     def forget(self, ids: np.ndarray) -> None:
         """Zero the rows of labels that have no support, so that new labels can take them."""

@@ -1,6 +1,7 @@
 """The five solvers of SliceNStitch (Algorithms 2-5), as choices within one row update."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -130,11 +131,14 @@ class SliceNStitch(State):
         # No row update revives a component that is zero, so more data must bring another ALS.
         self.next_size = _NEVER if weights.all() else 2 * window.schedule.n_rows()
 
-    def rows(self, ids: np.ndarray) -> np.ndarray:
+    def rows(self, mode: int, ids: np.ndarray) -> np.ndarray:
         return self.factors.rows[ids, : self.rank]
 
-    def time_factor(self, window: Window) -> np.ndarray:
-        return self.rows(np.arange(window.n_periods))
+    def blank(self, mode: int) -> float:
+        return 0.0
+
+    def time_factor(self, window: Window, periods: Any) -> np.ndarray:
+        return self.rows(-1, np.arange(window.n_periods)[periods])
 
     @expanded
     def has_room(self, window: Window) -> bool:

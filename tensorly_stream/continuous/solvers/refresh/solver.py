@@ -5,6 +5,7 @@ of arrivals. `Pace` says when to sweep, `Scouts` find new patterns, and `Positio
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -72,15 +73,18 @@ class Refresh(State):
         _adopt(self, window)
         versions[: window.n_periods, 1, : self.rank] = time_factor
 
-    def rows(self, ids: np.ndarray) -> np.ndarray:
+    def rows(self, mode: int, ids: np.ndarray) -> np.ndarray:
         is_moved = self.steps.stamps[ids] == self.steps.n_sweeps
         version = np.where(is_moved, 2, self.sweep.front // self.factors.width)
         return self._versions()[ids, version].take(self.scouts.lanes, axis=1)
 
-    def time_factor(self, window: Window) -> np.ndarray:
+    def blank(self, mode: int) -> float:
+        return 0.0
+
+    def time_factor(self, window: Window, periods: Any) -> np.ndarray:
         if window.n_events == self.adopted_at:
-            return self.factors.rows[: window.n_periods, self.sweep.front + self.scouts.lanes]
-        return self.periods.current().take(self.scouts.lanes, axis=1)
+            return self.factors.rows[: window.n_periods, self.sweep.front + self.scouts.lanes][periods]
+        return self.periods.current()[periods].take(self.scouts.lanes, axis=1)
 
     def forget(self, ids: np.ndarray) -> None:
         self.factors.rows[ids] = 0.0
