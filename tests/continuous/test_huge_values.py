@@ -42,19 +42,20 @@ def test_the_fit_comes_back_after_a_huge_value_that_it_started_from(size):
 
 
 def test_huge_values_in_the_middle_of_sweeps_keep_the_books_and_every_bit():
-    model = new_model(62, 1000, n_iter_max=1, effort=0.1).fit(random_table(12_000, (600, 600), 0, 3000))
-    events = random_table(14_000, (600, 700), 3000, 6500, seed=1)
-    events["value"][100:2000:400] = [1e4, -1e5, 1e6, 1e4, 1e7]
-    whole, were_paused = pickled(model).partial_fit(events), []
-    for start in range(0, 14_000, 100):
-        if events["value"][start] != 1:
-            were_paused.append(model._stream.engine.solver.sweep.stage != IDLE)
-            model = pickled(model.partial_fit(part(events, slice(start, start + 1))))
-            assert_books_balance(model)
+    model = new_model(6, 1000, n_iter_max=1).fit(random_table(12_000, (600, 600), 0, 3000))
+    events, sizes = random_table(14_000, (600, 700), 3000, 6500, seed=1), [1e4, -1e5, 1e6, 1e4, 1e7]
+    whole, n_done = pickled(model), 0
+    while sizes:
+        is_paused = model._stream.engine.solver.sweep.stage != IDLE
+        if is_paused and events["time"][n_done] == model.time_:
+            events["value"][n_done] = sizes.pop(0)
+        a, b, time, value = part(events, n_done).values()
+        model.update((a, b), time, value)
+        if value != 1:
+            assert_books_balance(model := pickled(model))
             assert model.fitness() > 0.95
-        model.partial_fit(part(events, slice(start + (events["value"][start] != 1), start + 100)))
-    assert any(were_paused)
-    assert state(model) == state(whole)
+        n_done += 1
+    assert state(model.partial_fit(part(events, slice(n_done, None)))) == state(whole.partial_fit(events))
 
 
 @pytest.mark.parametrize("seed", range(20))

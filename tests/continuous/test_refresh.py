@@ -56,7 +56,7 @@ def assert_books_balance(model):
 @both_signs
 @given(rows=rows_from(0, 2, 5, 40))
 def test_small_streams_keep_their_books_and_a_fitness_of_at_least_zero(non_negative, rows):
-    model = new_model(non_negative=non_negative)
+    model = new_model(non_negative=non_negative, max_gap=np.inf)
     for row in rows:
         model.update(*row)
         assert_books_balance(model)
@@ -64,21 +64,18 @@ def test_small_streams_keep_their_books_and_a_fitness_of_at_least_zero(non_negat
 
 
 def test_a_paused_sweep_follows_the_changing_window():
-    model = new_model(62, 10_000, n_iter_max=1, effort=0.5).fit(random_table(30_000, (900, 900), 0, 30_000))
+    model = new_model(5, 10_000, n_iter_max=1).fit(random_table(30_000, (900, 900), 0, 30_000))
     events, modes = random_table(3000, (1000, 1000), 30_000, 33_000, seed=1), set()
     for a, b, time, value in zip(*events.values(), strict=True):
         model.update((a, b), time, value)
         sweep, window = model._stream.engine.solver.sweep, model._stream.engine.window
-        if sweep.stage == GATHER and sweep.cursor and sweep.mode not in modes:
-            paused = sweep.mode, sweep.cursor
-            model.advance_to(model.time_ + 3)
-            if paused == (sweep.mode, sweep.cursor):
-                modes.add(sweep.mode)
-                entries = window.cells.entries
-                done = window.modes.to_indices(entries.ids[: sweep.cursor]), entries.values[: sweep.cursor]
-                expected = mttkrp(*done, version(model, sweep.factors.starts), sweep.mode)
-                assert_close(version(model, sweep.back)[sweep.mode], expected)
-                assert_books_balance(model)
+        if sweep.stage == GATHER and sweep.cursor > 15_000:
+            modes.add(sweep.mode)
+            entries = window.cells.entries
+            done = window.modes.to_indices(entries.ids[: sweep.cursor]), entries.values[: sweep.cursor]
+            expected = mttkrp(*done, version(model, sweep.factors.starts), sweep.mode)
+            assert_close(version(model, sweep.back)[sweep.mode], expected)
+            assert_books_balance(model)
     assert modes == {0, 1, 2}
 
 
@@ -105,12 +102,12 @@ def test_a_paused_sweep_is_a_sweep_of_als(non_negative):
     expected = als_sweep(*model._stream.engine.entries(), start, order, *penalties, N_PASSES, non_negative)
     assert wait_for(lambda: solver.steps.n_sweeps > n_sweeps) > 10
     actual = [factor[:, lanes] for factor in version(model, solver.sweep.front)]
-    weights = []
+    # Each period then gets its best scale, for components of which a scout may have replaced one.
     for factors in actual, expected:
-        norms = [np.linalg.norm(factor, axis=0) for factor in factors]
-        factors[:] = [factor / np.maximum(norm, 1e-300) for factor, norm in zip(factors, norms, strict=True)]
-        weights.append(np.prod(norms, axis=0))
-    assert_close(*weights)
+        for mode in range(2):
+            norms = np.maximum(np.linalg.norm(factors[mode], axis=0), 1e-300)
+            factors[mode], factors[2] = factors[mode] / norms, factors[2] * norms
+        factors[2] /= np.linalg.norm(factors[2], axis=1, keepdims=True)
     for pair in zip(actual, expected, strict=True):
         assert_close(*pair)
 

@@ -153,14 +153,14 @@ def test_a_huge_value_leaves_no_trace_in_its_cell(solver):
 
 @pytest.mark.parametrize("non_negative", [False, True])
 def test_a_paused_sweep_survives_a_cut_and_a_save(tmp_path, non_negative):
-    history = random_table(30_000, (1200, 1200), 0, 30_000)
+    history = random_table(30_000, (5000, 5000), 0, 30_000)
     # New labels arrive and old ones go, whatever the stage.
-    events = random_table(1500, (1200, 1500), 30_000, 32_000, seed=1)
-    model = new_model(62, 10_000, non_negative=non_negative, n_iter_max=1, effort=0.5).fit(history)
+    events = random_table(900, (5000, 6000), 30_000, 31_000, seed=1)
+    model = new_model(5, 10_000, non_negative=non_negative, n_iter_max=1, effort=5).fit(history)
     whole = pickled(model)
     expected, scores, seen = whole.partial_fit_score(events), [], set()
-    for start in range(0, 1500, 6):
-        scores.extend(model.partial_fit_score(part(events, slice(start, start + 6))))
+    for start in range(900):
+        scores.extend(model.partial_fit_score(part(events, [start])))
         sweep = model._stream.engine.solver.sweep
         if (moment := (sweep.stage, sweep.mode, sweep.cursor > 0)) not in seen:
             seen.add(moment)

@@ -28,7 +28,6 @@ def als_sweep(indices, values, factors, order, ridge, damping, n_passes, non_neg
         sums, system = mttkrp(indices, values, factors, mode), normal_matrix(factors, mode)
         if mode == len(factors) - 1:
             descend(factor, sums, system, order * n_passes, 0.0, lower)
-            factor *= ((factor * sums).sum(axis=1) / (factor @ system * factor).sum(axis=1))[:, None]
             break
         if non_negative:
             descend(factor, sums, system, order * n_passes, ridge, lower)

@@ -13,7 +13,7 @@ class Pace(State):
 
     An arrival or expiry changes one row, and so do all the shifts of a row together. While the window changes once,
     the fit would lose `decay` of its fitness, as measured by what sweeps win back. At a given pace it is then
-    ``decay / pace`` behind, and pays ``cost * pace`` in row solves for each row of the window. The best balance is
+    ``decay / pace`` behind, and pays ``cost * pace`` in row solves for each event. The best balance is
     a square root, as for an economic order quantity. Operations are counted and no clock is read, so results
     repeat bit for bit.
 
@@ -51,6 +51,7 @@ class Pace(State):
         """Follow a sweep that took `work` and won `gain` of its fitness."""
         n_rows = max(n_rows, 1)
         self.decay = gain + self.decay * max(1.0 - 1.0 / self.pace, 0.0)
-        self.pace = self.effort * min(math.sqrt(PRICE * (self.decay + LEAST_DECAY) * n_rows / work), TOP_PACE)
+        cost = work / (n_rows * (n_periods + 1))
+        self.pace = self.effort * min(math.sqrt(PRICE * (self.decay + LEAST_DECAY) / cost), TOP_PACE)
         self.per_row, self.per_shift = self.pace / n_rows, self.pace / (n_rows * n_periods)
         self.allowance = min(self.allowance, self.most_allowed)

@@ -23,6 +23,7 @@ from tensorly_stream.continuous.solvers.refresh.positions import Positions
 from tensorly_stream.continuous.solvers.refresh.scouts import Scouts
 from tensorly_stream.continuous.solvers.refresh.steps import Steps
 from tensorly_stream.continuous.solvers.refresh.sweep import CLEAR, GATHER, IDLE, SOLVE, Sweep
+from tensorly_stream.continuous.window.modes import SUPPORT
 from tensorly_stream.continuous.window.window import ENTERED, Window
 
 
@@ -204,6 +205,8 @@ class Refresh(State):
         scouts.kept[0, lane], sweep.stage = 0.0, CLEAR
         while sweep.stage == CLEAR:
             sweep.clear(window, scouts.kept, math.inf)
+        for mode in range(sweep.grams.order - 1):  # An expiry may have taken a label's last row.
+            side = side if window.modes.usage[change.ids[window.first_change, mode], SUPPORT] else -1
         sweep.plant(change, side, lane, 0.0)
         scouts.kept[0, lane], sweep.stage = 1.0, IDLE
         energy, sweep.energy = sweep.energy, self.periods.recount(window)
