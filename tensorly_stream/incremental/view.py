@@ -57,7 +57,7 @@ def compress(model: Model, crosses: Sequence[np.ndarray], time: int, is_upset: b
     total = squared_norm(model.weights, grams)
     order = [time, *(mode for mode in range(len(grams)) if mode != time)]
 
-    def converged(view: View) -> tuple[float, ALS]:
+    def converged(view: View) -> tuple[float, _Restrained]:
         mixes = [mix * (view.weights if mode == time else 1.0) for mode, mix in enumerate(view.mixes)]
         held = [np.empty((0, mix.shape[1])) for mix in mixes]
         als = _Restrained(None, held, settings.rank, settings.non_negative, past, mixes)
