@@ -1,7 +1,7 @@
 """Every constant of ``refresh``. The manual's page on algorithms says what each is worth."""
 
 #: The pace is ``sqrt(PRICE * (decay + LEAST_DECAY) / cost)``, at most `TOP_PACE`; see `Pace`.
-PRICE, LEAST_DECAY, TOP_PACE = 45.0, 0.4, 130.0
+PRICE, LEAST_DECAY, TOP_PACE = 2200.0, 0.4, 130.0
 #: The most work, in row solves, that a sweep does after one event.
 SLICE = 400.0
 #: Regularises label rows: the unexplained share of it pulls towards zero, and the rest towards the last sweep.

@@ -13,7 +13,7 @@ class Pace(State):
 
     An arrival or expiry changes one row, and so do all the shifts of a row together. While the window changes once,
     the fit would lose `decay` of its fitness, as measured by what sweeps win back. At a given pace it is then
-    ``decay / pace`` behind, and pays ``cost * pace`` in row solves for each event. The best balance is
+    ``decay / pace`` behind, and pays ``cost * pace`` in products of two rows for each event. The best balance is
     a square root, as for an economic order quantity. Operations are counted and no clock is read, so results
     repeat bit for bit.
 
@@ -47,11 +47,11 @@ class Pace(State):
         return self.due > TIE
 
     @compiled
-    def adjust(self, gain: float, work: float, n_rows: int, n_periods: int) -> None:
-        """Follow a sweep that took `work` and won `gain` of its fitness."""
+    def adjust(self, gain: float, n_products: float, n_rows: int, n_periods: int) -> None:
+        """Follow a sweep that took `n_products` and won `gain` of its fitness."""
         n_rows = max(n_rows, 1)
         self.decay = gain + self.decay * max(1.0 - 1.0 / self.pace, 0.0)
-        cost = work / (n_rows * (n_periods + 1))
+        cost = n_products / (n_rows * (n_periods + 1))
         self.pace = self.effort * min(math.sqrt(PRICE * (self.decay + LEAST_DECAY) / cost), TOP_PACE)
         self.per_row, self.per_shift = self.pace / n_rows, self.pace / (n_rows * n_periods)
         self.allowance = min(self.allowance, self.most_allowed)

@@ -181,7 +181,8 @@ class Refresh(State):
         fitness = 1.0 - math.sqrt(self.unexplained)
         gain = max(fitness - 1.0 + math.sqrt(_unexplained(self.explained, sweep.energy)), 0.0)
         gain = gain / fitness if fitness > ROUNDING else 0.0
-        self.pace.adjust(gain, sweep.cost(window), window.schedule.n_rows(), window.n_periods)
+        n_products = 2 * self.factors.width * sweep.cost(window)
+        self.pace.adjust(gain, n_products, window.schedule.n_rows(), window.n_periods)
         weakest = energies[sweep.solver.order[len(self.scouts.lanes) - 1]]
         self.threshold = TIE * (self.unexplained * sweep.energy + weakest)
 
