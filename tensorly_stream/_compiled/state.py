@@ -7,7 +7,9 @@ structref can be too, but it counts references, and Python needs a compiled func
 Kernels may assign numbers and write into arrays. Only Python replaces an array.
 """
 
+import ctypes
 import inspect
+import struct
 from functools import cache
 from typing import Annotated, Any, ClassVar, get_args, get_type_hints
 
@@ -103,10 +105,14 @@ class State:
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         self = super().__new__(cls)
         words = np.zeros(cls._n_words, np.int64)
-        vars(self).update(
-            _words=words, _ints=words.data, _floats=words.view(np.float64).data, _address=words.ctypes.data
-        )
+        view = words.data.cast("B")
+        vars(self).update(_ints=view.cast("q"), _floats=view.cast("d"), _address=_data_address(words))
         return self
+
+
+def _data_address(array: np.ndarray) -> int:
+    """Return ``array.ctypes.data`` in a sixth of the time: in NumPy's C interface, it follows the object's header."""
+    return ctypes.c_ssize_t.from_address(id(array) + object.__basicsize__).value
 
 
 def _number(view: str, slot: int) -> property:
@@ -119,19 +125,20 @@ class _Reference:
     """A field that holds an array or a `State`: kept alive in ``__dict__``, described in the words."""
 
     def __init__(self, name: str, slot: int, kind: Any) -> None:
-        self.name, self.slot, self.kind = name, slot, kind
+        self.name, self.offset, self.kind = name, 8 * slot, kind
+        self.write = struct.Struct(f"{1 + getattr(kind, 'ndim', 0)}q").pack_into
         self.form = (np.dtype(kind.dtype.name), kind.ndim, True) if isinstance(kind, types.Array) else None
 
     def __set__(self, state: Any, value: Any) -> None:
         if isinstance(value, State):
             words = [value._address]  # type: ignore[attr-defined]
         elif (value.dtype, value.ndim, value.flags.c_contiguous) == self.form:
-            words = [value.ctypes.data, *value.shape]
+            words = [_data_address(value), *value.shape]
         else:
             raise TypeError(f"{self.name} must be {self.kind}")
-        # No call between these two, so Ctrl-C cannot separate them.
+        # Signals are handled only after a call, so Ctrl-C cannot separate these two.
         state.__dict__[self.name] = value
-        state._words[self.slot : self.slot + len(words)] = words
+        self.write(state._ints, self.offset, *words)
 
 
 class _StateType(types.Type):

@@ -193,9 +193,10 @@ class Labels:
 
     def _rows_of(self, labels: list[Any]) -> tuple[np.ndarray, list[Any]]:
         """Return the rows of `labels`, and the new ones among them."""
-        if len(labels) > 1:
+        if labels:
             try:  # One call for all is twice as quick as one for each.
-                return np.fromiter(itemgetter(*labels)(self.rows), np.int64, len(labels)), []
+                found = itemgetter(*labels)(self.rows)
+                return np.fromiter(found if len(labels) > 1 else [found], np.int64, len(labels)), []
             except KeyError:
                 pass
         rows = np.fromiter(map(self.rows.get, labels, repeat(-1)), np.int64, len(labels))

@@ -57,7 +57,7 @@ class Table:
         self.names: list[Any]
         if isinstance(X, pd.DataFrame):
             self.index = X.index
-            self.n_rows, self.names = len(X.index), X.columns.tolist()
+            self.n_rows, self.names = len(X.index), _names(X.columns)
             # The public way builds a Series, which takes longer than learning from ten rows.
             self._fetch = getattr(X, "_get_column_array", None) or (lambda position: X.iloc[:, position])
         elif hasattr(type(X), "to_series") and hasattr(type(X), "height"):
@@ -128,6 +128,11 @@ class Table:
         else:
             remedy = "Rename a column, or change the parameter that names it."
         return f"The table has no column {name!r}; its columns are {listed}. {remedy}"
+
+
+def _names(index: pd.Index) -> list[Any]:
+    """Arrow lists the usual index of text in a third of the time that pandas takes."""
+    return as_column(index).items() if isinstance(index.dtype, pd.StringDtype) else index.tolist()
 
 
 def _is_dict_of_columns(X: Any) -> bool:

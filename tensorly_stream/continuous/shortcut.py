@@ -97,7 +97,7 @@ class Shortcut(State):
         split, in_order, rows = intake.timeline.splitter(), intake.in_order, intake.indices_by_label
         n_modes, n_labelled = len(intake.layout.modes), len(rows)
         pack = struct.Struct(f"q{'d' if intake.timeline.numeric else 'q'}d{n_modes}I").pack_into
-        first, second, third, *_ = *rows, {}, {}, {}
+        first, second, third = (rows * 3)[:3] or [{}] * 3
 
         def take(labels: Any, time: Any, value: Any) -> float | None:
             if type(value) is not float and type(value) not in _NUMBERS:

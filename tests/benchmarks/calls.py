@@ -2,8 +2,9 @@
 
     python -m tests.benchmarks.calls AXIS [--values ...] [--calls ...] [--rows N] [--labels N] ...
 
-AXIS is kind, tensor, rows, labels, modes or rank; `batches` compares small batches with one large one, and
-`alternatives` compares with other libraries. Each run generates its inputs from a fresh seed, which it prints.
+AXIS is kind, tensor, model, rows, labels, size, modes or rank. `batches` compares small batches with one large one,
+`update` does so for single rows, and `alternatives` compares with other libraries.
+Each run generates its inputs from a fresh seed, which it prints.
 """
 
 import argparse
@@ -80,7 +81,10 @@ TENSORS = {
     "dense": lambda tensor: tensor.todense(),
     "torch": _torch,
 }
+MODELS = {"squared": {}, "poisson": {"loss": "poisson"}, "missing": {"absent": "missing"}}
 AXES = {
+    "model": list(MODELS),
+    "size": [1, 10],
     "kind": list(TABLES),
     "tensor": list(TENSORS),
     "rows": [1, 100, 10_000, 1_000_000],
@@ -91,8 +95,8 @@ AXES = {
 
 
 @cache
-def _stream(n_rows, active, modes, seed):
-    length = -(-n_rows // RATE)
+def _stream(n_rows, rate, active, modes, seed):
+    length = -(-n_rows // rate)
     events = datasets.make_stream(n_rows, [active] * modes, 8, length=length, noise=0.05, random_state=seed)
     names = pd.array([f"L{label}" for label in range(active)], "str")
     events = events.assign(**{name: names.take(events[name].to_numpy()) for name in events.columns[:-1]})
@@ -106,6 +110,9 @@ class Case:
     seed: int
     kind: str = "string"
     tensor: str = "COO"
+    model: str = "squared"
+    #: Multiplies the rows per period, the history and the labels in use.
+    size: int = 1
     #: Rows, or entries, per call.
     rows: int = 100
     #: Labels in each mode that the stream uses, and labels that the first mode has seen before it.
@@ -117,17 +124,29 @@ class Case:
     @cached_property
     def events(self):
         n_calls = min(max(20_000 // self.rows, 4), 1000)
-        return _stream(HISTORY + n_calls * self.rows, self.active, self.modes, self.seed)
+        n_rows = self.n_past + n_calls * self.rows
+        return _stream(n_rows, RATE * self.size, self.active * self.size, self.modes, self.seed)
+
+    @property
+    def n_past(self):
+        return HISTORY * self.size
 
     @cached_property
     def batches(self):
-        starts = range(HISTORY, len(self.events), self.rows)
+        starts = range(self.n_past, len(self.events), self.rows)
         return [TABLES[self.kind](self.events[start : start + self.rows]) for start in starts]
+
+    @cached_property
+    def present(self):
+        """As `batches`, but all within the window."""
+        time = self.events["time"].iloc[self.n_past - 1]
+        starts = range(self.n_past, len(self.events), self.rows)
+        return [TABLES[self.kind](self.events[at : at + self.rows].assign(time=time)) for at in starts]
 
     @cached_property
     def history(self):
         """Each idle label once, long ago, and then the start of the stream."""
-        recent = self.events[:HISTORY]
+        recent = self.events[: self.n_past]
         idle = recent.iloc[np.zeros(max(self.labels - self.active, 0), int)]
         names = pd.array([f"L{label}" for label in range(self.active, self.labels)], "str")
         idle = idle.assign(mode_0=names, time=idle["time"] - pd.Timedelta("20D"))
@@ -136,7 +155,11 @@ class Case:
     @cached_property
     def columns(self):
         names = range(self.modes + 2) if self.kind == "2-D" else self.events.columns
-        return {"modes": list(names[:-2]), "value": names[-1], "random_state": self.seed}
+        return {"modes": list(names[:-2]), "value": names[-1], **self.options}
+
+    @property
+    def options(self):
+        return {"random_state": self.seed, **MODELS[self.model]}
 
     def new_continuous(self):
         clock = {"period": 86_400e6, "time": self.modes} if self.kind == "2-D" else {"period": "1D"}
@@ -165,11 +188,11 @@ class Case:
 
     @cached_property
     def of_tensors(self):
-        return IncrementalParafac(self.rank, random_state=self.seed, **SWEEPS).fit(self.tensors[0])
+        return IncrementalParafac(self.rank, **self.options, **SWEEPS).fit(self.tensors[0])
 
     @cached_property
     def singles(self):
-        events = self.events[HISTORY : HISTORY + 20_000]
+        events = self.events[self.n_past :][:20_000]
         labels = events.iloc[:, :-2].itertuples(index=False, name=None)
         return list(zip(labels, events["time"], events["value"], strict=True))
 
@@ -213,13 +236,17 @@ CALLS = {
     "continuous.fit": lambda case: (case.new_continuous().fit, case.batches),
     "continuous.partial_fit": _changing("continuous", "partial_fit", "batches"),
     "continuous.partial_fit_score": _changing("continuous", "partial_fit_score", "batches"),
-    "continuous.predict": lambda case: (case.continuous.predict, case.batches),
+    "continuous.explain": _changing("continuous", "partial_fit_score", "batches", explain=True),
+    "continuous.predict": lambda case: (case.continuous.predict, case.present),
+    "continuous.predict_ahead": lambda case: (case.continuous.predict, case.batches),
+    "continuous.score": lambda case: (case.continuous.score, case.present),
     "incremental.fit": lambda case: (
         IncrementalParafac(case.rank, **case.columns, **SWEEPS).fit,
         case.batches,
     ),
     "incremental.partial_fit": _changing("incremental", "partial_fit", "batches"),
-    "incremental.transform": lambda case: (case.incremental.transform, case.batches),
+    "incremental.transform": lambda case: (partial(case.incremental.transform, mode=0), case.batches),
+    "incremental.score": lambda case: (case.incremental.score, case.batches),
     "incremental.predict": lambda case: (case.incremental.predict, case.batches),
     "sparse_parafac": lambda case: (
         partial(sparse_parafac, rank=case.rank, **case.columns, **SWEEPS),
@@ -229,10 +256,14 @@ CALLS = {
         partial(metrics.fitness, case.incremental.to_frames(), value=case.columns["value"]),
         case.batches,
     ),
-    "tensor.fit": lambda case: (IncrementalParafac(case.rank, **SWEEPS).fit, case.tensors),
+    "tensor.fit": lambda case: (IncrementalParafac(case.rank, **case.options, **SWEEPS).fit, case.tensors),
     "tensor.partial_fit": _changing("of_tensors", "partial_fit", "tensors", append=-1),
     "tensor.transform": lambda case: (case.of_tensors.transform, case.tensors),
-    "tensor.sparse_parafac": lambda case: (partial(sparse_parafac, rank=case.rank, **SWEEPS), case.tensors),
+    "tensor.score": lambda case: (case.of_tensors.score, case.tensors),
+    "tensor.sparse_parafac": lambda case: (
+        partial(sparse_parafac, rank=case.rank, **case.options, **SWEEPS),
+        case.tensors,
+    ),
     "tensor.fitness": lambda case: (partial(metrics.fitness, case.of_tensors.decomposition_), case.tensors),
 }
 #: Calls that take no table or tensor, and so depend on the model alone.
@@ -245,6 +276,10 @@ MODEL_CALLS = {
     "continuous.refit": lambda case: (ContinuousCP.refit, [copy.deepcopy(case.continuous)] * 3),
     "continuous.fitness": _reading("continuous", ContinuousCP.fitness),
     "continuous.anomalies": _reading("continuous", ContinuousCP.anomalies),
+    "continuous.anomalies_by": _reading("continuous", lambda model: model.anomalies(by=model.modes[0])),
+    "continuous.forecast": _reading("continuous", ContinuousCP.forecast),
+    "continuous.forecast_10": _reading("continuous", lambda model: model.forecast(10)),
+    "continuous.forecast_by": _reading("continuous", lambda model: model.forecast(by=model.modes[0])),
     "continuous.window_": _reading("continuous", lambda model: model.window_),
     "continuous.time_": _reading(
         "continuous", lambda model: (model.time_, model.n_events_, model.n_dropped_)
@@ -282,7 +317,7 @@ def names_for(axis: str) -> list[str]:
     """Return the calls whose cost can depend on an axis."""
     if axis in ("kind", "tensor"):
         return [name for name in CALLS if name.startswith("tensor") == (axis == "tensor")]
-    if axis == "labels":
+    if axis in ("labels", "size"):
         return [name for name in CALLS | MODEL_CALLS if not name.startswith(("tensor", "sparse"))]
     return list(CALLS if axis == "rows" else CALLS | MODEL_CALLS)
 
@@ -306,7 +341,7 @@ def small_batches(base: Case, kinds: list[str], n_rows: int = 40_000) -> pd.Data
     results = {}
     for kind in kinds:
         case = replace(base, kind=kind, rows=n_rows)
-        events, times = case.events[HISTORY : HISTORY + n_rows], {}
+        events, times = case.events[case.n_past :][:n_rows], {}
         for size in n_rows, base.rows:
             tables = [TABLES[kind](events[start : start + size]) for start in range(0, n_rows, size)]
             for model in [copy.deepcopy(case.continuous) for _ in range(3)]:
@@ -318,9 +353,33 @@ def small_batches(base: Case, kinds: list[str], n_rows: int = 40_000) -> pd.Data
     return pd.DataFrame(results)
 
 
+def single_rows(base: Case, n_rows: int = 20_000) -> pd.DataFrame:
+    """Return microseconds per row of `update` by kind of time, and of a batch, each the best of five runs."""
+    case = replace(base, rows=n_rows)
+    labels, times, values = zip(*case.singles, strict=True)
+    named = [dict(zip(case.columns["modes"], each, strict=True)) for each in labels]
+    spellings = {
+        "Timestamp": (labels, times),
+        "datetime": (labels, [moment.to_pydatetime() for moment in times]),
+        "datetime64": (labels, [moment.to_datetime64() for moment in times]),
+        "ISO": (labels, [moment.isoformat() for moment in times]),
+        "dict, Timestamp": (named, times),
+    }
+    runs = {"batch": lambda model: model.partial_fit(case.batches[0])}
+    for name, columns in spellings.items():
+        runs[name] = lambda model, columns=columns: list(map(model.update, *columns, values))
+    costs = pd.Series(np.inf, list(runs))
+    for name, run in [*runs.items()] * 5:
+        model = copy.deepcopy(case.continuous)
+        start = time.perf_counter()
+        run(model)
+        costs[name] = min(costs[name], (time.perf_counter() - start) / n_rows * 1e6)
+    return pd.DataFrame({"µs per row": costs, "ratio": costs / costs["batch"]})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("axis", choices=[*AXES, "batches", "alternatives"])
+    parser.add_argument("axis", choices=[*AXES, "batches", "update", "alternatives"])
     parser.add_argument("--values", nargs="+", help="points on the axis")
     parser.add_argument("--calls", nargs="+", default=[""], help="only calls whose names end in one of these")
     parser.add_argument("--budget", type=float, default=0.1, help="seconds to spend on each figure")
@@ -333,6 +392,8 @@ def main() -> None:
     print(base)
     if args.axis == "alternatives":
         table = alternatives.compare(base.rank, base.seed, args.values)
+    elif args.axis == "update":
+        table = single_rows(base)
     elif args.axis == "batches":
         print("Microseconds per row, by rows per call")
         table = small_batches(base, args.values or AXES["kind"])
@@ -341,6 +402,8 @@ def main() -> None:
         values = list(map(type(AXES[args.axis][0]), args.values or AXES[args.axis]))
         names = [name for name in names_for(args.axis) if name.endswith(tuple(args.calls))]
         table = sweep(base, args.axis, values, names, args.budget, args.memory)
+        if args.axis == "size":
+            table["ratio"] = table[values[-1]] / table[values[0]]
     print(table.to_string(float_format="{:.4g}".format))
 
 
