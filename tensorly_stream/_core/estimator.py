@@ -174,7 +174,7 @@ class Estimator(ABC):
     @classmethod
     def _saved_name(cls) -> str:
         """A user's subclass is saved as the estimator that it extends."""
-        return next(base.__name__ for base in cls.__mro__ if Estimator in base.__bases__)
+        return next(base.__name__ for base in cls.__mro__ if base.__module__.startswith("tensorly_stream."))
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:

@@ -1,4 +1,4 @@
-"""The estimator that users see."""
+"""The estimator that users see: its parameters, and the calls that change it."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -6,9 +6,7 @@ from typing import Any, Literal, Self, overload
 
 import numpy as np
 import pandas as pd
-import sparse
 
-from tensorly_stream._core.backend import to_xarray
 from tensorly_stream._core.checks import (
     check_choice,
     check_flag,
@@ -18,27 +16,24 @@ from tensorly_stream._core.checks import (
     check_tol,
     check_unchanged,
 )
-from tensorly_stream._core.estimator import NO_ROWS, Estimator
-from tensorly_stream._core.kinds import MISSING, NO_OBSERVATION, POISSON, SQUARED, check_kind, check_solver
-from tensorly_stream._core.limits import MAX_HORIZON
+from tensorly_stream._core.estimator import NO_ROWS
+from tensorly_stream._core.kinds import NO_OBSERVATION, check_kind, check_solver
 from tensorly_stream._inputs.tables import Table
 from tensorly_stream._inputs.times import Timeline
 from tensorly_stream._inputs.values import check_scale, check_value
-from tensorly_stream.als.algebra import normalize
-from tensorly_stream.als.sparse import SparseTensor
-from tensorly_stream.als.static import INITS, Init, check_start, fit
-from tensorly_stream.continuous import anomalies, forecasts, persistence, reading
+from tensorly_stream.als.static import INITS
+from tensorly_stream.continuous import anomalies, persistence
 from tensorly_stream.continuous.engine import Engine
+from tensorly_stream.continuous.fitting import ALS, start_for
 from tensorly_stream.continuous.intake import Batch, Intake, Time, time_at
 from tensorly_stream.continuous.scoring.calendar import check_season
 from tensorly_stream.continuous.scoring.results import N_COLUMNS
 from tensorly_stream.continuous.settings import MAX_IDLE_LABELS, Layout, Method, Policy
 from tensorly_stream.continuous.stream import Stream
-from tensorly_stream.losses.cells import PackedCells
-from tensorly_stream.losses.engine import decompose
+from tensorly_stream.continuous.views import WindowViews
 
 
-class ContinuousCP(Estimator):
+class ContinuousCP(WindowViews):
     """A CP decomposition of the last `n_periods` periods of an event stream, updated on every event.
 
     The window is a tensor with one mode for each of `modes` and a last mode for time, oldest period first.
@@ -110,8 +105,6 @@ class ContinuousCP(Estimator):
     True
     """
 
-    _ends_with_window = True
-    _stream: Stream | None = None
     #: Set whenever a parameter is, so that an event need not check them all again.
     _has_new_params: bool
 
@@ -176,17 +169,14 @@ class ContinuousCP(Estimator):
         y : ignored
         """
         with self._lock:
-            intake, method = self._new_intake(), self._method()
+            intake, method, als = self._new_intake(), self._method(), self._als()
             history = intake.read(table := Table(X))
             if not len(history.times):
                 raise ValueError(NO_OBSERVATION if table.n_rows else NO_ROWS)
             intake.timeline.kind, rng = history.kind, check_random_state(self.random_state)
             engine = Engine(intake.layout, method, rng)
             stream = Stream.from_history(
-                intake,
-                engine,
-                history,
-                lambda: self._decompose(engine, method, self._init(intake, method), rng),
+                intake, engine, history, lambda: als.run(engine, method, start_for(engine, self.init), rng)
             )
             stream.report()
             self._stream = stream
@@ -217,6 +207,8 @@ class ContinuousCP(Estimator):
     def partial_fit_score(self, X: Any, *, explain: Literal[False] = False) -> np.ndarray: ...
     @overload
     def partial_fit_score(self, X: Any, *, explain: Literal[True]) -> pd.DataFrame: ...
+    @overload
+    def partial_fit_score(self, X: Any, *, explain: bool) -> np.ndarray | pd.DataFrame: ...
     def partial_fit_score(self, X: Any, *, explain: bool = False) -> np.ndarray | pd.DataFrame:
         """Like `partial_fit`, and say how strange each row was before the model learnt from it.
 
@@ -301,154 +293,13 @@ class ContinuousCP(Estimator):
             engine, method = self._fitted().engine, self._method()
             self._fitted().intake.check_same(self._new_intake())
             self._fitted().shortcut = None
-            weights, factors = engine.decomposition()
-            if method.non_negative:
-                factors = [np.abs(factor) for factor in factors]
-            rng = np.random.default_rng(engine.random.position % 2**64)
-            self._decompose(engine, method, [*factors[:-1], factors[-1] * weights], rng)
+            self._als().polish(engine, method)
         return self
-
-    def fitness(self) -> float:
-        """Return ``1 - norm(window - model) / norm(window)``, or NaN if the window is empty.
-
-        With ``absent="missing"``, only the cells that have rows count.
-        """
-        with self._lock:
-            return reading.fitness(self._fitted().engine)
-
-    def predict(self, X: Any) -> np.ndarray:
-        """Return the model's value for each row's cell.
-
-        Parameters
-        ----------
-        X : table
-            Has the columns in `modes`. Rows are placed in the latest period, unless there is a time column. A
-            time after the clock gets the forecast for its period.
-
-        Returns
-        -------
-        ndarray of shape (n_rows,)
-            0 for an unknown label, and for a time before the window. With ``absent="missing"``, those stand for
-            an average label or period.
-        """
-        with self._lock:
-            return reading.predict(self._fitted(), Table(X))
-
-    def score(self, X: Any, y: None = None) -> float:
-        """Return how well the model accounts for held-out rows under its own loss. Higher is better.
-
-        Parameters
-        ----------
-        X : table
-            Rows from outside the window are compared with its average period.
-        y : ignored
-
-        Returns
-        -------
-        float
-            By default, the cosine between `X` and the model. With ``loss="poisson"``, the log-likelihood per count
-            over that of independent modes. With ``absent="missing"``, minus the RMSE.
-        """
-        with self._lock:
-            return reading.score(self._fitted(), Table(X))
-
-    def forecast(self, horizon: int = 1, by: Hashable | Sequence[Hashable] | None = None) -> pd.DataFrame:
-        """Forecast the next periods, for each cell that the model remembers.
-
-        Parameters
-        ----------
-        horizon : int, default 1
-            How many periods. The first begins at the clock.
-        by : name or list of names, optional
-            Forecast the totals of these of `modes` in place of single cells; ``by=[]`` is the whole stream.
-
-        Returns
-        -------
-        DataFrame
-            Period by period: the labels, the end of the period in the time column, the ``forecast``, and the
-            ``lower`` and ``upper`` ends of a 90% interval.
-        """
-        with self._lock:
-            return forecasts.forecast(self._fitted(), check_int(horizon, "horizon", 1, MAX_HORIZON), by)
-
-    def anomalies(self, top: int = 20, by: Hashable | Sequence[Hashable] | None = None) -> pd.DataFrame:
-        """List the strangest cells of the latest period, including those where something failed to happen.
-
-        Parameters
-        ----------
-        top : int, default 20
-            How many to list.
-        by : name or list of names, optional
-            Score the totals of these of `modes` in place of single cells: ``by="origin"`` says which origin is
-            odd now, and ``by=[]`` whether the whole stream is.
-
-        Returns
-        -------
-        DataFrame
-            The strangest first: the labels, the ``observed`` sum, the sum ``expected`` as it would have been
-            forecast, and the ``score`` and its ``reason``, as in `partial_fit_score`. It is empty until the stream
-            has lasted a period.
-        """
-        with self._lock:
-            return anomalies.strangest(self._fitted(), check_int(top, "top", 0), by)
-
-    def to_xarray(self) -> Any:
-        """Return the window as a dense ``xarray.DataArray``, labelled like `to_frames`, for TLViz. Needs xarray."""
-        with self._lock:
-            return to_xarray(self.window_, self._axes())
-
-    @property
-    def window_(self) -> sparse.COO:
-        """A copy of the window, with the time mode last and the oldest period first. Missing cells are NaN."""
-        with self._lock:
-            return reading.window(self._fitted().engine)
-
-    @property
-    def labels_(self) -> list[Sequence[Any]]:
-        """``labels_[m][i]`` is the label of row ``i`` in mode ``m``, for each of `modes`."""
-        with self._lock:
-            intake = self._fitted().intake
-            return [labels.handout() for labels in intake.labels] or intake.label_lists()
-
-    @property
-    def time_(self) -> Any:
-        """The clock: the end of the latest period."""
-        with self._lock:
-            return self._fitted().time
-
-    @property
-    def n_events_(self) -> int:
-        """The number of window changes so far: arrivals, shifts and expiries."""
-        with self._lock:
-            return self._fitted().engine.window.n_events
-
-    @property
-    def n_dropped_(self) -> int:
-        """The number of rows that came too late for the window."""
-        with self._lock:
-            return self._fitted().n_dropped
-
-    @property
-    def n_held_(self) -> int:
-        """The number of rows that are held because they are far ahead of the clock."""
-        with self._lock:
-            return len(self._fitted().holding.rows)
-
-    @property
-    def n_seen_(self) -> int:
-        """The number of rows that the model has taken, dropped and held ones included."""
-        with self._lock:
-            return self._fitted().n_seen
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if not name.startswith("_"):
             self._has_new_params = True
-
-    def _fitted(self) -> Stream:
-        self._require_fitted()
-        assert self._stream is not None
-        return self._stream
 
     def _resumed(self) -> Stream | None:
         """Return the stream, if there is one, once it follows the parameters as they are now."""
@@ -477,30 +328,15 @@ class ContinuousCP(Estimator):
         return Intake(layout, timeline, policy)
 
     def _method(self) -> Method:
-        check_int(self.n_iter_max, "n_iter_max", 0)
-        check_tol(self.tol)
+        self._als()
         if isinstance(self.init, str):
             check_choice(self.init, "init", INITS)
         method = Method(self.solver, self.effort, self.n_samples, self.clip, self.non_negative)
         check_solver(check_kind(self.loss, self.absent), method.solver, "refresh")
         return method
 
-    def _init(self, intake: Intake, method: Method) -> Init:
-        shape = *intake.sizes(), intake.layout.n_periods
-        return check_start(
-            self.init, shape, intake.layout.rank, method.non_negative or intake.layout.kind == POISSON
-        )
-
-    def _decompose(self, engine: Engine, method: Method, init: Init, rng: np.random.Generator) -> None:
-        (indices, values), shape, rank = engine.entries(), engine.shape, engine.layout.rank
-        options = rank, init, self.n_iter_max, check_tol(self.tol), method.non_negative, rng, self.verbose
-        if (kind := engine.layout.kind) == SQUARED:
-            factors, _ = fit(SparseTensor(list(indices.T), values, shape), shape, *options)
-        else:
-            factors = decompose(
-                kind, PackedCells(list(indices.T), values, shape, kind == MISSING), shape, *options
-            )
-        engine.adopt(method, *normalize(factors))
+    def _als(self) -> ALS:
+        return ALS(check_int(self.n_iter_max, "n_iter_max", 0), check_tol(self.tol), self.verbose)
 
     def _start(self, intake: Intake, clock: Time, kind: str | None) -> Stream:
         """Begin with an empty window."""
@@ -520,23 +356,6 @@ class ContinuousCP(Estimator):
                 check_scale(batch.values)
                 self._start(intake, time_at(batch.times, 0), batch.kind)
         return batch
-
-    def _is_fitted(self) -> bool:
-        return self._stream is not None
-
-    def _cp(self) -> tuple[np.ndarray, list[np.ndarray]]:
-        return self._fitted().engine.decomposition()
-
-    def _axes(self) -> list[tuple[Hashable, Sequence[Any]]]:
-        return reading.axes(self._fitted())
-
-    def _frame_attrs(self) -> dict[str, Any]:
-        return {"is_window": True}
-
-    def _status(self) -> str:
-        stream = self._fitted()
-        shape = " x ".join(f"{size:,}" for size in stream.engine.shape)
-        return f"{stream.engine.n_rows:,} rows in a {shape} window that ends at {stream.time}"
 
     def _export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         return persistence.take(self._fitted())

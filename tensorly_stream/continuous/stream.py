@@ -14,9 +14,9 @@ from tensorly_stream._core.limits import MAX_VALUE
 from tensorly_stream._inputs.times import MAX_LAP
 from tensorly_stream._inputs.values import check_scale
 from tensorly_stream.als.algebra import normalize
-from tensorly_stream.als.static import check_start
 from tensorly_stream.continuous.engine import Engine
 from tensorly_stream.continuous.feeder import Feeder, Report
+from tensorly_stream.continuous.fitting import start_for
 from tensorly_stream.continuous.intake import Batch, Intake, Row, Time, count_before, count_through, time_at
 from tensorly_stream.continuous.scoring.scorer import Scorer
 from tensorly_stream.continuous.settings import Method
@@ -345,7 +345,5 @@ def _new_engine(intake: Intake, method: Method, clock: Time) -> Engine:
     engine = Engine(layout, method, check_random_state(policy.random_state))
     engine.clock = clock
     if layout.shape is not None and not isinstance(policy.init, str):
-        non_negative = method.non_negative or layout.kind == POISSON
-        init = check_start(policy.init, (*layout.shape, layout.n_periods), layout.rank, non_negative)
-        engine.adopt(method, *normalize(init))  # type: ignore[arg-type]
+        engine.adopt(method, *normalize(start_for(engine, policy.init)))  # type: ignore[arg-type]
     return engine
