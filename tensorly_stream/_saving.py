@@ -4,7 +4,8 @@ import os
 from typing import Any
 
 from tensorly_stream._core.archive import blaming, read_archive
-from tensorly_stream._core.estimator import Estimator
+from tensorly_stream.continuous.estimator import ContinuousCP
+from tensorly_stream.incremental.estimator import IncrementalParafac
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -27,7 +28,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     """
     content = read_archive(path)
     with blaming(path):
-        cls: Any = {cls.__name__: cls for cls in Estimator.__subclasses__()}[content["estimator"]]
+        cls: Any = {cls.__name__: cls for cls in (ContinuousCP, IncrementalParafac)}[content["estimator"]]
         model = cls.__new__(cls)
         model.__setstate__(content)
     return model
