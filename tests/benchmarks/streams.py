@@ -74,7 +74,9 @@ def load_stream(name: str, folder: str | Path, flights_zip: str | Path | None = 
         plain, period = name.split(":")
         return replace(load_stream(plain, folder, flights_zip), name=name, period=pd.Timedelta(period))
     if name in GENERATED:
-        return Stream(name, dense_events() if name == "dense" else hub_events(), ["a", "b"], pd.Timedelta("1h"))
+        return Stream(
+            name, dense_events() if name == "dense" else hub_events(), ["a", "b"], pd.Timedelta("1h")
+        )
     if name == "flights":
         return Stream(name, datasets.load_flights(), ["origin", "carrier", "dest"], pd.Timedelta("1D"))
     if name == "tailnum":

@@ -61,7 +61,10 @@ def read(name, folder):
     model, rows = pickle.loads(saved), stream.split(5)[1]
     model.partial_fit(rows[:-10])
     seconds = [
-        [seconds_of(call, model.partial_fit(rows[at : at + 1]), rows[-1000:-10]) for at in range(first, first + 2)]
+        [
+            seconds_of(call, model.partial_fit(rows[at : at + 1]), rows[-1000:-10])
+            for at in range(first, first + 2)
+        ]
         for first, call in zip(range(len(rows) - 10, len(rows), 2), READS.values(), strict=True)
     ]
     return 1e6 * np.min(seconds, axis=1)

@@ -11,6 +11,7 @@ import pytest
 
 from tensorly_stream import load
 from tensorly_stream._core.archive import read_archive, write_archive
+from tensorly_stream.continuous import persistence
 from tests.estimators.common import EARLY, EVENTS, LATE, assert_same, both_estimators, continuous, parts
 
 
@@ -112,3 +113,27 @@ def test_a_kill_during_save_leaves_a_file_that_loads(make, path):
         assert load(path).decomposition_.weights.tolist() in [
             m.decomposition_.weights.tolist() for m in models
         ]
+
+
+@pytest.mark.parametrize(
+    "params", [{}, {"non_negative": True}, {"solver": "sns_rnd+"}, {"solver": "sns_mat"}], ids=str
+)
+def test_other_code_drops_the_cache_and_goes_on_from_the_durable_part(params, path, monkeypatch):
+    model = continuous(**params).fit(EARLY[:500]).partial_fit(EARLY[500::2]).partial_fit(EARLY[801::2])
+    model.save(path)
+    content = read_archive(path)
+    durable = {name: array for name, array in content["arrays"].items() if not name.startswith("cache.")}
+    write_archive(path, content | {"arrays": durable})
+    monkeypatch.setattr(persistence, "fingerprint", lambda module: "another revision")
+    loaded = load(path)
+    for ours, theirs in zip(parts(loaded.decomposition_), parts(model.decomposition_), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-12)
+    for later in LATE[:0], LATE:
+        np.testing.assert_array_equal(*(each.partial_fit_score(later) for each in (loaded, model)))
+        assert (loaded.labels_, loaded.time_, loaded.n_events_) == (
+            model.labels_,
+            model.time_,
+            model.n_events_,
+        )
+        np.testing.assert_array_equal(loaded.window_.todense(), model.window_.todense())
+        assert loaded.fitness() == pytest.approx(model.fitness(), abs=0.01)

@@ -33,6 +33,8 @@ def als_sweep(indices, values, factors, order, ridge, damping, n_passes, non_neg
             descend(factor, sums, system, order * n_passes, ridge, lower)
         else:
             diagonal = np.diag(system.diagonal())
-            factor[:] = (sums + damping * factor @ diagonal) @ np.linalg.pinv(system + (ridge + damping) * diagonal)
+            factor[:] = (sums + damping * factor @ diagonal) @ np.linalg.pinv(
+                system + (ridge + damping) * diagonal
+            )
         factor[np.setdiff1d(np.arange(len(factor)), indices[:, mode])] = 0.0
     return factors
