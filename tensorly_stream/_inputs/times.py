@@ -119,6 +119,8 @@ class Timeline:
         def split_datetime(value: Any) -> tuple[int, int]:
             if (cls := type(value)) is timestamp and (value.tzinfo is None) is is_naive:
                 return divmod(value.value, period)
+            if cls is str:
+                cls = type(value := parse_time(value))
             if cls is datetime and (value.tzinfo is None) is is_naive:
                 return divmod(_count(value - epoch), period)
             if cls is datetime64 and (scale := scales.get(value.dtype)):

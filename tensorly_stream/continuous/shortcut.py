@@ -7,7 +7,7 @@ it can, and the kernel decides whether the row is a usual one.
 import struct
 import weakref
 from collections.abc import Callable, Sequence
-from operator import getitem
+from operator import getitem, itemgetter
 from typing import Any
 
 import numpy as np
@@ -95,7 +95,7 @@ class Shortcut(State):
     def _taker(self, intake: Intake) -> Take:
         row, run, address, this = self._row, self._run, self._address, weakref.proxy(self)
         split, in_order, rows = intake.timeline.splitter(), intake.in_order, intake.indices_by_label
-        n_modes, n_labelled = len(intake.layout.modes), len(rows)
+        n_modes, n_labelled, by_name = len(intake.layout.modes), len(rows), itemgetter(*intake.layout.modes)
         pack = struct.Struct(f"q{'d' if intake.timeline.numeric else 'q'}d{n_modes}I").pack_into
         first, second, third = (rows * 3)[:3] or [{}] * 3
 
@@ -105,7 +105,7 @@ class Shortcut(State):
             try:
                 lap, phase = split(time)
                 if type(labels) is not tuple or len(labels) != n_modes:
-                    labels = in_order(labels)
+                    labels = by_name(labels) if type(labels) is dict and n_modes > 1 else in_order(labels)
                 # Spelling out the commonest cases saves a quarter of all the time in Python.
                 if n_labelled == 2:
                     a, b = labels
