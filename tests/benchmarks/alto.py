@@ -2,17 +2,18 @@
 
     python -m tests.benchmarks.alto TENSOR_FOLDER --alto PATH/cpd64
 
-The tensors are generated into the folder if it lacks them. Each tensor and number of threads has a process of its own.
+The tensors are generated into the folder if it lacks them. Each measurement has a process of its own, since
+memory that an earlier one has freed would hide the peak.
 """
 
 import argparse
+import itertools
 import json
 import os
 import re
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from tensorly_stream import sparse_parafac
@@ -30,8 +31,8 @@ def run(command: list, threads: int) -> str:
     return done.stdout + done.stderr
 
 
-def measure_ours(path: Path, ranks: list[int]) -> Iterator[list[float]]:
-    """Yield the ms of the fastest sweep, seconds for all else in the call, and peak MB beyond interpreter and input."""
+def measure_ours(path: Path, rank: int) -> list[float]:
+    """Return the ms of the fastest sweep, seconds for the rest of the call, and peak MB beyond Python and input."""
     X, seconds, sweep = read_tensor(path), [], ALS.sweep
 
     def timed(als: ALS, modes: range) -> float:
@@ -42,13 +43,12 @@ def measure_ours(path: Path, ranks: list[int]) -> Iterator[list[float]]:
 
     ALS.sweep = timed
     sparse_parafac([[1.0]], 1)  # Loads numba, which is part of the interpreter.
-    for rank in ranks:
-        before = reset_peak_memory()
-        sparse_parafac(X, rank, n_iter_max=1, random_state=0)
-        peak, start = memory("VmHWM") - before, time.perf_counter()
-        sparse_parafac(X, rank, n_iter_max=N_SWEEPS, tol=0, random_state=0)
-        whole, last = time.perf_counter() - start, seconds[-N_SWEEPS:]
-        yield [min(last) * 1000, whole - sum(last), peak]
+    before = reset_peak_memory()
+    sparse_parafac(X, rank, n_iter_max=1, random_state=0)
+    peak, start = memory("VmHWM") - before, time.perf_counter()
+    sparse_parafac(X, rank, n_iter_max=N_SWEEPS, tol=0, random_state=0)
+    whole, last = time.perf_counter() - start, seconds[-N_SWEEPS:]
+    return [min(last) * 1000, whole - sum(last), peak]
 
 
 def measure_alto(binary: str, path: Path, rank: int, threads: int) -> list[float]:
@@ -73,20 +73,18 @@ def main() -> None:
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
-        print(json.dumps(list(measure_ours(tensor_file(args.tensors[0], args.folder), args.ranks))))
+        print(json.dumps(measure_ours(tensor_file(args.tensors[0], args.folder), args.ranks[0])))
         return
     line = "{:.1f} ms per sweep, set-up {:.2f} s, {:.0f} MB"
-    for name in args.tensors:
+    for name, threads, rank in itertools.product(args.tensors, args.threads, args.ranks):
         path = tensor_file(name, args.folder)
-        for threads in args.threads:
-            child = [sys.executable, "-m", __spec__.name, args.folder, "--child", "--tensors", name]
-            results = json.loads(run([*child, "--ranks", *args.ranks], threads))
-            for rank, ours in zip(args.ranks, results, strict=True):
-                report = f"{name}, rank {rank}, {threads} thread(s): " + line.format(*ours)
-                if args.alto:
-                    theirs = measure_alto(args.alto, path, rank, threads)
-                    report += f"; ALTO {line.format(*theirs)}; {theirs[0] / ours[0]:.1f}x"
-                print(report, flush=True)
+        child = [sys.executable, "-m", __spec__.name, args.folder, "--child", "--tensors", name]
+        ours = json.loads(run([*child, "--ranks", rank], threads))
+        report = f"{name}, rank {rank}, {threads} thread(s): " + line.format(*ours)
+        if args.alto:
+            theirs = measure_alto(args.alto, path, rank, threads)
+            report += f"; ALTO {line.format(*theirs)}; {theirs[0] / ours[0]:.1f}x"
+        print(report, flush=True)
 
 
 if __name__ == "__main__":
