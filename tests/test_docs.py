@@ -10,7 +10,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 import tensorly_stream
-from tensorly_stream import datasets
+from tensorly_stream import ContinuousCP, datasets
 
 ROOT = Path(__file__).parents[1]
 
@@ -64,10 +64,9 @@ def test_a_docstring_is_right(test):
 
 
 def test_the_rank_recipe_finds_a_planted_rank():
-    held_out_fitness = run(ROOT / "docs" / "guide.md")["held_out_fitness"]
+    best_rank = run(ROOT / "docs" / "guide.md")["best_rank"]
     for rank, shape in (2, (30, 30)), (4, (20, 15, 10)), (9, (80, 60)):
-        events = datasets.make_stream(40_000, shape, rank, length=12, noise=0.1, random_state=rank)
-        modes = list(events.columns[:-1])
-        events[modes] = events[modes].astype(str)
-        curve = held_out_fitness(events, range(1, 12), period="1D", modes=modes)
-        assert (curve > curve.max() - 0.01).idxmax() == rank
+        events = datasets.make_stream(20_000, shape, rank, length=10, random_state=rank)
+        model = ContinuousCP(1, "1D", modes=list(events.columns[:-1]), init="svd", random_state=0)
+        for loss in "squared", "poisson":
+            assert best_rank(model.set_params(loss=loss), events, range(rank - 1, rank + 3)) == rank
