@@ -142,7 +142,7 @@ class Feeder:
     def shortcut(self, held_lap: int, lowest: float) -> Take:
         """Return the way for usual rows, which holds until the feeder or its engine is next used in another."""
         shortcut, n_arrivals = self._shortcut(), self.engine.n_arrivals
-        shortcut.near_laps, shortcut.held_lap, shortcut.lowest = self.intake.near_laps, held_lap, lowest
+        shortcut.max_gap, shortcut.held_lap, shortcut.lowest = self.intake.max_gap, held_lap, lowest
         shortcut.review = n_arrivals + self._interval - n_arrivals % self._interval
         shortcut.has_spare_rows = self._has_spare_rows
         return shortcut.take

@@ -1,6 +1,5 @@
 """From a user's table to checked rows in time order. Only `attach` and `assign` change a model."""
 
-import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
@@ -85,9 +84,8 @@ class Intake:
     def follow(self, policy: Policy) -> None:
         """Go by these parameters from now on."""
         n_periods, max_gap = self.layout.n_periods, policy.max_gap
-        self._max_gap = DEFAULT_GAP * n_periods if max_gap is None else self.timeline.periods(max_gap)
-        #: Times whose laps differ by less than this are neither far apart nor a window apart.
-        self.near_laps = math.floor(min(self._max_gap, n_periods))
+        #: In periods.
+        self.max_gap = DEFAULT_GAP * n_periods if max_gap is None else self.timeline.periods(max_gap)
         self.policy = policy
 
     def check_same(self, other: "Intake") -> None:
@@ -232,7 +230,7 @@ class Intake:
     def is_far(self, start: Time, end: Time) -> bool:
         """Tell whether `end` is more than `max_gap` after `start`."""
         laps, share = end[0] - start[0], self.timeline.share
-        return laps >= self.near_laps and laps + (share(end[1]) - share(start[1])) > self._max_gap
+        return laps + 1 > self.max_gap and laps + (share(end[1]) - share(start[1])) > self.max_gap
 
     def edge(self, clock: Time) -> Time:
         """Return the latest time that is too late for the window."""

@@ -18,6 +18,8 @@ from tensorly_stream._compiled.jit import inlined
 from tensorly_stream._compiled.state import State
 from tensorly_stream._core.limits import MAX_VALUE
 from tensorly_stream._inputs.tables import Problem
+from tensorly_stream._inputs.times import MAX_LAP
+from tensorly_stream._numerics.tolerances import TIE
 from tensorly_stream.continuous.engine import Engine
 from tensorly_stream.continuous.intake import Intake, Time
 from tensorly_stream.continuous.scoring import kernel as scoring
@@ -37,9 +39,9 @@ _NUMBERS = frozenset([float, int, np.float64, np.float32, np.int64, np.int32])
 class Shortcut(State):
     """Serves one solver and one scorer, and only while the scorer has no rows on offer.
 
-    A row is *usual* if its lap is less than `near_laps` from the clock's and before `held_lap`, if its value is
-    at least `lowest`, if it is not arrival number `review`, and, where a mode `has_spare_rows`, if none of its labels
-    is idle. Its owner keeps these up to date.
+    A row is *usual* if it is clearly within the window or `max_gap` periods after the clock, and before `held_lap`; if
+    its value is at least `lowest`; if it comes before arrival number `review`; and, where a mode `has_spare_rows`, if
+    none of its labels is idle. Its owner keeps these up to date.
     """
 
     _address: int
@@ -50,7 +52,9 @@ class Shortcut(State):
     engine_loop: int
     scorer_loop: int
 
-    near_laps: int
+    period: float
+    is_numeric: int
+    max_gap: float
     held_lap: int
     lowest: float
     review: int
@@ -70,6 +74,7 @@ class Shortcut(State):
         times, values = np.frombuffer(self._row, np.int64, 2), np.frombuffer(self._row, np.float64, 1, 16)
         indices = np.frombuffer(self._row, np.uint32, n_modes, 24)
         self.task = loop.Task(Rows(times[None], indices[None], values))
+        self.period, self.is_numeric = intake.timeline.period, intake.timeline.numeric
         self.window, self.predictor = engine.window, scorer.predictor
         solver: Any = engine.solver
         self.solver_address = solver._address
@@ -133,7 +138,7 @@ class Shortcut(State):
         return self._scorer.catch_up(self._engine.n_arrivals)
 
     def _abandon(self) -> None:
-        self.is_forced = self.near_laps = 0
+        self.is_forced = self.review = 0
         if self.is_unfinished:
             self._offer()
         self._engine.abandon()
@@ -142,6 +147,12 @@ class Shortcut(State):
         row = self.task.rows
         self._scorer.offer(self.n_before, row.times.copy(), row.indices.copy(), row.values.copy(), None)
         self.is_unfinished = 0
+
+
+@inlined
+def _share(shortcut: Shortcut, phase: int) -> float:
+    """Do as `Timeline.share`."""
+    return float(np.int64(phase).view(np.float64) if shortcut.is_numeric else phase) / shortcut.period
 
 
 @inlined
@@ -155,9 +166,10 @@ def _is_usual(shortcut: Shortcut) -> bool:
             return False
         if shortcut.has_spare_rows and not modes.usage[modes.ids[mode, index], SUPPORT]:
             return False
+    ahead = lap - window.lap + (_share(shortcut, row.times[0, 1]) - _share(shortcut, window.phase))
     return (
-        abs(lap - window.lap) < shortcut.near_laps
-        and lap < shortcut.held_lap
+        -MAX_LAP < lap < shortcut.held_lap
+        and -window.n_periods < TIE * ahead < shortcut.max_gap
         and shortcut.lowest <= row.values[0] <= MAX_VALUE
         and window.n_arrivals + 1 < shortcut.review
     )

@@ -26,11 +26,11 @@ TIMES = {
 }
 
 
-def assert_as_a_table(monkeypatch, times="int", spell=tuple, n_modes=2, **params):
+def assert_as_a_table(monkeypatch, times="int", spell=tuple, n_modes=2, n_periods=10, **params):
     period, to_time = TIMES[times]
     events = random_table(400, (4,) * n_modes, 0, 60)
     events["time"] = [to_time(n) for n in events["time"].tolist()]
-    whole, model = (new_model(3, period, 10, n_modes, **params) for _ in range(2))
+    whole, model = (new_model(3, period, n_periods, n_modes, **params) for _ in range(2))
     long_ways, update = [], Stream.update
     monkeypatch.setattr(Stream, "update", lambda *args: long_ways.append(1) or update(*args))
     scores = [model.update(spell(row[:-2]), *row[-2:]) for row in zip(*events.values(), strict=True)]
@@ -47,6 +47,11 @@ def test_every_kind_of_time(times, monkeypatch):
 @pytest.mark.parametrize("spell", [list, lambda x: {"b": x[1], "a": x[0]}, namedtuple("Cell", "a b")._make])
 def test_every_kind_of_labels(spell, monkeypatch):
     assert_as_a_table(monkeypatch, spell=spell)
+
+
+@pytest.mark.parametrize("times", ["int", "Timestamp"])
+def test_a_window_of_one_period(times, monkeypatch):
+    assert_as_a_table(monkeypatch, times, n_periods=1)
 
 
 @pytest.mark.parametrize("n_modes", [1, 3, 4])
