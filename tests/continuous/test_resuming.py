@@ -8,7 +8,7 @@ from itertools import count
 import numpy as np
 import pytest
 
-from tests.continuous.common import cells, new_model, part, pickled, table
+from tests.continuous.common import cells, new_model, part, pickled, state, table
 
 pytestmark = pytest.mark.filterwarnings("ignore:Holding", "ignore:Dropped")
 
@@ -60,8 +60,16 @@ def awkward_call():
     return model, table([[100 + n, n % 3] for n in range(len(times))], times)
 
 
+def growing_call(**params):
+    """Return a model, and late and timely rows that outgrow all its storage."""
+    model = new_model(**params).partial_fit(table([[0, 0]] * 12, np.arange(12)))
+    numbers = np.arange(170)
+    return model, table(np.column_stack([numbers, numbers % 20]), 9 + numbers / 32, 1 + numbers % 3)
+
+
 def outcome(model):
-    return model.time_, model.n_seen_, model.n_dropped_, model.n_held_, model.n_events_, cells(model)
+    counts = model.n_seen_, model.n_dropped_, model.n_held_, model.n_events_
+    return model.time_, counts, cells(model), model.forecast(by=[])["forecast"].round(9).tolist()
 
 
 def by_batch(model, events):
@@ -73,8 +81,8 @@ def by_row(model, events):
         model.update((a, b), time, value)
 
 
-def assert_resumes(feed, error, fail, is_place, step):
-    first, events = awkward_call()
+def assert_resumes(call, feed, error, fail, is_place, step):
+    first, events = call
     feed(whole := pickled(first), events)
     for n_before in count(0, step):
         model = pickled(first)
@@ -94,7 +102,9 @@ def assert_resumes(feed, error, fail, is_place, step):
 @pytest.mark.usefixtures("sigterm_raises")
 @pytest.mark.parametrize(("feed", "step"), [(by_batch, 7), (by_row, 23)])
 def test_a_signal_handler_that_raises_at_any_place_costs_no_row(feed, step):
-    assert_resumes(feed, Stop, lambda: signal.raise_signal(signal.SIGTERM), handles_signals, step)
+    assert_resumes(
+        awkward_call(), feed, Stop, lambda: signal.raise_signal(signal.SIGTERM), handles_signals, step
+    )
 
 
 def test_a_save_in_the_middle_of_a_call_is_refused_and_keeps_the_file(tmp_path):
@@ -109,19 +119,7 @@ def test_a_save_in_the_middle_of_a_call_is_refused_and_keeps_the_file(tmp_path):
     assert path.read_bytes() == before
 
 
-ALLOCATORS = {
-    "zeros",
-    "empty",
-    "array",
-    "arange",
-    "fromiter",
-    "copy",
-    "astype",
-    "tolist",
-    "take",
-    "extend",
-    "fromkeys",
-}
+ALLOCATORS = {"zeros", "empty", "array", "arange", "fromiter", "copy", "astype", "tolist", "take", "extend"}
 
 
 def allocates(frame, event, function):
@@ -137,6 +135,28 @@ def out_of_memory():
     raise MemoryError
 
 
-@pytest.mark.parametrize(("feed", "step"), [(by_batch, 1), (by_row, 1)])
-def test_an_allocation_that_fails_at_any_place_costs_no_row(feed, step):
-    assert_resumes(feed, MemoryError, out_of_memory, allocates, step)
+@pytest.mark.parametrize("feed", [by_batch, by_row])
+def test_an_allocation_that_fails_at_any_place_costs_no_row(feed):
+    assert_resumes(awkward_call(), feed, MemoryError, out_of_memory, allocates, 1)
+
+
+@pytest.mark.parametrize(
+    "params", [{}, {"solver": "sns_rnd+"}, {"loss": "poisson"}, {"absent": "missing"}], ids=str
+)
+def test_storage_grows_wholly_or_not_at_all(params):
+    assert_resumes(growing_call(**params), by_batch, MemoryError, out_of_memory, allocates, 1)
+
+
+@pytest.mark.parametrize("call", ["fit", "refit"])
+def test_a_fit_that_runs_out_of_memory_leaves_the_model_as_it_was(call):
+    model, events = growing_call(n_iter_max=1)
+    before = state(model)
+    for n_before in count():
+        try:
+            with failing(out_of_memory, n_before, allocates):
+                model.fit(events) if call == "fit" else model.refit()
+        except MemoryError:
+            assert state(model) == before, n_before
+        else:
+            assert n_before > 20
+            return
