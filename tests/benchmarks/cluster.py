@@ -120,7 +120,8 @@ def keys(spark, args, folder):
         writer = scored.writeStream.format("noop").option("checkpointLocation", str(folder / "checkpoint"))
         writer.trigger(availableNow=True).start().awaitTermination()
 
-    print(f"Starting the Python workers: {seconds(lambda: batch(frame.sample(0.01))):.1f} s")
+    few = frame.where("shop < 8")
+    print(f"Starting the Python workers: {seconds(lambda: batch(few)):.1f} s")
     report(f"{len(events):,} rows of 100 keys, in a batch", local, seconds(lambda: batch(frame)))
     report("The same in a stream", local, seconds(stream))
 
