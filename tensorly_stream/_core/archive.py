@@ -34,26 +34,37 @@ class ArchiveError(ValueError):
 
 def write_archive(path: str | os.PathLike[str], content: dict[str, Any]) -> None:
     """Write `content`, whose values are anything `encode` takes, so that `path` is always a whole file."""
-    arrays: dict[str, np.ndarray] = {}
-    text = json.dumps({key: encode(value, arrays, key) for key, value in content.items()})
     # Interrupted, zipfile can raise an error of its own in place of the interrupt.
     with uninterrupted(), _replacing(path) as file:
-        with zipfile.ZipFile(file, "w") as archive:
-            # A bare ZipInfo has a fixed date, so that equal models make equal files.
-            archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps({"format": FORMAT, "version": VERSION}))
-            archive.writestr(zipfile.ZipInfo(_CONTENT), text)
-            for name, array in arrays.items():
-                with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array, (1, 0), allow_pickle=False)
-            archive.comment = bytes(_SEAL_SIZE)
-        seal = _digest(file)
-        file.seek(-_SEAL_SIZE, os.SEEK_END)
-        file.write(seal)
+        write_content(file, content)
+
+
+def write_content(file: IO[bytes], content: dict[str, Any]) -> None:
+    """Write a saved file's bytes to an empty `file`, which can also be read."""
+    arrays: dict[str, np.ndarray] = {}
+    text = json.dumps({key: encode(value, arrays, key) for key, value in content.items()})
+    with zipfile.ZipFile(file, "w") as archive:
+        # A bare ZipInfo has a fixed date, so that equal models make equal files.
+        archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps({"format": FORMAT, "version": VERSION}))
+        archive.writestr(zipfile.ZipInfo(_CONTENT), text)
+        for name, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, (1, 0), allow_pickle=False)
+        archive.comment = bytes(_SEAL_SIZE)
+    seal = _digest(file)
+    file.seek(-_SEAL_SIZE, os.SEEK_END)
+    file.write(seal)
 
 
 def read_archive(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Return the content of a saved file, using memory in proportion to the file's real size."""
-    with Path(path).expanduser().open("rb") as file, blaming(path), zipfile.ZipFile(file) as archive:
+    with Path(path).expanduser().open("rb") as file:
+        return read_content(file, path)
+
+
+def read_content(file: IO[bytes], path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Do what `read_archive` does for an open `file`, which errors call `path`."""
+    with blaming(path), zipfile.ZipFile(file) as archive:
         _check_header(archive, path)
         if _digest(file) != file.read():
             raise ValueError("its checksum does not match")

@@ -169,7 +169,10 @@ class Estimator(ABC):
                 "file might not be whole. Let the handler raise, for example with sys.exit(), and save in a "
                 "finally block."
             )
-        write_archive(path, {"estimator": self._saved_name(), **self.__getstate__()})
+        write_archive(path, self._content())
+
+    def _content(self) -> dict[str, Any]:
+        return {"estimator": self._saved_name(), **self.__getstate__()}
 
     @classmethod
     def _saved_name(cls) -> str:

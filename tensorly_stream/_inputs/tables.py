@@ -160,6 +160,8 @@ def _as_array(X: Any) -> np.ndarray:
         array = X if np.ma.isMaskedArray(X) else to_numpy(X)
     else:
         remedy = " Call collect() on a lazy table first." if hasattr(type(X), "collect") else ""
+        if library_of(X) == "pyspark":
+            remedy = " Use tensorly_stream.spark.score_by_key, or bring the rows here with toArrow()."
         remedy = " Read the file first, for example with pandas.read_csv." if isinstance(X, str) else remedy
         remedy = " A sparse array is a tensor, not a table." if hasattr(type(X), "todense") else remedy
         raise TypeError(

@@ -8,11 +8,9 @@ a stream.
 import copy
 import itertools
 import json
-import tempfile
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from operator import itemgetter
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +22,7 @@ from pyspark.sql.types import BinaryType, StructType
 
 from tensorly_stream._core.checks import check_flag, show
 from tensorly_stream._inputs.tensors import is_spark
-from tensorly_stream._saving import load
+from tensorly_stream._saving import from_bytes, to_bytes
 from tensorly_stream.continuous.estimator import ContinuousCP
 from tensorly_stream.spark.columns import Header, by_position, widened
 from tensorly_stream.spark.frames import REFUSALS
@@ -136,23 +134,18 @@ class _Scorer(NamedTuple):
         """Score one key's rows of a micro-batch."""
         spare_the_collector()
         bundles = (each for frame in frames for each in zip(frame["place"], frame["rows"], strict=True))
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "model")
-            if state.exists:
-                path.write_bytes(state.get[0])
-            rows, model = self._scored(key[0], path if state.exists else None, bundles)
-            model.save(path)
-            state.update((path.read_bytes(),))
+        rows, model = self._scored(key[0], state.get[0] if state.exists else None, bundles)
+        state.update((to_bytes(model),))
         yield pd.DataFrame({"rows": list(map(_written, rows.to_batches()))})
 
     def _scored(
-        self, key: str, saved: Path | None, bundles: Iterable[tuple[int, bytes]]
+        self, key: str, saved: bytes | None, bundles: Iterable[tuple[int, bytes]]
     ) -> tuple[pa.Table, ContinuousCP]:
         rows = pa.Table.from_batches([_read(data) for _, data in sorted(bundles, key=itemgetter(0))])
         try:
-            model = (
-                self.new_model() if saved is None else load(saved).set_params(**self.new_model().get_params())
-            )
+            model = self.new_model()
+            if saved is not None:
+                model = from_bytes(saved, "the checkpoint's model").set_params(**model.get_params())
             scores = model.partial_fit_score(self.table(rows), explain=self.explain)
         except REFUSALS as error:
             named = ", ".join(

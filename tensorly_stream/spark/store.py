@@ -4,6 +4,7 @@ Any Python worker of an executor can map such a file, so nothing passes through 
 and is only a cache: a task that lacks one says so, and the driver runs it again with all that it needs.
 """
 
+import io
 import itertools
 import mmap
 import os
@@ -104,6 +105,28 @@ class Call(Item):
         for each in self._arguments:
             if isinstance(each, Item):
                 yield from each.needs()
+
+
+class Pickled(Item):
+    """The bytes of an item's value. If there are `long` or more, they are kept, to be fetched in portions."""
+
+    def __init__(self, item: Item, long: int) -> None:
+        super().__init__()
+        self._item, self._long = item, long
+
+    def value(self, store: "Store") -> memoryview:
+        with suppress(Missing):
+            return store.read(self.name)
+        pickler = pickle.Pickler(file := io.BytesIO(), 5)
+        pickler.fast = True  # Without a memo, equal values give equal bytes, on whichever executor.
+        pickler.dump(self._item.value(store))
+        if len(data := file.getbuffer()) >= self._long:
+            store.write(self.name, [data])
+        return data
+
+    def needs(self) -> Iterator[Item]:
+        yield self
+        yield from self._item.needs()
 
 
 class Store:

@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
-from operator import itemgetter
+from operator import getitem, itemgetter
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -22,7 +22,7 @@ from pyspark import StorageLevel
 from pyspark.sql import functions as F
 
 from tensorly_stream.spark import store
-from tensorly_stream.spark.store import Item, Missing, Packed, Parcels, Sent, Store
+from tensorly_stream.spark.store import Call, Item, Missing, Packed, Parcels, Pickled, Sent, Store
 
 Key = TypeVar("Key")
 Batches = Iterator[pa.RecordBatch]
@@ -31,6 +31,8 @@ Packer = Callable[[list[pa.RecordBatch]], tuple[Any, Any]]
 
 # The JVM copies a row several times, and its collector copes badly with arrays of half a megabyte or more.
 _PIECE = 2**18
+# The most bytes that one job brings back. They pass through the driver's heap, which is 1 GB by default.
+_MOST_RETURNED = 2**26
 _PIECES = "number int, is_head boolean, data binary"
 # Connect would keep the last few dozen closures on the server's heap.
 _PLAN_CACHE = "spark.connect.session.planCache.enabled"
@@ -62,6 +64,18 @@ class Transport:
 
     def run(self, item: Item) -> Iterator[tuple[int, Any]]:
         """Yield each partition's number and its value of `item`, in order."""
+        size = _MOST_RETURNED // len(self._numbers)
+        pickled, found = Pickled(item, size), defaultdict(list)
+        for start in itertools.count(0, size):
+            portions = self._fetch(Call(getitem, pickled, slice(start, start + size)))
+            for number, pieces in portions.items():
+                found[number] += pieces
+            if all(sum(map(len, pieces)) < size for pieces in portions.values()):
+                break
+        return _unpickled(found)
+
+    def _fetch(self, item: Item) -> dict[int, list[pa.Buffer]]:
+        """Return each partition's value of `item`, which is bytes."""
         needed = {each.name: each for each in item.needs()}.values()
         self._items.update(needed)
         sent = [each for each in needed if isinstance(each, Sent)]
@@ -77,7 +91,7 @@ class Transport:
             found |= self._run_again(
                 item, missed, {key: data for each in sent for key, data in each.parcels.items()}
             )
-        return _unpickled(found)
+        return found
 
     def _run_again(self, item: Item, numbers: list[int], parcels: Parcels) -> dict[int, list[pa.Buffer]]:
         """Run tasks that carry all that they need, and so succeed wherever Spark puts them."""
@@ -138,7 +152,7 @@ def _in_loads(sizes: dict[Key, int]) -> list[list[Key]]:
 
 
 def _cut(number: int, data: Any, is_head: bool = False) -> Batches:
-    for start in range(0, len(data), _PIECE):
+    for start in range(0, len(data) or 1, _PIECE):
         piece = bytes(data[start : start + _PIECE])
         yield pa.record_batch(
             {"number": pa.array([number], pa.int32()), "is_head": [is_head], "data": [piece]}
@@ -184,7 +198,7 @@ def _task(token: str, names: set[str], parcels: Parcels, item: Item | None, batc
             files.write(Packed().name, map(itemgetter("data"), itertools.chain([first], pieces)))  # noqa: B031
         if item is not None:
             with suppress(Missing):
-                yield from _cut(number, memoryview(pickle.dumps(item.value(files), 5)))
+                yield from _cut(number, item.value(files))
 
 
 def _remove(token: str, batches: Batches) -> Batches:

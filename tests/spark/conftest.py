@@ -37,9 +37,8 @@ def sessions():
 def _chosen(sessions, kind, monkeypatch):
     from tensorly_stream.spark.sources import GATHER_SETTING
 
-    if (
-        kind == "connect"
-    ):  # As SparkSession.builder.remote does. It decides what pyspark.sql.functions builds.
+    # As SparkSession.builder.remote does. It decides what pyspark.sql.functions builds.
+    if kind == "connect":
         monkeypatch.setenv("SPARK_CONNECT_MODE_ENABLED", "1")
     sessions[kind].conf.unset(GATHER_SETTING)
     sessions[kind].conf.set("spark.sql.session.timeZone", "UTC")

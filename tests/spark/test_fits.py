@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 import sys
 from pathlib import Path
 
@@ -87,6 +88,23 @@ def test_the_other_models_equal_the_local_ones(spark, jobs, model):
     assert jobs
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the executor through /proc")
+@pytest.mark.parametrize(
+    ("spark", "model"),
+    [("connect", {"loss": "poisson"}), ("classic", {"absent": "missing"})],
+    indirect=["spark"],
+)
+def test_the_other_models_are_updated_past_a_lost_executor_and_queried(spark, jobs, model):
+    gather_at_most(spark, 0)
+    local, remote = (IncrementalParafac(2, **PARAMS | model).fit(EARLY) for _ in range(2))
+    frame = spark.createDataFrame(LATE)
+    assert remote.score(frame) == pytest.approx(local.score(LATE), 1e-8)
+    jobs.before[len(jobs) + 2] = lambda: kill_an_executor(spark)
+    assert_close(remote.partial_fit(frame).decomposition_, local.partial_fit(LATE).decomposition_)
+    assert not jobs.before
+    np.testing.assert_allclose(remote.predict(frame).toArrow()["prediction"], local.predict(LATE), atol=1e-8)
+
+
 def test_a_huge_value_is_corrected_as_it_is_locally(classic):
     gather_at_most(classic, 0)
     spike = EARLY[:1].assign(stars=1e9)
@@ -105,6 +123,7 @@ def test_queries_equal_the_local_ones(spark):
     assert metrics.fitness(model.to_frames(), frame) == pytest.approx(
         metrics.fitness(model.to_frames(), LATE)
     )
+    assert model.score(frame) == pytest.approx(model.score(LATE))
     frame = spark.createDataFrame(TABLE)
     predictions, expected = model.predict(frame), model.predict(TABLE)
     model.partial_fit(LATE).partial_fit(frame.limit(0))
@@ -132,6 +151,21 @@ def test_small_modes_zeros_and_factors_that_take_several_jobs(connect, jobs, mon
             sparse_parafac(connect.createDataFrame(table), 1, **params), sparse_parafac(table, 1, **params)
         )
     assert 0 in jobs
+
+
+def test_results_come_back_in_portions_even_if_files_are_lost_in_between(classic, jobs, monkeypatch):
+    def lose_files():
+        on_executors(
+            classic, lambda: shutil.rmtree(Path(os.environ["SPARK_LOCAL_DIRS"], "tensorly-stream"), True)
+        )
+
+    monkeypatch.setattr("tensorly_stream.spark.transport._MOST_RETURNED", 8000)
+    gather_at_most(classic, 0)
+    model, jobs.before[1] = IncrementalParafac(6, **PARAMS).fit(TABLE), lose_files
+    found = model.transform(classic.createDataFrame(TABLE), "user")
+    pd.testing.assert_frame_equal(found, model.transform(TABLE, "user"), atol=1e-10)
+    assert jobs[:2] == [8000, 0]
+    assert max(jobs) == 8000
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the executor through /proc")

@@ -53,6 +53,8 @@ def test_cells_that_spark_adds_up_and_predictions_are_checked_too(classic):
     for table in with_cell(TABLE, "week", 2000, None), TABLE.assign(stars=1e-200):
         assert_refused_alike(lambda X: sparse_parafac(X, 2, **params), table, classic)
     model = IncrementalParafac(3, **PARAMS).fit(EARLY)
+    negative = with_cell(TABLE, "stars", 1234, -1)
+    assert_refused_alike(IncrementalParafac(3, loss="poisson", **PARAMS).fit, negative, classic)
     assert_refused_alike(model.predict, with_cell(TABLE, "user", 2600, EARLY["user"].iloc[0] + " "), classic)
 
 

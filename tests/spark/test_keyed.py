@@ -63,9 +63,8 @@ def test_a_stream_goes_on_from_its_checkpoint(spark, score_by_key, tmp_path):
     batches, schema = [EVENTS[:1000], EVENTS[1000:2000], EVENTS[2000:]], spark.createDataFrame(EVENTS).schema
     for number, batch in enumerate(batches):
         pq.write_table(batch, source / f"{number}.parquet", coerce_timestamps="us")
-        if (
-            number == 2
-        ):  # As after a crash: the models have learnt from a batch whose output was never committed.
+        # As after a crash: the models have learnt from a batch whose output was never committed.
+        if number == 2:
             for folder in checkpoint / "commits", sink / "_spark_metadata":
                 (folder / "1").unlink()
                 (folder / ".1.crc").unlink()
@@ -110,3 +109,5 @@ def test_bad_arguments_are_refused_at_the_call(classic, score_by_key):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             score_by_key(*arguments)
+    with pytest.raises(TypeError, match="score_by_key"):
+        model.fit(events)
