@@ -1,7 +1,7 @@
 """Spark beside the same work without it, on one machine.
 
 python -m tests.benchmarks.cluster small keys
-python -m tests.benchmarks.cluster large --rows 50000000
+python -m tests.benchmarks.cluster large --rows 10000000 50000000
 """
 
 import argparse
@@ -18,12 +18,19 @@ from pyspark.sql import functions as F
 
 from tensorly_stream import ContinuousCP, IncrementalParafac, datasets, sparse_parafac
 from tensorly_stream.als.loop import ALS
+from tensorly_stream.losses.missing import MissingFit
+from tensorly_stream.losses.poisson import PoissonFit
 from tensorly_stream.spark import score_by_key
 from tests.benchmarks.tensors import memory, reset_peak_memory
 from tests.spark.cluster import start
 
 SHAPE = {"user": 500_000, "item": 20_000, "week": 150}
 NAMES = {"modes": list(SHAPE), "value": "stars", "random_state": 0}
+MODELS = {
+    "squared": (ALS, {}),
+    "poisson": (PoissonFit, {"loss": "poisson"}),
+    "missing": (MissingFit, {"absent": "missing"}),
+}
 
 
 def seconds(call, repeat=1):
@@ -68,33 +75,30 @@ def large(spark, args, folder):
     columns = [
         (F.rand(seed) ** 2 * size).cast("int").alias(name) for seed, (name, size) in enumerate(SHAPE.items())
     ]
-    frame = spark.range(args.rows, numPartitions=4).select(*columns, F.ceil(F.rand(9) * 5).alias("stars"))
-    sweep, results = ALS.sweep, []
+    fitter, options = MODELS[args.model]
+    options, sweep = options | NAMES | {"n_iter_max": args.sweeps, "tol": None}, fitter.sweep
 
-    def timed(*arguments):
-        began = time.perf_counter()
-        explained = sweep(*arguments)
-        sweeps.append(time.perf_counter() - began)
-        return explained
+    def fit(X):
+        """Return the seconds of all but the sweeps and of a sweep, and the megabytes that this process grew by."""
+        sweeps, before = [], reset_peak_memory()
 
-    for make in lambda: frame, lambda: ratings(args.rows):
-        X, sweeps, before = make(), [], reset_peak_memory()
-        options = {
-            "n_iter_max": args.sweeps,
-            "tol": None,
-            "init": args.init,
-            "non_negative": args.non_negative,
-        }
-        with mock.patch.object(ALS, "sweep", timed):
-            total = seconds(lambda X=X, options=options: sparse_parafac(X, 10, **options, **NAMES))
-        results.append((total - sum(sweeps), statistics.median(sweeps)))
-        print(
-            f"The driver's Python grew by {memory('VmHWM') - before:.0f} MB; sweeps:",
-            np.round(sweeps, 2),
-            flush=True,
-        )
-    for what, remote, local in zip(["all but the sweeps", "a sweep"], *results, strict=True):
-        report(f"{args.rows:,} rows, {what}", local, remote)
+        def timed(*arguments):
+            began = time.perf_counter()
+            result = sweep(*arguments)
+            sweeps.append(time.perf_counter() - began)
+            return result
+
+        with mock.patch.object(fitter, "sweep", timed):
+            total = seconds(lambda: sparse_parafac(X, 10, **options))
+        return total - sum(sweeps), statistics.median(sweeps), memory("VmHWM") - before
+
+    sparse_parafac(ratings(500_000), 10, **options | {"n_iter_max": 1})
+    for n_rows in args.rows:
+        frame = spark.range(n_rows, numPartitions=4).select(*columns, F.ceil(F.rand(9) * 5).alias("stars"))
+        remote, local = fit(frame), fit(ratings(n_rows))
+        report(f"{n_rows:,} rows, all but the sweeps", local[0], remote[0])
+        report("  A sweep", local[1], remote[1])
+        print(f"  Python grew by {local[2]:.0f} MB locally, and {remote[2]:.0f} MB on the driver", flush=True)
 
 
 def keys(spark, args, folder):
@@ -102,28 +106,35 @@ def keys(spark, args, folder):
     events = datasets.make_stream(args.events)
     params = {"rank": 10, "period": "1D", "modes": list(events.columns[:-1]), "random_state": 0}
     events["shop"] = np.random.default_rng(0).integers(100, size=len(events))
-    frame, model = stored(spark, events, folder / "events"), ContinuousCP(**params)
+    model, n_first = ContinuousCP(**params), len(events) - 3000
+    frame = stored(spark, events[:n_first], folder / "events")
     ContinuousCP(**params).partial_fit_score(events[:10_000])
     local = seconds(lambda: ContinuousCP(**params).partial_fit_score(events))
-
-    shops = [rows for _, rows in events.groupby("shop")]
+    shops = [rows for _, rows in events.groupby("shop")][:20]
     each = seconds(lambda: [ContinuousCP(**params).partial_fit_score(rows) for rows in shops])
-    print(f"100 local models, one after the other: {each:.1f} s")
+    print(f"One local model on one key's rows: {sum(map(len, shops)) / each:,.0f} rows/s")
 
-    def batch(rows):
-        score_by_key(rows, model, "shop").write.format("noop").mode("overwrite").save()
+    def batch(n_keys):
+        scored = score_by_key(frame.where(f"shop < {n_keys}"), model, "shop")
+        scored.write.format("noop").mode("overwrite").save()
 
-    def stream():
-        scored = score_by_key(
-            spark.readStream.schema(frame.schema).parquet(str(folder / "events")), model, "shop"
-        )
-        writer = scored.writeStream.format("noop").option("checkpointLocation", str(folder / "checkpoint"))
-        writer.trigger(availableNow=True).start().awaitTermination()
+    def stream(n_keys):
+        rows = spark.readStream.schema(frame.schema).parquet(str(folder / "events")).where(f"shop < {n_keys}")
+        writer = score_by_key(rows, model, "shop").writeStream.format("noop").trigger(availableNow=True)
+        writer.option("checkpointLocation", str(folder / f"checkpoint{n_keys}")).start().awaitTermination()
 
-    few = frame.where("shop < 8")
-    print(f"Starting the Python workers: {seconds(lambda: batch(few)):.1f} s")
-    report(f"{len(events):,} rows of 100 keys, in a batch", local, seconds(lambda: batch(frame)))
-    report("The same in a stream", local, seconds(stream))
+    starts = iter(range(n_first, len(events), 1000))
+
+    def micro_batch():
+        start = next(starts)
+        path = folder / "events" / f"{start}.parquet"
+        events[start : start + 1000].to_parquet(path, index=False, coerce_timestamps="us")
+        stream(100)
+
+    print(f"The first batch and stream, of 4 keys: {seconds(lambda: (batch(4), stream(4))):.1f} s")
+    report(f"{len(events):,} rows of 100 keys, in a batch", local, seconds(lambda: batch(100)))
+    report("The same in a stream", local, seconds(lambda: stream(100)))
+    print(f"A restart and a micro-batch of 1,000 rows: {seconds(micro_batch, 3):.1f} s")
 
 
 def main() -> None:
@@ -132,11 +143,10 @@ def main() -> None:
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--master", default="local[2]")
     parser.add_argument("--connect", action="store_true")
-    parser.add_argument("--rows", type=int, default=50_000_000)
-    parser.add_argument("--sweeps", type=int, default=30)
-    parser.add_argument("--init", default="svd")
-    parser.add_argument("--non-negative", action="store_true")
-    parser.add_argument("--events", type=int, default=5_000_000)
+    parser.add_argument("--rows", type=int, nargs="+", default=[10_000_000, 50_000_000])
+    parser.add_argument("--model", choices=MODELS, default="squared")
+    parser.add_argument("--sweeps", type=int, default=20)
+    parser.add_argument("--events", type=int, default=10_000_000)
     args = parser.parse_args()
     warnings.filterwarnings("ignore", ".*pandas")
     classic, address = start(args.master)

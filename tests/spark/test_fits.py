@@ -98,7 +98,7 @@ def test_the_other_models_are_updated_past_a_lost_executor_and_queried(spark, jo
     gather_at_most(spark, 0)
     local, remote = (IncrementalParafac(2, **PARAMS | model).fit(EARLY) for _ in range(2))
     frame = spark.createDataFrame(LATE)
-    assert remote.score(frame) == pytest.approx(local.score(LATE), 1e-8)
+    assert remote.score(spark.createDataFrame(TABLE)) == pytest.approx(local.score(TABLE), 1e-8)
     jobs.before[len(jobs) + 2] = lambda: kill_an_executor(spark)
     assert_close(remote.partial_fit(frame).decomposition_, local.partial_fit(LATE).decomposition_)
     assert not jobs.before
@@ -123,8 +123,8 @@ def test_queries_equal_the_local_ones(spark):
     assert metrics.fitness(model.to_frames(), frame) == pytest.approx(
         metrics.fitness(model.to_frames(), LATE)
     )
-    assert model.score(frame) == pytest.approx(model.score(LATE))
     frame = spark.createDataFrame(TABLE)
+    assert model.score(frame) == pytest.approx(model.score(TABLE))
     predictions, expected = model.predict(frame), model.predict(TABLE)
     model.partial_fit(LATE).partial_fit(frame.limit(0))
     np.testing.assert_allclose(predictions.toPandas()["prediction"], expected, atol=1e-10)
