@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 from pyspark import StorageLevel
 from pyspark.sql import functions as F
+from pyspark.sql.types import StructType
 
 from tensorly_stream.spark import store
 from tensorly_stream.spark.store import Call, Item, Missing, Packed, Parcels, Pickled, Sent, Store
@@ -33,11 +34,13 @@ Packer = Callable[[list[pa.RecordBatch]], tuple[Any, Any]]
 _PIECE = 2**18
 # The most bytes that one job brings back. They pass through the driver's heap, which is 1 GB by default.
 _MOST_RETURNED = 2**26
-_PIECES = "number int, is_head boolean, data binary"
+_PIECES = StructType().add("number", "integer").add("is_head", "boolean").add("data", "binary")
 # Connect would keep the last few dozen closures on the server's heap.
 _PLAN_CACHE = "spark.connect.session.planCache.enabled"
 # While it writes a cached table, Spark keeps the last hundred batches of this many rows on the heap.
 _CACHED_ROWS = "spark.sql.inMemoryColumnarStorage.batchSize"
+# Each job writes out its plan, in which an adaptive one has its input twice.
+_ADAPTIVE = "spark.sql.adaptive.enabled"
 
 
 class Transport:
@@ -53,8 +56,10 @@ class Transport:
         pieces = numbered.mapInArrow(partial(_pack, self._token, packer), _PIECES).coalesce(n_tasks)
         with _setting(self._session, _CACHED_ROWS, "1"):
             self._pieces = self._cached(pieces, "pieces", StorageLevel.DISK_ONLY, cleanup)
-        heads = self._pieces.where("is_head")
-        self._heads = self._cached(heads, "heads", StorageLevel.MEMORY_AND_DISK_DESER, cleanup)
+        with _setting(self._session, _ADAPTIVE, "false"):
+            heads = self._pieces.where("is_head")
+            self._heads = self._cached(heads, "heads", StorageLevel.MEMORY_AND_DISK_DESER, cleanup)
+        self._places = self._heads.select("number")
 
     def summaries(self) -> Iterator[tuple[int, Any]]:
         """Pack the partitions. Yield the number and the summary of each that has rows."""
@@ -81,10 +86,9 @@ class Transport:
         sent = [each for each in needed if isinstance(each, Sent)]
         new = {key: data for each in sent if not each.is_delivered for key, data in each.parcels.items()}
         *early, last = _in_loads({key: len(data) for key, data in new.items()})
-        heads = self._heads.select("number")
         for keys in early:
-            self._job(heads, {key: new[key] for key in keys}, None)
-        found = self._job(heads, {key: new[key] for key in last}, item)
+            self._job(self._places, {key: new[key] for key in keys}, None)
+        found = self._job(self._places, {key: new[key] for key in last}, item)
         for each in sent:
             each.is_delivered = True
         if missed := [number for number in self._numbers if number not in found]:

@@ -90,7 +90,8 @@ def large(spark, args, folder):
 
         with mock.patch.object(fitter, "sweep", timed):
             total = seconds(lambda: sparse_parafac(X, 10, **options))
-        return total - sum(sweeps), statistics.median(sweeps), memory("VmHWM") - before
+        growth = memory("VmHWM") - before
+        return total - sum(sweeps), statistics.median(sweeps), statistics.median(sweeps[:20]), growth
 
     sparse_parafac(ratings(500_000), 10, **options | {"n_iter_max": 1})
     for n_rows in args.rows:
@@ -98,7 +99,8 @@ def large(spark, args, folder):
         remote, local = fit(frame), fit(ratings(n_rows))
         report(f"{n_rows:,} rows, all but the sweeps", local[0], remote[0])
         report("  A sweep", local[1], remote[1])
-        print(f"  Python grew by {local[2]:.0f} MB locally, and {remote[2]:.0f} MB on the driver", flush=True)
+        report("  One of the first 20", local[2], remote[2])
+        print(f"  Python grew by {local[3]:.0f} MB locally, and {remote[3]:.0f} MB on the driver", flush=True)
 
 
 def keys(spark, args, folder):
@@ -145,7 +147,7 @@ def main() -> None:
     parser.add_argument("--connect", action="store_true")
     parser.add_argument("--rows", type=int, nargs="+", default=[10_000_000, 50_000_000])
     parser.add_argument("--model", choices=MODELS, default="squared")
-    parser.add_argument("--sweeps", type=int, default=20)
+    parser.add_argument("--sweeps", type=int, default=100)
     parser.add_argument("--events", type=int, default=10_000_000)
     args = parser.parse_args()
     warnings.filterwarnings("ignore", ".*pandas")
