@@ -72,8 +72,12 @@ class Amounts(State):
             visit[t.EXPECTED_VALUE] = expected
         # A return to the usual level, as when a fault ends, is not strange.
         error = min(abs(value - expected), abs(value - own[track.FAR]))
-        deviation = values.or_flat(spread, value, expected)
-        wide = values.or_flat(max(spread, every[values.SPREAD], every[values.FAR_SPREAD]), value, expected)
+        if own[track.COUNT] < values.N_FIRST:
+            error = min(error, abs(value - every[track.LEVEL]))
+        deviation = values.floored(own, spread, value, expected)
+        wide = values.floored(
+            every, max(spread, every[values.SPREAD], every[values.FAR_SPREAD]), value, expected
+        )
         for judge, scale in (own, deviation), (every, wide):
             if judge[track.COUNT] >= values.N_FIRST and error > scale * result[SCORE]:
                 report(result, to_score(error / scale, values.tail(judge, every)), VALUE, 0, value, expected)
@@ -82,7 +86,7 @@ class Amounts(State):
         visit[t.ERRORS] += bounded - visit[t.EXPECTED_VALUE]
         own[values.LAST_STEP] = moment[m.STEP]
         usual = track.predict(every, slots.means, nowhere, 1.0)
-        deviation = values.or_flat(values.spread(every, 1.0), value, usual)
+        deviation = values.floored(every, values.spread(every, 1.0), value, usual)
         values.observe(
             every, every, slots.means, nowhere, self.memories, value, deviation, max(moment[m.RATE], 1.0)
         )

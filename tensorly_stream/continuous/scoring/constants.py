@@ -21,17 +21,23 @@ POOL_MEMORY, POOL_PRIOR = 2000.0, 3.0
 LIMIT = 4.0
 #: An excess of rows that goes on is not learnt at all for this many steps, or this share of the longest cycle.
 #: From then on, and for values from the start, the bound doubles each time.
-PATIENCE_STEPS, PATIENCE_TURNS = 3.0, 1 / 56
+PATIENCE_STEPS, PATIENCE_TURNS = 6.0, 1 / 28
+#: A step that is flagged counts for this many in its own series' scatter.
+FLAGGED_WEIGHT = 0.25
 #: The bound is never further out than this many standard deviations, however heavy the tails.
 WIDEST_LIMIT = 8.0
-#: The tails of counts grow heavier until only this share of visits passes `LIMIT`. In a step, a tail changes by at
-#: most `TAIL_STEP` of itself and `LEAST_TAIL`.
-TAIL_SHARE, TAIL_STEP, LEAST_TAIL = 0.003, 0.15, 0.05
-#: The tails of values are measured beyond this many standard deviations, where for a normal distribution the
-#: mean log ratio of the excess is `NORMAL_EXCESS`. No excess counts as more than `LARGEST_EXCESS`.
-TAIL_START, NORMAL_EXCESS, LARGEST_EXCESS = 2.0, 0.16, 1.2
-#: Excesses behind that mean, and how many normal ones it starts from.
-TAIL_MEMORY, TAIL_PRIOR = 50.0, 5.0
+#: The tails of counts grow heavier until each kind of series takes only this share of cells past `LIMIT`. A step
+#: without any takes `TAIL_STEP` off the sum of a tail and `LEAST_TAIL`, and none adds more than twice that.
+TAIL_SHARE, TAIL_STEP, LEAST_TAIL = 0.002, 0.15, 0.05
+#: The tail of the size of a single clump of rows.
+CLUMP_TAIL = 0.3
+#: The tails of values are measured beyond this many standard deviations, where a normal distribution has
+#: `NORMAL_SHARE` of its values, at a mean log ratio of `NORMAL_EXCESS`. None counts as more than `LARGEST_EXCESS`.
+TAIL_START, NORMAL_SHARE, NORMAL_EXCESS, LARGEST_EXCESS = 2.0, 0.0455, 0.16, 1.2
+#: The tail of values for each unit of that log ratio above a normal's.
+TAIL_SLOPE = 0.7
+#: Values behind a cell's tail, and how many of them the tail of all cells counts for.
+TAIL_MEMORY, TAIL_PRIOR = 1000.0, 100.0
 #: A silence in which this many rows were due is an outage, and teaches no level.
 OUTAGE_ROWS = 10.0
 #: A series' recent level is trusted outright beyond this many standard deviations from its usual one.
@@ -43,7 +49,7 @@ EPISODE_SHARE, EPISODE_STEPS = 0.3, 24.0
 # Floors.
 #: Batches of rows a step that even a cell never seen before may have.
 LEAST_RATE = 0.1
-#: A value that has never varied is taken to have a spread of this share of its size.
+#: Values are taken to have a spread of at least this share of their size, or else of their finest step so far.
 FLAT_SPREAD = 0.05
 #: Differences below this share of a value are rounding.
 ROUNDING = 1e-9

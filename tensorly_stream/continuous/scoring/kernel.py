@@ -219,7 +219,7 @@ class Predictor(State):
     @expanded
     def count(self, visit: np.ndarray, kind: int, step: int, position: float, part: float) -> None:
         """Count a row in a visit, and score its series' rate and burst."""
-        tail, result = self.shares.tails[np.uint64(kind)], self.result
+        tail, result = visit[t.TAIL], self.result
         visit[t.COUNT] += 1.0
         if step < self.step:
             visit[t.LATE_SEEN] = seen = visit[t.LATE_SEEN] + 1.0 if visit[t.LATE_STEP] == step else 1.0
@@ -293,7 +293,7 @@ class Predictor(State):
             for visit in own, visits.rows[members[signed(result[KIND])]]:
                 if result[SCORE] >= visit[t.PEAK]:
                     visit[t.PEAK], visit[t.PEAK_REASON] = result[SCORE], result[REASON]
-                    visit[t.PEAK_POSITION] = position
+                    visit[t.PEAK_KIND], visit[t.PEAK_POSITION] = result[KIND], position
 
     @expanded
     def place(self, position: float) -> None:

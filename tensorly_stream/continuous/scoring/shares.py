@@ -19,8 +19,9 @@ from tensorly_stream.continuous.scoring import tables as t
 from tensorly_stream.continuous.scoring.calendar import Calendar
 from tensorly_stream.continuous.scoring.patterns import Patterns
 from tensorly_stream.continuous.scoring.pools import FIRST_BUSY, TRUST, dispersion_at, learn_trust, scatter
+from tensorly_stream.continuous.scoring.results import VALUE
 from tensorly_stream.continuous.scoring.tables import N_POOLS, Series, Slots, Visits
-from tensorly_stream.continuous.scoring.tails import count_limit_for, excess_score
+from tensorly_stream.continuous.scoring.tails import clump_tail, count_limit_for
 
 _LAST_TURN = 1 + MAX_CYCLES
 #: Columns of `Shares.stream_slots`: the calendar's turn when it last had rows, the number of such turns, and its
@@ -53,8 +54,9 @@ class Shares(State):
     learnt_tails: Floats
     tails: Floats
     limits: Floats
-    #: For each kind: the series that had rows in the closing step, and those of them newly past the limit.
-    tallies: Matrix
+    #: The cells with rows in the closing step, and for each kind those of them that it newly took past the limit.
+    n_cells: float
+    n_flagged: Floats
     tick: float
     n_ticks: float
     mass: float
@@ -74,7 +76,7 @@ class Shares(State):
         self.pools[:, TRUST] = 0.5
         self.stream_slots = np.zeros((calendar.first_slots[-1], _TURN_MASS + 1))
         self.learnt_tails, self.tails, self.limits = np.zeros(n_kinds), np.ones(n_kinds), np.zeros(n_kinds)
-        self.places, self.tallies = np.zeros(n_cycles, np.int64), np.zeros((n_kinds, 2))
+        self.places, self.n_flagged = np.zeros(n_cycles, np.int64), np.zeros(n_kinds)
 
     @expanded
     def prepare(self, moment: np.ndarray) -> None:
@@ -130,7 +132,7 @@ class Shares(State):
         band = pools.band_of(level * moment[m.RATE]) if position else 0
         if waited:
             self.catch_up(row, moment, waited, n_cycles > 0 and band >= FIRST_BUSY)
-            row[t.TICK], row[t.PAUSE] = moment[m.TICK], max(row[t.PAUSE] * fade, waited)
+            row[t.TICK], row[t.RUN], row[t.PAUSE] = moment[m.TICK], 0.0, max(row[t.PAUSE] * fade, waited)
             if is_opening and n_cycles and (kind or series.n_modes == 1):
                 store(series.loadings, position, 0, load(series.loadings, position, 0, LANES) * fade)
         visit[t.POOL] = kind * N_POOLS + band
@@ -178,6 +180,7 @@ class Shares(State):
         if not is_opening:
             return
         visit[t.DISPERSION] = dispersion = dispersion_at(excess, usual)
+        visit[t.TAIL] = self.tails[kind] + clump_tail(usual, dispersion)
         visit[t.BURST_USUAL] = usual * scatter(row, pool, t.BUNCHED, t.BUNCHED_WEIGHT, 2.0 / c.BURST_PARTS)
         visit[t.BURST_DISPERSION] = dispersion_at(excess, visit[t.BURST_USUAL])
         root = math.sqrt(usual + c.LEAST_RATE * dispersion) + 0.5 * self.limits[kind] * math.sqrt(dispersion)
@@ -190,45 +193,39 @@ class Shares(State):
     @expanded
     def learn_scatter(self, row: np.ndarray, visit: np.ndarray, moment: np.ndarray, kind: int) -> None:
         """Learn how far the count was from what was expected, the steps without rows since the last included."""
-        near, far, pool = (
-            visit[t.EXPECTED],
-            visit[t.USUAL_SHARE] * moment[m.FAR],
-            self.pools[signed(visit[t.POOL])],
-        )
+        near, far = visit[t.EXPECTED], visit[t.USUAL_SHARE] * moment[m.FAR]
+        pool, dispersion = self.pools[signed(visit[t.POOL])], visit[t.DISPERSION]
         count, level = min(visit[t.COUNT], visit[t.BOUND]), row[t.MASS] * moment[m.PER_MASS]
-        reach = self.limits[kind] ** 2 * visit[t.DISPERSION] * (1.0 + max(near, far))
+        reach = self.limits[kind] ** 2 * dispersion * (dispersion + max(near, far))
         empty = min(level * level * (moment[m.SQUARES] - row[t.STREAM_SQUARES]), reach) - count
+        scale = 1.0 / (math.sqrt(1.0 + near) * (dispersion + near))
+        near_term, weight = scale * (min((count - near) ** 2, reach) + empty), count / (dispersion + near)
+        far_excess = scatter(row, pool, t.FAR_EXCESS, t.EXCESS_WEIGHT, 0.0)
+        far_term = (min((count - far) ** 2, reach) + empty) / (math.sqrt(1.0 + far) * (dispersion + far))
+        is_away = (count - far) ** 2 > c.SIGNIFICANT**2 * dispersion_at(far_excess, far) * (1.0 + far)
         # An episode, such as a storm, says nothing about how far normal times are from the season.
-        far_variance = dispersion_at(scatter(row, pool, t.FAR_EXCESS, t.EXCESS_WEIGHT, 0.0), far) * (
-            1.0 + far
-        )
-        far_square, is_away = (
-            min((count - far) ** 2, reach),
-            (count - far) ** 2 > c.SIGNIFICANT**2 * far_variance,
-        )
         if is_away and far > 1 and not self.is_settled(row):
-            far_square = far_variance if row[t.IS_AWAY] else c.SIGNIFICANT**2 * far_variance
-        row[t.IS_AWAY], row[t.AWAY] = is_away, row[t.AWAY] * (1.0 - 1.0 / self.away_memory) + is_away
-        root = math.sqrt(1.0 + near)
-        scale = 1.0 / (root * (visit[t.DISPERSION] + near))
-        near_term, far_term = scale * (min((count - near) ** 2, reach) + empty), scale * (far_square + empty)
+            far_term = weight * far_excess
+        row[t.AWAY] = row[t.AWAY] * (1.0 - 1.0 / self.away_memory) + is_away
         per_row = 1.0 / max(visit[t.SEEN], 1.0)
-        for sums, fade in (
-            (row[t.SCATTER :], 1 - 1 / c.SPREAD_MEMORY),
-            (pool[pools.SCATTER :], 1 - 1 / c.POOL_MEMORY),
+        own = min(1.0, c.FLAGGED_WEIGHT / weight) if visit[t.COUNT] > visit[t.BOUND] else 1.0
+        # A pool's first visits were cut off at bounds that were too narrow, so later ones count for more.
+        shared = pool[pools.SCATTER :]
+        pooled = 1.0 + max(shared[t.NEAR_EXCESS], 0.0) / (shared[t.EXCESS_WEIGHT] + 1.0)
+        for sums, fade, unit in (
+            (row[t.SCATTER :], 1 - 1 / c.SPREAD_MEMORY, own),
+            (shared, 1 - 1 / c.POOL_MEMORY, pooled),
         ):
-            sums[t.NEAR_EXCESS] = fade * sums[t.NEAR_EXCESS] + near_term
-            sums[t.FAR_EXCESS] = fade * sums[t.FAR_EXCESS] + far_term
-            sums[t.EXCESS_WEIGHT] = fade * sums[t.EXCESS_WEIGHT] + scale * count * root
+            sums[t.NEAR_EXCESS] = fade * sums[t.NEAR_EXCESS] + unit * near_term
+            sums[t.FAR_EXCESS] = fade * sums[t.FAR_EXCESS] + unit * far_term
+            sums[t.EXCESS_WEIGHT] = fade * sums[t.EXCESS_WEIGHT] + unit * weight
             if visit[t.SEEN] > 1:
                 sums[t.BUNCHED] = fade * sums[t.BUNCHED] + (visit[t.BURST] - 1.0) * per_row
                 sums[t.BUNCHED_WEIGHT] = fade * sums[t.BUNCHED_WEIGHT] + 1.0 - per_row
-        if not row[t.RUN]:
-            tail, limit = self.tails[kind], c.LIMIT
-            rate = excess_score(visit[t.SEEN], visit[t.USUAL], visit[t.DISPERSION], tail, limit)
-            burst = excess_score(visit[t.BURST], visit[t.BURST_USUAL], visit[t.BURST_DISPERSION], tail, limit)
-            self.tallies[kind, 0] += 1.0
-            self.tallies[kind, 1] += max(rate, burst) > limit
+        if not kind:
+            self.n_cells += 1.0
+            if visit[t.PEAK] > c.LIMIT and visit[t.PEAK_REASON] != VALUE and not row[t.RUN]:
+                self.n_flagged[signed(visit[t.PEAK_KIND])] += 1.0
 
     @expanded
     def learn_slots(self, slots: Slots, row: np.ndarray, visit: np.ndarray, moment: np.ndarray) -> None:
@@ -274,13 +271,16 @@ class Shares(State):
     def learn_tails(self) -> None:
         for kind in range(len(self.tails)):
             # However many series one attack flags, it is one step's evidence.
-            due, n_flagged = c.TAIL_SHARE * self.tallies[kind, 0], self.tallies[kind, 1]
-            change = c.TAIL_STEP * min((n_flagged - due) / max(due, 1.0), 1.0)
+            due, n_flagged = c.TAIL_SHARE * self.n_cells, self.n_flagged[kind]
+            change = c.TAIL_STEP * min((n_flagged - due) / max(due, 1.0), 2.0)
             tail = self.learnt_tails[kind] + change * (self.learnt_tails[kind] + c.LEAST_TAIL)
             self.learnt_tails[kind] = tail = min(max(tail, 0.0), 1.0)
-            self.tallies[kind, 0] = self.tallies[kind, 1] = 0.0
-            self.tails[kind] = tail = tail + 1.0 / min(self.tick, c.POOL_MEMORY)
+            self.n_flagged[kind] = 0.0
+            self.tails[kind] = tail = (
+                tail + 1.0 / min(self.tick, c.POOL_MEMORY) + (FIRST_TICKS / self.tick) ** 4
+            )
             self.limits[kind] = count_limit_for(tail)
+        self.n_cells = 0.0
 
     @compiled
     def close(

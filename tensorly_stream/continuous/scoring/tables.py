@@ -30,32 +30,32 @@ SERIAL, TICK = range(2)
 #: Faded rows; recent rows, and what they are divided by to give a share; two sums of the stream's, as they were.
 MASS, RECENT, EXPOSURE, STREAM_RECENT, STREAM_SQUARES = range(2, 7)
 #: The most ticks that it has lately gone without a row; its latest visits in a row that were past their BOUND;
-#: whether the last was far from its usual count, and the faded number of such visits.
-PAUSE, RUN, IS_AWAY, AWAY = range(7, 11)
+#: the faded number of its visits that were far from its usual count.
+PAUSE, RUN, AWAY = range(7, 10)
 #: Faded sums for the excess variance near and far and for the share of rows in a burst, each with its divisor.
 #: Pools have the same five.
-SCATTER = 11
+SCATTER = 10
 NEAR_EXCESS, FAR_EXCESS, EXCESS_WEIGHT, BUNCHED, BUNCHED_WEIGHT, N_SCATTER = range(6)
-WIDTH = SCATTER + N_SCATTER
+WIDTH = 16
 
 # Columns of a visit.
 #: Its rows that no finer series explains, those of them that were on time, and those learnt.
 COUNT, SEEN, LEARNT = range(3)
 #: The part of the step with its last row, its rows there and in the part before, and the most in two parts.
 PART, IN_PART, IN_PART_BEFORE, BURST = range(3, 7)
-#: The position of its last row; its highest score, with that row's reason and position.
-LAST, PEAK, PEAK_REASON, PEAK_POSITION = range(7, 11)
+#: The position of its last row; its highest score, with that row's reason, kind and position.
+LAST, PEAK, PEAK_REASON, PEAK_KIND, PEAK_POSITION = range(7, 12)
 #: The step of its last late row, and the late rows there; the sum of its values' errors.
-LATE_STEP, LATE_SEEN, ERRORS, N_TALLIES = range(11, 15)
+LATE_STEP, LATE_SEEN, ERRORS, N_TALLIES = range(12, 16)
 #: The position of its first row; the count past which it is flagged, and the most rows that are learnt.
-FIRST, BOUND, QUOTA = range(N_TALLIES, 17)
+FIRST, BOUND, QUOTA = range(N_TALLIES, 18)
 #: What an excess is measured against, in the step and in a burst: a count, and its variance over that count.
-USUAL, DISPERSION, BURST_USUAL, BURST_DISPERSION = range(17, 21)
-#: The rows expected, and the value expected of each.
-EXPECTED, EXPECTED_VALUE = 21, 22
+USUAL, DISPERSION, BURST_USUAL, BURST_DISPERSION = range(18, 22)
+#: The rows expected, the value expected of each, and the tail of the count.
+EXPECTED, EXPECTED_VALUE, TAIL = 22, 23, 24
 #: How EXPECTED came about: its pool; its usual share; its recent share over that, and how sure that is; and
 #: the share by each source, or -1.
-POOL, USUAL_SHARE, RATIO, SIGNIFICANCE, SOURCES = range(23, 28)
+POOL, USUAL_SHARE, RATIO, SIGNIFICANCE, SOURCES = range(25, 30)
 VISIT_WIDTH = SOURCES + N_SOURCES
 
 # Columns of a slot's entry, after its key: the slot's number of turns with rows, as of which SLOT_MASS is faded; the

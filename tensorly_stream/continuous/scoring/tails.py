@@ -7,7 +7,7 @@ is the square of the scale in Johnson's transform, ``asinh(k z) / k``, which lea
 import math
 
 from tensorly_stream._compiled.jit import inlined, kernel
-from tensorly_stream.continuous.scoring.constants import LEAST_RATE, LIMIT, WIDEST_LIMIT
+from tensorly_stream.continuous.scoring.constants import CLUMP_TAIL, LEAST_RATE, LIMIT, WIDEST_LIMIT
 
 
 @inlined
@@ -25,6 +25,12 @@ def limit_for(tail: float) -> float:
 @inlined
 def count_limit_for(tail: float) -> float:
     return min(math.sinh(LIMIT * math.sqrt(tail)) / math.sqrt(tail), WIDEST_LIMIT)
+
+
+@inlined
+def clump_tail(usual: float, dispersion: float) -> float:
+    """Return what to add to the tail of a count whose rows come in clumps as large as itself, such as sessions."""
+    return CLUMP_TAIL * (dispersion - 1.0) / (dispersion + usual)
 
 
 @kernel

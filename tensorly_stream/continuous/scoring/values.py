@@ -5,17 +5,20 @@ import math
 import numpy as np
 
 from tensorly_stream._compiled.jit import inlined, kernel
+from tensorly_stream._core.limits import MIN_SCALE
 from tensorly_stream.continuous.scoring import track
 from tensorly_stream.continuous.scoring.constants import (
     FLAT_SPREAD,
     LARGEST_EXCESS,
     LIMIT,
     NORMAL_EXCESS,
+    NORMAL_SHARE,
     POOL_MEMORY,
     ROUNDING,
     SPREAD_MEMORY,
     TAIL_MEMORY,
     TAIL_PRIOR,
+    TAIL_SLOPE,
     TAIL_START,
 )
 from tensorly_stream.continuous.scoring.tails import limit_for
@@ -34,9 +37,10 @@ from tensorly_stream.continuous.scoring.track import (
 )
 
 # Further columns of a track of values. Spreads are mean absolute errors, scaled to a normal's standard deviation.
-# EXCESS is the mean log excess in the tail, less a normal's. RUN counts the latest values in a row that were beyond
+# EXCESS is the mean log ratio in the tail, less a normal's. RUN counts the latest values in a row that were beyond
 # the limit, with the sign of their side.
-SPREAD, FAR_SPREAD, EXCESS, N_EXCESSES, RUN = range(track.WIDTH, track.WIDTH + 5)
+# FINENESS is one over the smallest step that there has been from the LAST value, or 0.
+SPREAD, FAR_SPREAD, EXCESS, LAST, FINENESS, RUN = range(track.WIDTH, track.WIDTH + 6)
 #: For a cell: the step of its last row, and by how much the sum of a step's errors exceeds that of independent ones.
 LAST_STEP, INFLATION, N_INFLATIONS, WIDTH = range(RUN + 1, RUN + 5)
 # Until a track has started, its first values wait here.
@@ -56,18 +60,20 @@ def spread(row: np.ndarray, ahead: float) -> float:
 
 
 @inlined
-def or_flat(deviation: float, value: float, expected: float) -> float:
-    """Return a standard deviation, or a share of the values' size if it is no more than rounding."""
+def floored(row: np.ndarray, deviation: float, value: float, expected: float) -> float:
+    """Return a standard deviation that is no finer than the values, which matters where they mostly repeat."""
     size = max(abs(value), abs(expected))
-    return deviation if deviation > ROUNDING * size else FLAT_SPREAD * size if size else 1.0
+    return (
+        max(deviation, size / max(1.0 / FLAT_SPREAD, row[FINENESS] * size)) if size else max(deviation, 1.0)
+    )
 
 
 @inlined
 def tail(row: np.ndarray, every: np.ndarray) -> float:
     """Return the tail that a track has shown, or else the others have, and that the doubt about its spread adds."""
-    prior = TAIL_PRIOR * every[POOLED_EXCESS]
-    excess = (row[N_EXCESSES] * row[EXCESS] + prior) / (row[N_EXCESSES] + TAIL_PRIOR)
-    return 0.5 * max(excess, 0.0) + 1.0 / min(max(row[COUNT] - 2.0, 1.0), SPREAD_MEMORY)
+    n_own = min(row[COUNT], TAIL_MEMORY)
+    excess = (n_own * row[EXCESS] + TAIL_PRIOR * every[POOLED_EXCESS]) / (n_own + TAIL_PRIOR)
+    return TAIL_SLOPE * max(excess, 0.0) + 1.0 / min(max(row[COUNT] - 2.0, 1.0), SPREAD_MEMORY)
 
 
 @kernel
@@ -85,22 +91,21 @@ def observe(
 
     `memories` are those of the cycles' slots and then of the level, in steps, and `rate` is rows a step.
     """
+    step = abs(value - row[LAST])
+    if row[COUNT] and step > ROUNDING * abs(value) and step * row[FINENESS] < 1.0:
+        row[FINENESS] = min(1.0 / step, 1.0 / MIN_SCALE)
+    row[LAST] = value
     if row[COUNT] < N_FIRST:
         _start(row, value)
         return row[NEAR]
     error = value - row[NEAR]
     distance, side = abs(error) / deviation, math.copysign(1.0, error)
-    bounded, learnt, run = error, value, 0.0
+    bounded, learnt, run, excess = error, value, 0.0, 0.0
     if distance > TAIL_START:
         limit = limit_for(tail(row, every)) if distance > LIMIT else LIMIT
         run = max(side * row[RUN], 0.0)
         if not run:
-            row[N_EXCESSES] = min(row[N_EXCESSES] + 1.0, TAIL_MEMORY)
-            excess = min(math.log(distance / TAIL_START), LARGEST_EXCESS) - NORMAL_EXCESS
-            row[EXCESS] += (excess - row[EXCESS]) / row[N_EXCESSES]
-            if row.ctypes.data != every.ctypes.data:
-                every[N_POOLED] = min(every[N_POOLED] + 1.0, POOL_MEMORY)
-                every[POOLED_EXCESS] += (excess - every[POOLED_EXCESS]) / (every[N_POOLED] + TAIL_PRIOR)
+            excess = (min(math.log(distance / TAIL_START), LARGEST_EXCESS) - NORMAL_EXCESS) / NORMAL_SHARE
         if distance > limit:
             bounded = side * limit * deviation
             reach = abs(bounded) * 2.0**run
@@ -110,6 +115,10 @@ def observe(
             learnt = row[NEAR] + side * min(reach, abs(error))
         run = side * (run + 1.0) if distance > limit else 0.0
     row[RUN] = run
+    row[EXCESS] += (excess - row[EXCESS]) / min(row[COUNT], TAIL_MEMORY)
+    if row.ctypes.data != every.ctypes.data:
+        every[N_POOLED] = min(every[N_POOLED] + 1.0, POOL_MEMORY / NORMAL_SHARE)
+        every[POOLED_EXCESS] += (excess - every[POOLED_EXCESS]) / (every[N_POOLED] + TAIL_PRIOR)
     unit, gain = TO_NORMAL / math.sqrt(row[NOISE]), 1.0 / min(row[COUNT] - 1.0, SPREAD_MEMORY)
     row[SPREAD] += gain * (unit * abs(bounded) - row[SPREAD])
     row[FAR_SPREAD] += gain * (unit * abs(row[NEAR] + bounded - row[FAR]) - row[FAR_SPREAD])
