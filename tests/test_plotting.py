@@ -4,8 +4,9 @@ import pandas as pd
 import polars as pl
 import pytest
 
-from tensorly_stream import plotting
+from tensorly_stream import ContinuousCP, plotting, sparse_parafac
 from tests.estimators.common import EVENTS, both_estimators, continuous, incremental
+from tests.scoring.common import commuters
 
 
 @pytest.fixture(autouse=True)
@@ -74,6 +75,61 @@ def test_only_peaks_that_stand_apart_are_named(times):
     assert ax.texts[0].xy == (21 if isinstance(times, range) else DAYS[21], 9)
 
 
+@both_estimators
+def test_frames_and_tensors_plot_as_their_model_does(make):
+    model = make().fit(EVENTS)
+    weights, factors = model.decomposition_
+    unscaled = None, [factors[0] * weights, *factors[1:]]
+    own, *others = (
+        plotting.plot_activity(each) for each in (model, model.to_frames(), model.decomposition_, unscaled)
+    )
+    for ax in others:
+        np.testing.assert_allclose(
+            [line.get_ydata() for line in ax.lines], [line.get_ydata() for line in own.lines]
+        )
+    assert texts(others[0].get_legend().get_texts()) == texts(own.get_legend().get_texts())
+    assert plotting.plot_components(sparse_parafac(np.ones((3, 4, 5)), 1))[0, 2].get_title() == "mode 2"
+
+
+@pytest.mark.parametrize("n_periods", [6, 48, 168])
+def test_an_hourly_axis_shows_hours(n_periods):
+    panel = plotting.plot_components(ContinuousCP(1, "1h", n_periods, modes=["line"]).fit(commuters(8)))[
+        0, -1
+    ]
+    panel.figure.canvas.draw()
+    assert 2 <= len(panel.get_xticklabels()) <= 7
+    assert all(":00" in text for text in texts(panel.get_xticklabels()))
+
+
+@pytest.mark.parametrize("zone", [None, "Asia/Kolkata"])
+def test_a_season_is_drawn_by_the_wall_clock(zone):
+    events = commuters(22)
+    model = ContinuousCP(2, "1h", 72, modes=["line"], non_negative=True, random_state=0)
+    day, week = plotting.plot_seasons(model.fit(events.assign(time=events["time"].dt.tz_localize(zone))))
+    peaks = {line.get_label()[3:]: line.get_xdata()[line.get_ydata().argmax()] for line in day.lines}
+    assert peaks == pytest.approx({"work": 8.5, "play": 20.5})
+    places, traffic = next(line for line in week.lines if "work" in line.get_label()).get_data()
+    assert traffic[places > 5].max() < 0.4 * traffic[places < 5].max()
+    with pytest.raises(ValueError, match="no season"):
+        plotting.plot_seasons(model.set_params(season=None).fit(events))
+
+
+def test_a_forecast_is_drawn_with_its_interval_and_what_happened():
+    events = commuters(10).replace({"line": {"work": r"_$\nothing$"}})
+    model = ContinuousCP(1, "1h", modes=["line"]).fit(events)
+    table, seen = model.forecast(24), events.groupby(["line", events["time"].dt.ceil("h")]).size()
+    ax, largest = plotting.plot_forecast(table, seen, top=1), table[table["line"] != "play"]
+    ax.figure.canvas.draw()
+    assert texts(ax.get_legend().get_texts()) == [r"_$\nothing$"]
+    np.testing.assert_equal(
+        [line.get_ydata() for line in ax.lines], [largest["forecast"].values, seen[r"_$\nothing$"].values]
+    )
+    assert set(ax.collections[0].get_paths()[0].vertices[:, 1]) == {*largest["lower"], *largest["upper"]}
+    assert texts(plotting.plot_forecast(model.forecast(by=[])).get_legend().get_texts()) == ["total"]
+    with pytest.raises(TypeError, match="Pass the table"):
+        plotting.plot_forecast(model)
+
+
 def test_wrong_arguments_are_explained():
     model = continuous().fit(EVENTS)
     with pytest.raises(ValueError, match="from 0 to 2"):
@@ -81,6 +137,6 @@ def test_wrong_arguments_are_explained():
     with pytest.raises(ValueError, match=r"subplots\(1, 3\)"):
         plotting.plot_components(model, 0, ax=plt.subplots()[1])
     with pytest.raises(TypeError, match="fitted estimator"):
-        plotting.plot_components(model.decomposition_)
+        plotting.plot_components(model.describe())
     with pytest.raises(ValueError, match="as many scores"):
         plotting.plot_scores([1, 2], [1])

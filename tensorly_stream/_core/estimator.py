@@ -78,6 +78,11 @@ class Estimator(ABC):
     def _frame_attrs(self) -> dict[Any, Any]:
         """Return what `metrics` must know to compare `to_frames` with a table."""
 
+    def _recent(self, activity: np.ndarray) -> np.ndarray:
+        """Return the last column of `describe`, given the components' activity in each slice of the last mode."""
+        total = activity.sum(axis=0)
+        return activity[-1:].sum(axis=0) * len(activity) / np.where(total > 0, total, 1)
+
     def _status(self) -> str:
         """Say in a few words how far a fitted model has got, for `repr`."""
         return "shape " + " x ".join(f"{len(labels):,}" for _, labels in self._axes())
@@ -135,7 +140,8 @@ class Estimator(ABC):
             is its norm. Each mode's column lists the labels with the largest loadings, leaving out those
             under a twentieth of the first or of the opposite sign. ``recent`` is its activity in the last
             slice of the last mode, such as the latest period, over its mean activity: 1 is as usual, and 0
-            is silent.
+            is silent. Once `ContinuousCP` has seen two turns of a season, it is the traffic in the component's
+            cells over what is usual there at this time.
         """
         top = check_int(top, "top")
         with self._lock:
@@ -147,9 +153,7 @@ class Estimator(ABC):
             for factor, (name, labels) in modes[:-1] if self._ends_with_window else modes:
                 names.append(name)
                 columns.append([[labels[row] for row in _members(column, top)] for column in factor.T.copy()])
-            activity = np.abs(factors[-1]) * (weights != 0)
-        total = activity.sum(axis=0)
-        columns.append(activity[-1:].sum(axis=0) * len(activity) / np.where(total > 0, total, 1))
+            columns.append(self._recent(np.abs(factors[-1]) * (weights != 0)))
         table = pd.DataFrame(dict(enumerate(columns))).rename_axis("component")
         table = table.sort_values(0, ascending=False, kind="stable")  # type: ignore[call-overload]
         return table.set_axis([*names, "recent"], axis="columns")

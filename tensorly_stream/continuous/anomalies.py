@@ -11,6 +11,7 @@ from tensorly_stream.continuous.scoring import outlook, results, totals
 from tensorly_stream.continuous.scoring.constants import FLAT_SPREAD, LEAST_RATE, ROUNDING, SIGNIFICANT
 from tensorly_stream.continuous.scoring.kernel import Predictor
 from tensorly_stream.continuous.scoring.results import RATE, REASONS, VALUE
+from tensorly_stream.continuous.scoring.tails import clump_tail
 from tensorly_stream.continuous.scoring.totals import Expectation, Groups, ratio
 from tensorly_stream.continuous.stream import Stream
 
@@ -48,7 +49,7 @@ def strangest(stream: Stream, top: int, by: Any) -> pd.DataFrame:
     weights = None, _is_in_clock_step(stream, times), values
     period = _Period(*(np.bincount(of_row, each, len(cells)).astype(float) for each in weights))
     groups = Groups(predictor, positions, cells, modes)
-    expected = groups.expect(clock, 0)
+    expected = groups.expect(outlook.place(predictor, clock), 0)
     score, reason, forecast = _compare(groups, expected, period, stream.averages)
 
     # The recent level follows a storm within hours. What lasts is measured against the forecast from before it.
@@ -83,7 +84,7 @@ def _compare(
         due = np.where(groups.positions < 0, period.sums, due)
         value = _score_values(groups, expected, period.n_rows, period.sums, due)
     forecast = _mean(groups, period, due) if averages else expected.total
-    return np.maximum(rate, value), np.where(value > rate, VALUE, RATE), forecast
+    return np.maximum(rate, value), np.where((value > rate) | averages, VALUE, RATE), forecast
 
 
 def _mean(groups: Groups, period: _Period, sums: np.ndarray) -> np.ndarray:
@@ -106,7 +107,7 @@ def _is_in_clock_step(stream: Stream, times: np.ndarray) -> np.ndarray:
     timeline, (lap, phase) = stream.intake.timeline, stream.engine.clock
     phases = times[:, 1].copy().view(np.float64) if timeline.numeric else times[:, 1]
     ago = lap - times[:, 0] + timeline.share(phase) - phases / timeline.period
-    return ago <= outlook.position_of(stream.feeder.predictor(), (lap, phase)) + ROUNDING
+    return ago <= outlook.place(stream.feeder.predictor(), (lap, phase)).cut + ROUNDING
 
 
 def _score_counts(groups: Groups, expected: Expectation, count: np.ndarray) -> np.ndarray:
@@ -125,7 +126,9 @@ def _score_counts(groups: Groups, expected: Expectation, count: np.ndarray) -> n
     squares[under] = 2.0 * (
         xlogy(seen, seen / due) + (seen + shape) * np.log1p((due - seen) / (seen + shape))
     )
-    scale = np.sqrt(groups.predictor.shares.tails[groups.kind])
+    tail = np.full(len(count), groups.predictor.shares.tails[groups.kind])
+    tail[over] += clump_tail.py_func(usual[over], dispersion[over])  # type: ignore[attr-defined]
+    scale = np.sqrt(tail)
     return np.arcsinh(scale * np.sqrt(np.maximum(squares, 0.0))) / scale
 
 
@@ -134,9 +137,8 @@ def _score_values(
 ) -> np.ndarray:
     """Score the sum of the values that came against that of as many usual ones."""
     cells, sizes = expected.cells, ratio(np.maximum(np.abs(sums), np.abs(due)), counts, 0.0)
-    deviations = np.where(cells.spread > ROUNDING * sizes, cells.spread, FLAT_SPREAD * sizes) * np.sqrt(
-        counts
-    )
+    floors = sizes / np.maximum(1.0 / FLAT_SPREAD, cells.fineness * sizes)
+    deviations = np.maximum(cells.spread, floors) * np.sqrt(counts)
     distances = ratio(
         np.abs(groups.sum(sums - due)),
         np.sqrt(groups.variance(deviations, groups.predictor.amounts.correlation)),

@@ -10,6 +10,7 @@ import pandas as pd
 
 from tensorly_stream._core.checks import check_size
 from tensorly_stream._core.interrupts import uninterrupted
+from tensorly_stream._core.kinds import MISSING
 from tensorly_stream.continuous.engine import DivergenceError, Engine
 from tensorly_stream.continuous.intake import Batch, Intake, Time, count_through
 from tensorly_stream.continuous.scoring.calendar import check_season
@@ -178,7 +179,7 @@ class Feeder:
     def _new_scorer(self) -> Scorer:
         layout, timeline = self.intake.layout, self.intake.timeline
         cycles = check_season(self.intake.policy.season, timeline)
-        return Scorer(timeline, cycles, len(layout.modes), layout.has_values)
+        return Scorer(timeline, cycles, len(layout.modes), layout.has_values, layout.kind == MISSING)
 
     def _forget(self) -> None:
         """If a review is due, free the rows of the labels that have been idle longest in modes with too many."""

@@ -51,9 +51,9 @@ def forecast(stream: Stream, horizon: int, by: Any) -> pd.DataFrame:
             f"A forecast of {len(groups.indices):,} cells for {horizon:,} periods would have over "
             f"{MAX_FORECAST_ROWS:,} rows. Shorten the horizon, sum with by, or predict the cells that you need."
         )
-    numbers = np.empty((3, horizon, len(groups.indices)))
+    numbers, clock = np.empty((3, horizon, len(groups.indices))), outlook.place(predictor, (lap, phase))
     for period in range(horizon):
-        numbers[:, period] = _interval(groups, groups.expect((lap, phase), period + 1), stream.averages)
+        numbers[:, period] = _interval(groups, groups.expect(clock, period + 1), stream.averages)
     ends = pd.Index([stream.intake.timeline.time(lap + period + 1, phase) for period in range(horizon)])
     columns = [(stream.intake.layout.time, ends.repeat(len(groups.indices)))]
     columns += zip(("forecast", "lower", "upper"), numbers.reshape(3, -1), strict=True)
@@ -61,17 +61,18 @@ def forecast(stream: Stream, horizon: int, by: Any) -> pd.DataFrame:
 
 
 def values_ahead(stream: Stream, indices: np.ndarray, periods: np.ndarray) -> np.ndarray:
-    """Return the forecast for cells, each in its period. An index of -1 is an unknown label."""
+    """Return the forecast for cells, each in its period. An index of -1 is an unknown label.
+
+    Where cells are means, one that is not remembered gets NaN.
+    """
     predictor, order = stream.feeder.predictor(), np.argsort(periods, kind="stable")
     positions = np.where((indices >= 0).all(axis=1), outlook.find(predictor, indices), -1)
-    found, result = (
-        outlook.look(predictor, stream.engine.clock, positions[order], periods[order]),
-        np.empty(len(order)),
+    found = outlook.look(
+        predictor, outlook.place(predictor, stream.engine.clock), positions[order], periods[order]
     )
+    result = np.empty(len(order))
     result[order] = found.value if stream.averages else found.n_rows * found.value
-    return (
-        np.where(positions < 0, predictor.amounts.every[track.LEVEL], result) if stream.averages else result
-    )
+    return np.where(positions < 0, np.nan, result) if stream.averages else result
 
 
 def _interval(groups: Groups, expected: totals.Expectation, averages: bool) -> tuple[np.ndarray, ...]:

@@ -42,7 +42,9 @@ def predict(stream: Stream, table: Table) -> np.ndarray:
     values, is_ahead = np.zeros(len(indices)), periods > 0
     if is_ahead.any():
         values[is_ahead] = values_ahead(stream, indices[is_ahead, :-1], periods[is_ahead])
-    values[~is_ahead] = _values_at(stream.engine, indices[~is_ahead])
+    # A cell with no value of its own so far, such as a film that a user has yet to rate, rests on its labels.
+    indices[is_ahead, -1], rest = -1, ~is_ahead | np.isnan(values)
+    values[rest] = _values_at(stream.engine, indices[rest])
     return values
 
 

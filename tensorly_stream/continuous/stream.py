@@ -187,7 +187,7 @@ class Stream:
             return
         intake, has_values = self.intake, self.intake.layout.has_values
         self.feeder.scorer = Scorer.restore(
-            meta["scorer"], arrays, intake.timeline, intake.sizes(), has_values
+            meta["scorer"], arrays, intake.timeline, intake.sizes(), has_values, self.averages
         )
         self.engine.n_arrivals = check_int(meta["n_arrivals"], "n_arrivals", 0, 2**62)
         self.holding = Holding.restore(meta["holding"], self.intake)

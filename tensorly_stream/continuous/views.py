@@ -14,7 +14,7 @@ from tensorly_stream._core.checks import (
 from tensorly_stream._core.estimator import Estimator
 from tensorly_stream._core.limits import MAX_HORIZON
 from tensorly_stream._inputs.tables import Table
-from tensorly_stream.continuous import anomalies, forecasts, reading
+from tensorly_stream.continuous import anomalies, forecasts, reading, seasons
 from tensorly_stream.continuous.stream import Stream
 
 
@@ -172,6 +172,10 @@ class WindowViews(Estimator):
 
     def _frame_attrs(self) -> dict[str, Any]:
         return {"is_window": True}
+
+    def _recent(self, activity: np.ndarray) -> np.ndarray:
+        seasonal = seasons.recent(self._fitted())
+        return super()._recent(activity) if seasonal is None else seasonal
 
     def _status(self) -> str:
         stream = self._fitted()

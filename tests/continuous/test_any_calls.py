@@ -69,6 +69,12 @@ class AnyCalls(RuleBasedStateMachine):
         self.plain.fit(table_of(rows))
         self.stream = Stream(2, 4, self.model.n_periods).advance_to(max(row[1] for row in rows)).add(rows)
         self.stream.n_dropped = 0
+        # Labels from before the window come after its own, by their last rows.
+        history = sorted(rows, key=lambda row: row[1])[::-1]
+        for mode, known in enumerate(self.stream.labels):
+            known += [
+                label for label in dict.fromkeys(row[0][mode] for row in history) if label not in known
+            ][::-1]
 
     @rule(solver=st.sampled_from(STABLE), non_negative=st.booleans())
     def refit(self, solver, non_negative):

@@ -16,7 +16,10 @@ from tensorly_stream.continuous.scoring.tails import to_score
 
 
 class Amounts(State):
-    """`every` is a track of every value. `correlation` is that between the errors of two cells in one step."""
+    """`every` is a track of every value, with a level and nothing more.
+
+    `correlation` is that between the errors of two cells in one step.
+    """
 
     calendar: Calendar
     memories: Floats
@@ -28,6 +31,7 @@ class Amounts(State):
 
     def __init__(self, calendar: Calendar, memories: np.ndarray) -> None:
         self.calendar, self.memories, self.every = calendar, memories, np.zeros(values.WIDTH)
+        self.every[track.NOISE] = 1.0
         self.places = np.zeros(len(calendar.cycles), np.int64)
 
     @compiled
@@ -46,9 +50,14 @@ class Amounts(State):
                     track.teach_slot(means[place], means[twin, track.MEAN], means[twin, track.MEAN], 1.0, 1.0)
         rate = row[t.MASS] * moment[m.PER_MASS] * moment[m.RATE]
         ahead = max((moment[m.STEP] - own[values.LAST_STEP] - 1.0) * rate, 0.0) + 1.0
-        track.predict(own, means, places, ahead)
-        if not own[track.COUNT]:
-            own[track.NEAR] = own[track.FAR] = self.every[track.LEVEL]
+        if own[track.COUNT]:
+            track.predict(own, means, places, ahead)
+        else:
+            own[track.NEAR], own[track.FAR], own[track.NOISE] = (
+                self.every[track.LEVEL],
+                self.every[track.LEVEL],
+                1.0,
+            )
         return ahead
 
     @compiled
@@ -66,30 +75,34 @@ class Amounts(State):
 
         A cell also borrows the longer history of the stream's values, as far as those vary as much as its own.
         """
-        every, nowhere, ahead = self.every, self.places[:0], self.expect(slots, row, own, moment, 1)
+        every, ahead = self.every, self.expect(slots, row, own, moment, 1)
         expected, spread = own[track.NEAR], values.spread(own, ahead)
         if not visit[t.COUNT]:
             visit[t.EXPECTED_VALUE] = expected
         # A return to the usual level, as when a fault ends, is not strange.
-        error = min(abs(value - expected), abs(value - own[track.FAR]))
-        if own[track.COUNT] < values.N_FIRST:
-            error = min(error, abs(value - every[track.LEVEL]))
+        usual = own[track.FAR] if own[track.COUNT] >= values.N_FIRST else every[track.LEVEL]
+        error = min(abs(value - expected), abs(value - usual))
         deviation = values.floored(own, spread, value, expected)
-        wide = values.floored(
-            every, max(spread, every[values.SPREAD], every[values.FAR_SPREAD]), value, expected
-        )
+        wide = values.floored(every, max(spread, every[values.SPREAD]), value, expected)
+        report(result, 0.0, VALUE, 0, value, expected)
         for judge, scale in (own, deviation), (every, wide):
             if judge[track.COUNT] >= values.N_FIRST and error > scale * result[SCORE]:
                 report(result, to_score(error / scale, values.tail(judge, every)), VALUE, 0, value, expected)
-        rate = max(row[t.MASS] * moment[m.PER_MASS] * moment[m.RATE], 1.0)
-        bounded = values.observe(own, every, slots.means, self.places, self.memories, value, deviation, rate)
+        own[values.LAST_STEP], is_started = moment[m.STEP], own[track.COUNT] >= values.N_FIRST
+        bounded, learnt = values.observe(own, every, slots.means, self.places, value, deviation)
         visit[t.ERRORS] += bounded - visit[t.EXPECTED_VALUE]
-        own[values.LAST_STEP] = moment[m.STEP]
-        usual = track.predict(every, slots.means, nowhere, 1.0)
-        deviation = values.floored(every, values.spread(every, 1.0), value, usual)
-        values.observe(
-            every, every, slots.means, nowhere, self.memories, value, deviation, max(moment[m.RATE], 1.0)
-        )
+        if is_started:
+            rate = max(row[t.MASS] * moment[m.PER_MASS] * moment[m.RATE], 1.0)
+            track.learn(own, slots.means, self.places, learnt, self.memories[-1] * rate, 1.0)
+            for cycle, place in enumerate(self.places):
+                if place >= 0:
+                    track.teach_slot(slots.means[place], learnt, value, self.memories[cycle] * rate, 1.0)
+        every[track.NEAR] = every[track.FAR] = every[track.LEVEL]
+        is_started = every[track.COUNT] >= values.N_FIRST
+        deviation = values.floored(every, every[values.SPREAD], value, every[track.LEVEL])
+        learnt = values.observe(every, every, slots.means, self.places[:0], value, deviation)[1]
+        if is_started:
+            track.learn_level(every, learnt, self.memories[-1] * max(moment[m.RATE], 1.0), 1.0)
 
     @expanded
     def close(self, series: Series, visits: Visits, half: int) -> None:

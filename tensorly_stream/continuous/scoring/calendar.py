@@ -92,6 +92,10 @@ class Calendar(State):
         self.slots, self.bins = np.zeros((2, len(cycles)), np.int64)
         self.turns, self.visited = np.zeros(len(cycles)), -(2**63)
 
+    def middle(self, steps: np.ndarray) -> np.ndarray:
+        """Return the middles of steps near the last one visited, in steps since the cycles' start."""
+        return steps + 0.5 + self.origin + self.shifts[self.cursor, _LEAD] / self.length
+
     @expanded
     def seek(self, lap: int, phase: int) -> int:
         """Return the row of `shifts` that holds at a time."""

@@ -59,6 +59,8 @@ LEAST_SEASON = 0.1
 MOST_TRUST, TRUST_PRIOR = 0.98, 100.0
 
 # Resolutions.
+#: The most visits of one step from which trust is learnt.
+TRUST_SAMPLE = 512
 #: A burst is measured over two of this many parts of a step.
 BURST_PARTS = 10
 #: Bins of the histogram of where in a step rows fall, and the rows that it remembers.

@@ -86,6 +86,8 @@ class Predictor(State):
     slots: Slots
     rows: Rows
     has_values: int
+    #: Whether cells are means, so that the number of rows says nothing.
+    averages: int
     moments: Matrix
     #: The row of `moments`, and the half of `visits`, of the latest moment.
     at: int
@@ -102,8 +104,9 @@ class Predictor(State):
     indices: Ids
     members: Ints
 
-    def __init__(self, calendar: Calendar, n_modes: int, has_values: bool) -> None:
+    def __init__(self, calendar: Calendar, n_modes: int, has_values: bool, averages: bool) -> None:
         self.calendar, self.shares, self.has_values = calendar, Shares(calendar, n_modes), has_values
+        self.averages = averages
         # The steps that each cycle's slots remember, and then the level.
         memories = np.append(-calendar.cycles / calendar.n_slots / self.shares.slot_fades, self.shares.memory)
         self.volume, self.amounts = Volume(calendar, memories), Amounts(calendar, memories)
@@ -233,10 +236,10 @@ class Predictor(State):
             visit[t.IN_PART] += part == visit[t.PART]
             burst, usual = visit[t.IN_PART] + visit[t.IN_PART_BEFORE], visit[t.BURST_USUAL]
             visit[t.BURST] = max(visit[t.BURST], burst)
-            if burst > usual + 1.0:
+            if burst > usual + 1.0 and not self.averages:
                 score = excess_score(burst, usual, visit[t.BURST_DISPERSION], tail, result[SCORE])
                 report(result, score, BURST, kind, burst, usual)
-        if seen > visit[t.USUAL]:
+        if seen > visit[t.USUAL] and not self.averages:
             score = excess_score(seen, visit[t.USUAL], visit[t.DISPERSION], tail, result[SCORE])
             report(result, score, RATE, kind, seen, visit[t.EXPECTED])
 
@@ -273,7 +276,7 @@ class Predictor(State):
         result[SCORE], result[REASON], result[KIND] = 0.0, RATE, 0
         result[OBSERVED], result[EXPECTED] = own[t.SEEN] + 1.0, own[t.EXPECTED]
         if self.has_values:
-            moment = self.moments[self.at]
+            moment, result[SCORE] = self.moments[self.at], -self.averages
             self.amounts.take(self.slots, series.rows[cell], series.tracks[cell], own, moment, value, result)
         # Rows past the bound of a cell or a label are explained, so they do not count against wider totals.
         kind, explained, part = 0, last, np.floor(position * BURST_PARTS)

@@ -13,9 +13,17 @@ from tensorly_stream._compiled.lanes import aligned_zeros
 from tensorly_stream.continuous.scoring import moments as m
 from tensorly_stream.continuous.scoring import tables as t
 from tensorly_stream.continuous.scoring import track, values
+from tensorly_stream.continuous.scoring.calendar import Calendar
 from tensorly_stream.continuous.scoring.constants import ROUNDING
 from tensorly_stream.continuous.scoring.kernel import READING, Predictor
 from tensorly_stream.continuous.scoring.pools import TRUST, scatter
+
+
+class Place(NamedTuple):
+    """A time, as its step and its position there from 0 to 1."""
+
+    step: int
+    cut: float
 
 
 class Outlook(NamedTuple):
@@ -34,12 +42,14 @@ class Outlook(NamedTuple):
     #: The highest score of a row in the latest period, and its reason.
     peak: np.ndarray
     reason: np.ndarray
-    #: A row's value: on the whole, in the period's first step and in its second; its spread, and its tail.
+    #: A row's value: on the whole, in the period's first step and in its second; its spread, its tail, and the
+    #: `values.FINENESS` of its cell.
     value: np.ndarray
     first_value: np.ndarray
     second_value: np.ndarray
     spread: np.ndarray
     tail: np.ndarray
+    fineness: np.ndarray
     #: The value without the recent levels, and the spread about that.
     far_value: np.ndarray
     far_spread: np.ndarray
@@ -52,15 +62,13 @@ class Outlook(NamedTuple):
 
 
 _N_ROWS, _FAR, _USUAL, _EXCESS, _FAR_EXCESS, _LEVEL, _IS_SETTLED, _PEAK, _REASON = range(9)
-_VALUE, _FIRST_VALUE, _, _SPREAD, _TAIL, _FAR_VALUE, _FAR_SPREAD = range(9, 16)
+_VALUE, _FIRST_VALUE, _, _SPREAD, _TAIL, _FINENESS, _FAR_VALUE, _FAR_SPREAD = range(9, 17)
 # Rows of the scratch, and how many series ahead their slots are fetched.
 _ROW, _VISIT, _TRACK, _SPARE = range(4)
 _AHEAD = 8
 
 
-def look(
-    predictor: Predictor, clock: tuple[int, int], positions: np.ndarray, periods: np.ndarray | int
-) -> Outlook:
+def look(predictor: Predictor, clock: Place, positions: np.ndarray, periods: np.ndarray | int) -> Outlook:
     """Return the outlook of series, or of none at position -1. Period 0 is the latest, and 1 the next.
 
     It is quickest if equal periods stand together.
@@ -81,10 +89,14 @@ def find(predictor: Predictor, indices: np.ndarray) -> np.ndarray:
     return positions
 
 
-def position_of(predictor: Predictor, clock: tuple[int, int]) -> float:
-    """Return how far the clock is into its step."""
-    look(predictor, clock, np.empty(0, np.int64), 0)
-    return predictor.calendar.position
+def place(predictor: Predictor, time: tuple[int, int]) -> Place:
+    _locate(predictor.calendar, *time)
+    return Place(predictor.calendar.step, predictor.calendar.position)
+
+
+@entry
+def _locate(calendar: Calendar, lap: int, phase: int) -> None:
+    calendar.locate(lap, phase)
 
 
 @inlined
@@ -128,9 +140,10 @@ def _look_at_value(
     inflation = 1.0 + max(own[values.INFLATION], 0.0)
     near, far = inflation * values.spread(own, ahead), inflation * values.spread(own, math.inf)
     if own[track.COUNT] <= values.N_FIRST:
-        near = far = max(far, every[values.FAR_SPREAD])
+        near = far = max(far, every[values.SPREAD])
     out[_SPREAD], out[_FAR_SPREAD], out[_FAR_VALUE] = near, far, own[track.FAR]
     out[_TAIL] = values.tail(own if own[track.COUNT] > values.N_FIRST else every, every)
+    out[_FINENESS] = own[values.FINENESS]
     return own[track.NEAR]
 
 
@@ -156,22 +169,16 @@ def _moment_of(predictor: Predictor, step: int) -> int:
 @entry
 def _look(
     predictor: Predictor,
-    lap: int,
-    phase: int,
+    step: int,
+    cut: float,
     positions: np.ndarray,
     periods: np.ndarray,
     scratch: np.ndarray,
     outs: np.ndarray,
 ) -> None:
-    calendar, series, shares, moments = (
-        predictor.calendar,
-        predictor.series,
-        predictor.shares,
-        predictor.moments,
-    )
+    series, shares, moments = predictor.series, predictor.shares, predictor.moments
     row, visit, spare = scratch[_ROW], scratch[_VISIT], scratch[_SPARE]
-    calendar.locate(lap, phase)
-    cut, early = calendar.position, 0.0
+    early = 0.0
     for count, total in predictor.positions:
         early += count / predictor.n_positions if count and total <= (cut + ROUNDING) * count else 0.0
     early = min(early, 1.0)
@@ -182,7 +189,7 @@ def _look(
             if position < 0:
                 continue
             if period != prepared:
-                at, prepared = _moment_of(predictor, calendar.step + period - 1 + half), period
+                at, prepared = _moment_of(predictor, step + period - 1 + half), period
             moment, later = moments[at], max(positions[min(i + _AHEAD, len(positions) - 1)], 0)
             for cycle in range(len(shares.places)):
                 predictor.slots.fetch(series.rows[later, t.SERIAL], moment[m.SLOTS + cycle])

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tensorly_stream._compiled.lanes import LANES
 from tensorly_stream._core.interrupts import uninterrupted
 from tensorly_stream._core.limits import MAX_SERIES, MAX_SERIES_SLOTS
 from tensorly_stream.continuous.scoring import tables as t
@@ -54,7 +55,8 @@ def make_room(predictor: Predictor) -> None:
 
 
 def new_series(predictor: Predictor, size: int, limit: int) -> Series:
-    series = Series(len(predictor.indices), values.WIDTH * predictor.has_values, _power_of_two(limit))
+    widths = values.WIDTH * predictor.has_values, LANES * (len(predictor.calendar.cycles) > 0)
+    series = Series(len(predictor.indices), *widths, _power_of_two(limit))
     series.size, series.limit = size, limit
     return series
 
@@ -67,7 +69,7 @@ def new_slots(predictor: Predictor, limit: int) -> Slots:
 
 def new_visits(series: Series, owners: list[np.ndarray], rows: list[np.ndarray]) -> Visits:
     """Return a table with these visits in its two halves, and tell their series where they are."""
-    visits = Visits(_power_of_two(2 * max(map(len, owners))))
+    visits = Visits(_power_of_two(3 * max(map(len, owners)) // 2 + series.n_modes + 2))
     for half in range(2):
         visits.sizes[half] = size = len(owners[half])
         visits.owners[half, :size], visits.rows[half * visits.capacity :][:size] = owners[half], rows[half]

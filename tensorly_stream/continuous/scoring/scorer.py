@@ -30,9 +30,11 @@ class Scorer:
     the offer stands, and the next `catch_up` takes them.
     """
 
-    def __init__(self, timeline: Timeline, cycles: list[float], n_modes: int, has_values: bool) -> None:
+    def __init__(
+        self, timeline: Timeline, cycles: list[float], n_modes: int, has_values: bool, averages: bool = False
+    ) -> None:
         self.cycles = cycles
-        self.predictor = Predictor(Calendar(timeline, cycles), n_modes, has_values)
+        self.predictor = Predictor(Calendar(timeline, cycles), n_modes, has_values, averages)
         room.start_tables(self.predictor)
         one = np.zeros((1, 2), np.int64), np.zeros((1, n_modes), np.uint32), np.zeros(1)
         self.predictor.rows = self._one = _rows(*one, _NO_RESULTS)
@@ -100,6 +102,7 @@ class Scorer:
         timeline: Timeline,
         sizes: list[int],
         has_values: bool,
+        averages: bool,
     ) -> "Scorer":
         """Rebuild what `export` gave, trusting none of it."""
         cycles = [
@@ -108,7 +111,7 @@ class Scorer:
         ]
         if len(cycles) > MAX_CYCLES or cycles != sorted(set(cycles)):
             raise ValueError("the cycles are not those of a season")
-        scorer = cls(timeline, cycles, len(sizes), has_values)
+        scorer = cls(timeline, cycles, len(sizes), has_values, averages)
         own = {
             name.removeprefix(_PREFIX): array for name, array in arrays.items() if name.startswith(_PREFIX)
         }

@@ -133,8 +133,10 @@ class Shares(State):
         if waited:
             self.catch_up(row, moment, waited, n_cycles > 0 and band >= FIRST_BUSY)
             row[t.TICK], row[t.RUN], row[t.PAUSE] = moment[m.TICK], 0.0, max(row[t.PAUSE] * fade, waited)
-            if is_opening and n_cycles and (kind or series.n_modes == 1):
-                store(series.loadings, position, 0, load(series.loadings, position, 0, LANES) * fade)
+        if is_opening and n_cycles and (kind or series.n_modes == 1):
+            store(
+                series.loadings, position, 0, load(series.loadings, position, 0, LANES) * (fade * self.fade)
+            )
         visit[t.POOL] = kind * N_POOLS + band
         pool, high, precedent = self.pools[kind * N_POOLS + band], 0.0, 0.0
         for source in range(t.N_SOURCES):
@@ -243,14 +245,16 @@ class Shares(State):
                 entry[t.TURN_FIRST], entry[t.TURN_LAST] = visit[t.FIRST], visit[t.LAST]
 
     @expanded
-    def learn(self, row: np.ndarray, visit: np.ndarray, moment: np.ndarray, total: float) -> None:
+    def learn(
+        self, row: np.ndarray, visit: np.ndarray, moment: np.ndarray, total: float, teaches: bool
+    ) -> None:
         """Learn from a series' visit, in a step in which the stream had `total` rows."""
         count, pool, level = visit[t.LEARNT], signed(visit[t.POOL]), row[t.MASS] * moment[m.PER_MASS]
         is_busy = pool % N_POOLS >= FIRST_BUSY
         if moment[m.TICK] >= FIRST_TICKS and visit[t.COUNT]:
             if not 0 < row[t.RUN] < self.patience:
                 self.learn_scatter(row, visit, moment, pool // N_POOLS)
-            if pool % N_POOLS:
+            if teaches and pool % N_POOLS:
                 expected, trusts = level * total, self.pools[pool]
                 for source in range(t.N_SOURCES):
                     target = visit[t.SOURCES + source]
@@ -299,10 +303,13 @@ class Shares(State):
                 slot[_MASS] *= math.exp(self.slot_fades[cycle])
             slot[_MASS] += total
             slot[_TURN_MASS] += total
+        mask = 0
+        while visits.sizes[at] > c.TRUST_SAMPLE * (mask + 1):
+            mask = 2 * mask + 1
         for place in range(visits.sizes[at]):
             position, visit = visits.owners[at, place], visits.rows[at * visits.capacity + place]
             row = series.rows[position]
-            self.learn(row, visit, moment, total)
+            self.learn(row, visit, moment, total, not place & mask)
             if position and len(self.places):
                 self.learn_slots(slots, row, visit, moment)
                 if visit[t.POOL] < N_POOLS and visit[t.LEARNT]:

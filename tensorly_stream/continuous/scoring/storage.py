@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from tensorly_stream._compiled.lanes import LANES
 from tensorly_stream._core.archive import take_array
 from tensorly_stream._core.checks import check_int, check_real
 from tensorly_stream._core.limits import MAX_SERIES, MAX_SERIES_SLOTS
@@ -77,7 +76,9 @@ def restore(predictor: Predictor, meta: dict[str, Any], arrays: Arrays, sizes: l
     ).all():
         raise ValueError("a series has no serial number")
     chosen = room.with_loadings(predictor, ids)
-    series.loadings[chosen] = take_array(arrays, "series.loadings", np.float64, (len(chosen), LANES), 0)
+    series.loadings[chosen] = take_array(
+        arrays, "series.loadings", np.float64, (len(chosen), series.loadings.shape[1]), 0
+    )
     t.index_series(series)
 
     owners, visits = [], []

@@ -11,7 +11,7 @@ from numba import types
 
 from tensorly_stream._compiled.hints import prefetch
 from tensorly_stream._compiled.jit import entry, inlined, signed
-from tensorly_stream._compiled.lanes import LANES, aligned_zeros
+from tensorly_stream._compiled.lanes import aligned_zeros
 from tensorly_stream._compiled.state import IdMatrix, Ids, Ints, Keys, Matrix, State, compiled, expanded
 from tensorly_stream._core.limits import MAX_CYCLES
 from tensorly_stream.continuous.scoring import track
@@ -82,7 +82,8 @@ class Series(State):
 
     A row of `ids` has the index in each mode; then the position of each label's total, which for a label or with one
     mode is the series itself; then its place among each half of the `Visits`, which may be stale. Only labels use
-    `loadings`, and only cells `tracks`, which has no columns if rows have no values. Room is made at `limit`.
+    `loadings`, which has no columns without a season, and only cells `tracks`, which has none if rows have no values.
+    Room is made at `limit`.
     """
 
     n_modes: int
@@ -96,9 +97,9 @@ class Series(State):
     #: `heads` as one column.
     head_rows: IdMatrix
 
-    def __init__(self, n_modes: int, track_width: int, capacity: int) -> None:
+    def __init__(self, n_modes: int, track_width: int, n_components: int, capacity: int) -> None:
         self.n_modes, self.ids = n_modes, np.zeros((capacity, 2 * n_modes + 2), np.uint32)
-        self.rows, self.loadings = aligned_zeros((capacity, WIDTH)), aligned_zeros((capacity, LANES))
+        self.rows, self.loadings = aligned_zeros((capacity, WIDTH)), aligned_zeros((capacity, n_components))
         self.tracks, self.heads = aligned_zeros((capacity, track_width)), np.zeros(2 * capacity, np.uint32)
         self.head_rows = self.heads.reshape(-1, 1)
 

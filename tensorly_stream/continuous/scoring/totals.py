@@ -80,7 +80,7 @@ class Groups:
         apart, correlation = self.sum(deviations**2), min(max(correlation, 0.0), 1.0)
         return apart if self.are_cells else apart + correlation * (self.sum(deviations) ** 2 - apart)
 
-    def expect(self, clock: tuple[int, int], period: int) -> Expectation:
+    def expect(self, clock: outlook.Place, period: int) -> Expectation:
         """Return the forecast for a period."""
         cells = outlook.look(self.predictor, clock, self.positions, period)
         if self.are_cells:

@@ -110,6 +110,11 @@ def learn(
             weight * (error - correction) / (weight * track[NOISE] + RECENT_MEMORIES[stage] - 1.0)
         )
         error -= _regress(track, MAX_CYCLES + stage, correction, error, precision)
+    learn_level(track, value, memory, weight)
+
+
+@inlined
+def learn_level(track: np.ndarray, value: float, memory: float, weight: float) -> None:
     track[COUNT] += weight
     track[LEVEL] += weight * (value - track[LEVEL]) / min(track[COUNT], max(memory, weight))
     if value < 0:

@@ -31,8 +31,6 @@ from tensorly_stream.continuous.scoring.track import (
     NOISE,
     RAW,
     WEIGHT,
-    learn,
-    teach_slot,
     uncertainty,
 )
 
@@ -82,14 +80,12 @@ def observe(
     every: np.ndarray,
     means: np.ndarray,
     places: np.ndarray,
-    memories: np.ndarray,
     value: float,
     deviation: float,
-    rate: float,
-) -> float:
-    """Learn from the value just predicted, with standard deviation `deviation`. Returns it, bounded.
+) -> tuple[float, float]:
+    """Learn the spread and the tail from the value just predicted, with standard deviation `deviation`.
 
-    `memories` are those of the cycles' slots and then of the level, in steps, and `rate` is rows a step.
+    Returns the value within its limit, and as the track is to learn it, which for a run of outliers is further out.
     """
     step = abs(value - row[LAST])
     if row[COUNT] and step > ROUNDING * abs(value) and step * row[FINENESS] < 1.0:
@@ -97,7 +93,7 @@ def observe(
     row[LAST] = value
     if row[COUNT] < N_FIRST:
         _start(row, value)
-        return row[NEAR]
+        return row[NEAR], value
     error = value - row[NEAR]
     distance, side = abs(error) / deviation, math.copysign(1.0, error)
     bounded, learnt, run, excess = error, value, 0.0, 0.0
@@ -122,11 +118,7 @@ def observe(
     unit, gain = TO_NORMAL / math.sqrt(row[NOISE]), 1.0 / min(row[COUNT] - 1.0, SPREAD_MEMORY)
     row[SPREAD] += gain * (unit * abs(bounded) - row[SPREAD])
     row[FAR_SPREAD] += gain * (unit * abs(row[NEAR] + bounded - row[FAR]) - row[FAR_SPREAD])
-    learn(row, means, places, learnt, memories[-1] * rate, 1.0)
-    for cycle in range(len(places)):
-        if places[cycle] >= 0:
-            teach_slot(means[places[cycle]], learnt, value, memories[cycle] * rate, 1.0)
-    return row[NEAR] + bounded
+    return row[NEAR] + bounded, learnt
 
 
 @inlined

@@ -1,0 +1,140 @@
+"""What must be flagged, what must not, and what must not blind the model."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tensorly_stream import ContinuousCP
+from tests.scoring.common import HOUR, NORMAL_KINDS, START, commuters, normal_stream, readings, traffic
+
+
+def meters(**params):
+    return ContinuousCP(1, "1h", modes=["meter"], value="value", **params)
+
+
+def services():
+    return ContinuousCP(1, 1, modes=["service"])
+
+
+@pytest.mark.parametrize("has_cycle", [False, True])
+@pytest.mark.parametrize("kind", NORMAL_KINDS)
+def test_five_is_rare_on_normal_data(kind, has_cycle):
+    events = normal_stream(kind, has_cycle, (12, 8), 80, 24 * 16)
+    model = ContinuousCP(1, "1h", modes=["mode 0", "mode 1"], value="value" if "value" in events else None)
+    assert np.mean(model.partial_fit_score(events) > 5) < 0.001
+
+
+@pytest.mark.parametrize("mishap", ["none", "flat", "gap", "jitter", "clock change", "spike", "larger units"])
+def test_a_meter_that_halves_is_flagged_whatever_came_before(mishap):
+    rng = np.random.default_rng(0)
+    values = rng.normal(80, 0 if mishap == "flat" else 0.5, (60, 3))
+    times = pd.date_range("2024-10-24 20:00", periods=60, freq="h", tz="Europe/Paris")
+    if mishap == "gap":
+        values[-4:-1, 0] = np.nan
+    elif mishap == "jitter":
+        times += pd.to_timedelta(rng.integers(-5, 6, 60), "s")
+    elif mishap == "spike":
+        values[-3, 0] = 1e6
+    elif mishap == "larger units":
+        values[:, 1:] *= 1e4
+    values[-1, 0] = 40
+    rows, model = readings(values, times.tz_localize(None) if mishap == "clock change" else times), meters()
+    found = model.partial_fit_score(rows, explain=True)
+    last = found[rows["meter"] == 0].iloc[-1]
+    assert (last["reason"], last["by"], last["observed"]) == ("value", ("meter",), 40)
+    assert last["expected"] == pytest.approx(80, rel=0.03)
+    assert last["score"] > 5
+    assert (found["score"][rows["meter"] > 0].fillna(0) < 5).all()
+    assert model.anomalies(1).iloc[0][["meter", "reason"]].tolist() == [0, "value"]
+
+
+def test_a_wild_first_value_does_not_make_the_next_one_strange():
+    values = np.random.default_rng(0).normal(10, 1, (40, 3))
+    values[:30, 0], values[30, 0] = np.nan, 1e4
+    rows = readings(values)
+    assert rows["value"][meters().partial_fit_score(rows) > 5].tolist() == [1e4]
+
+
+def test_showers_after_dry_spells_rank_below_a_broken_gauge():
+    rng = np.random.default_rng(0)
+    values = np.where(np.arange(3000) % 500 < 6, rng.integers(1, 30, 3000) / 100, 0.0)
+    values = np.column_stack([values, rng.gamma(9, 1, 3000)])
+    values[2700, 1] = 1000
+    scores = meters().partial_fit_score(rows := readings(values))
+    assert rows["value"][np.nanargmax(scores)] == 1000
+    assert np.mean(scores > 5) < 0.005
+
+
+def test_a_lasting_change_of_value_is_learnt():
+    values = np.random.default_rng(0).normal(100, 1, (140, 1))
+    values[100:] += 100
+    scores = meters().partial_fit_score(readings(values))
+    assert scores[100] > 5 > scores[115:].max()
+
+
+def test_a_lasting_change_of_rate_is_learnt():
+    model = services().partial_fit(traffic(0, 40, 100))
+    assert np.median(model.partial_fit_score(traffic(40, 41, 1000))) > 5
+    model.partial_fit(traffic(41, 60, 1000))
+    assert model.partial_fit_score(traffic(60, 65, 1000)).max() < 5
+    assert model.advance_to(65).forecast(by=[])["forecast"][0] == pytest.approx(1000, rel=0.2)
+
+
+def test_a_flood_barely_moves_the_model_and_hides_no_second_one():
+    model = services().partial_fit(traffic(0, 30))
+    for start in 30, 33:
+        flood = pd.DataFrame({"service": 0, "time": np.linspace(start + 0.3, start + 0.6, 20_000)})
+        scores = model.partial_fit_score(pd.concat([flood, traffic(start, start + 3)]))
+        assert np.median(scores[:20_000]) > 10
+        assert np.mean(scores[20_000:][-800:] > 5) == 0
+    assert model.advance_to(36).forecast()["forecast"].tolist() == pytest.approx([100] * 4, rel=0.15)
+
+
+def test_a_flood_of_new_labels_stands_out_in_its_total():
+    rows = pd.concat([traffic(0, 15), pd.DataFrame({"service": 1, "time": np.linspace(14.4, 14.5, 3000)})])
+    model = ContinuousCP(1, 1, modes=["session", "service"])
+    found = model.partial_fit_score(rows.assign(session=range(len(rows))), explain=True)[-2500:]
+    assert (found["score"] > 5).all()
+    assert set(found["by"]) == {("service",)}
+
+
+@pytest.mark.parametrize("length", [3, 1000])
+def test_an_outage_is_flagged_and_its_end_is_not(length):
+    model = services().partial_fit(traffic(0, 25))
+    assert model.advance_to(26).anomalies(by=[]).iloc[0]["score"] > 5
+    assert model.advance_to(25 + length).partial_fit_score(traffic(25 + length, 30 + length)).max() < 5
+
+
+def test_sessions_of_very_unequal_sizes_seldom_alert():
+    rng = np.random.default_rng(0)
+    sizes, starts = rng.lognormal(3, 1, 1500).astype(int) + 1, rng.uniform(0, 60, 1500)
+    rows = pd.DataFrame({"service": np.repeat(range(1500), sizes), "time": np.repeat(starts, sizes)})
+    assert np.mean(services().partial_fit_score(rows) > 5) < 0.005
+
+
+def test_a_storm_is_strange_to_its_end_and_a_night_never_is():
+    events, model, scores = commuters(32), ContinuousCP(1, "1h", modes=["line"]), {}
+    hours = (events["time"] - START) // HOUR
+    events = events[~hours.between(24 * 29 + 18, 24 * 30 + 12) | (events.index % 10 == 0)]
+    model.fit(events[events["time"] < START + 24 * 28 * HOUR])
+    for hour in range(24 * 28, 24 * 32):
+        model.partial_fit(events[hours[events.index] == hour]).advance_to(START + (hour + 1) * HOUR)
+        scores[hour] = model.anomalies(by=[])["score"].max()
+    scores = pd.Series(scores)
+    assert scores[[24 * 29 + 20, *range(24 * 30 + 7, 24 * 30 + 10)]].min() > 5
+    assert scores[(scores.index < 24 * 29 + 18) | (scores.index >= 24 * 31)].max() < 4
+
+
+def test_where_cells_are_means_only_values_are_scored():
+    values = np.random.default_rng(0).normal(20, 1, (50, 3))
+    values[-3:, 2] = np.nan
+    rows = readings(values)
+    rows = pd.concat([rows, rows[-1:].iloc[[0] * 200].assign(value=np.linspace(19, 21, 200))])
+    model = meters(absent="missing")
+    found = model.partial_fit_score(rows, explain=True).dropna()
+    assert set(found["reason"]) == {"value"}
+    assert found["score"].between(0, 5).all()
+    listed = model.anomalies()
+    assert set(listed["meter"]) == {0, 1}
+    assert listed[["observed", "expected"]].to_numpy() == pytest.approx(20, abs=3)
+    assert model.forecast(by=[])["forecast"][0] == pytest.approx(20, abs=1)

@@ -1,0 +1,124 @@
+"""Forecasts, seasons, and what the predictive model keeps."""
+
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tensorly_stream import ContinuousCP, load
+from tensorly_stream.continuous.scoring import room
+from tests.scoring.common import HOUR, START, commuters, normal_stream, readings, traffic
+
+EVENTS, NOW = commuters(35), START + 28 * 24 * HOUR
+HISTORY = EVENTS[EVENTS["time"] <= NOW]
+
+
+def lines(**params):
+    return ContinuousCP(2, "1h", modes=["line"], random_state=0, **params)
+
+
+@pytest.mark.parametrize("loss", ["squared", "poisson"])
+def test_a_week_is_forecast_from_a_window_of_ten_hours(loss):
+    table = lines(loss=loss).fit(HISTORY).advance_to(NOW).forecast(168)
+    assert list(table) == ["line", "time", "forecast", "lower", "upper"]
+    assert list(table["time"].unique()) == list(pd.date_range(NOW + HOUR, periods=168, freq="h"))
+    counts = EVENTS.groupby(["line", EVENTS["time"].dt.ceil("h")]).size()
+    truth = counts.reindex(pd.MultiIndex.from_frame(table[["line", "time"]]), fill_value=0).to_numpy()
+    # Poisson noise alone has a mean square equal to the mean.
+    assert np.mean((table["forecast"] - truth) ** 2) < 2 * truth.mean()
+    assert 0.85 < ((table["lower"] <= truth) & (truth <= table["upper"]))[table["forecast"] > 5].mean() < 0.99
+
+
+def test_predict_totals_and_anomalies_agree_with_the_forecast():
+    model, later = lines().fit(HISTORY).advance_to(NOW + 7 * HOUR), NOW + 8 * HOUR
+    table = model.forecast(30)
+    for early in 0, 0.9:
+        np.testing.assert_allclose(
+            model.predict(table.assign(time=table["time"] - early * HOUR)), table["forecast"]
+        )
+    np.testing.assert_allclose(model.forecast(30, by=[])["forecast"], table.groupby("time")["forecast"].sum())
+    assert model.predict({"line": ["new"], "time": [later]}) == 0
+    model = lines().fit(EVENTS[EVENTS["time"] <= later - HOUR]).advance_to(later - HOUR)
+    due = model.forecast(by=[])["forecast"][0]
+    model.partial_fit(EVENTS[EVENTS["time"].between(later - HOUR, later)]).advance_to(later)
+    assert model.anomalies(by=[])["expected"][0] == pytest.approx(due, rel=0.01)
+
+
+def test_the_season_follows_the_wall_clock_through_a_clock_change():
+    local = HISTORY["time"] + pd.Timedelta("63D")  # Clocks go forward on the last day.
+    events = HISTORY.assign(time=local.dt.tz_localize("Europe/London", nonexistent="NaT")).dropna()
+    table = lines().fit(events).advance_to(pd.Timestamp("2024-04-01", tz="Europe/London")).forecast(24, by=[])
+    assert table["time"][table["forecast"].idxmax()].hour == 9
+
+
+@pytest.mark.parametrize(
+    ("season", "is_learnt"), [("auto", False), (None, False), (5, True), ([5, 10], True)]
+)
+def test_numeric_times_have_only_the_season_that_is_given(season, is_learnt):
+    times = np.arange(200)
+    rows = {"a": times * 0, "time": times, "value": np.where(times % 5, 10.0, 30.0)}
+    found = ContinuousCP(1, 1, modes=["a"], value="value", season=season).fit(rows).forecast(5)["forecast"]
+    assert np.allclose(found, [30, 10, 10, 10, 10], rtol=0.1) == is_learnt
+
+
+def test_a_cell_without_a_rating_is_forecast_from_its_labels():
+    rng = np.random.default_rng(0)
+    cells = rng.permutation(list(np.ndindex(30, 30)))
+    rows = pd.DataFrame(cells, columns=["user", "film"]).assign(time=np.arange(900) / 200)
+    rows["value"] = (1 + rows["user"] / 30) * (1 + rows["film"] / 30)
+    model = ContinuousCP(2, 1, modes=["user", "film"], value="value", absent="missing", random_state=0)
+    errors = model.fit(rows[:800]).predict(rows[800:]) - rows["value"][800:]
+    assert errors.std() < 0.3 * rows["value"].std()
+
+
+def test_recent_compares_with_the_season():
+    model = lines(n_periods=30, non_negative=True).fit(HISTORY).advance_to(NOW)
+    model.partial_fit(EVENTS[EVENTS["time"].between(NOW, NOW + 26 * HOUR)]).advance_to(NOW + 26 * HOUR)
+    assert model.describe()["recent"].between(0.5, 2).all()
+    morning = EVENTS[EVENTS["time"].between(NOW + 26 * HOUR, NOW + 33 * HOUR)]
+    first = model.partial_fit(morning[::4]).advance_to(NOW + 33 * HOUR).describe(1).iloc[0]
+    assert (first["line"], first["recent"]) == (["work"], pytest.approx(0.25, abs=0.07))
+
+
+@pytest.mark.parametrize("absent", ["zero", "missing"])
+def test_cuts_reads_and_saves_change_no_bit(tmp_path, absent):
+    events = normal_stream("lognormal", True, (40, 30), 20, 24 * 9)
+    params = {"modes": ["mode 0", "mode 1"], "value": "value", "absent": absent, "random_state": 0}
+    whole, model, scores = ContinuousCP(1, "1h", **params), ContinuousCP(1, "1h", **params), []
+    for start, stop in pairwise([0, 1, 30, 31, 700, 2000, len(events)]):
+        scores.append(model.partial_fit_score(events[start:stop]))
+        model.anomalies(), model.forecast(30, by=[]), model.describe()
+        model.save(tmp_path / "model")
+        model = load(tmp_path / "model")
+    np.testing.assert_equal(np.concatenate(scores), whole.partial_fit_score(events))
+    pd.testing.assert_frame_equal(model.forecast(30), whole.forecast(30), check_exact=True)
+
+
+def test_a_full_table_keeps_the_busy_cells_and_every_total(monkeypatch):
+    monkeypatch.setattr(room, "MAX_SERIES", 1024)
+    rows = traffic(0, 30, n_services=2)
+    rows["session"] = np.where(rows.index % 2, rows.index, -1)
+    model = ContinuousCP(1, 1, modes=["session", "service"]).partial_fit(rows).advance_to(30)
+    cells = model.forecast()
+    assert len(cells) < 1024
+    assert cells["forecast"][cells["session"] == -1].tolist() == pytest.approx([100, 100], rel=0.15)
+    assert model.forecast(by="service")["forecast"].tolist() == pytest.approx([200, 200], rel=0.15)
+
+
+def test_a_timetable_is_forecast_wherever_the_clock_stands():
+    values = np.tile([[5.0, 7.0]], (24 * 15, 1))
+    values[np.arange(len(values)) % 24 != 6, 1] = np.nan
+    model = ContinuousCP(1, "1h", modes=["meter"], value="value").fit(readings(values))
+    table = model.advance_to(model.time_ + 0.4 * HOUR).forecast(24)
+    daily = table[table["meter"] == 1].set_index("time")["forecast"]
+    assert (daily.idxmax().hour, daily.max()) == (6, pytest.approx(7, rel=0.15))
+
+
+def test_wrong_arguments_are_explained():
+    model = lines().fit(HISTORY[:500])
+    for arguments, message in ({"horizon": 0}, "horizon"), ({"by": "stop"}, "by must name"):
+        with pytest.raises(ValueError, match=message):
+            model.forecast(**arguments)
+    with pytest.raises(ValueError, match="longer than period"):
+        lines(season="10min").fit(HISTORY)
