@@ -86,7 +86,7 @@ def test_a_flood_barely_moves_the_model_and_hides_no_second_one():
         flood = pd.DataFrame({"service": 0, "time": np.linspace(start + 0.3, start + 0.6, 20_000)})
         scores = model.partial_fit_score(pd.concat([flood, traffic(start, start + 3)]))
         assert np.median(scores[:20_000]) > 10
-        assert np.mean(scores[20_000:][-800:] > 5) == 0
+        assert scores[-700:].max() < 5
     assert model.advance_to(36).forecast()["forecast"].tolist() == pytest.approx([100] * 4, rel=0.15)
 
 

@@ -107,7 +107,7 @@ def test_a_full_table_keeps_the_busy_cells_and_every_total(monkeypatch):
 
 
 def test_a_timetable_is_forecast_wherever_the_clock_stands():
-    values = np.tile([[5.0, 7.0]], (24 * 15, 1))
+    values = np.tile([[5.0, 7.0]], (24 * 29, 1))
     values[np.arange(len(values)) % 24 != 6, 1] = np.nan
     model = ContinuousCP(1, "1h", modes=["meter"], value="value").fit(readings(values))
     table = model.advance_to(model.time_ + 0.4 * HOUR).forecast(24)

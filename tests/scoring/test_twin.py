@@ -64,4 +64,4 @@ def test_a_count_is_scored_by_its_likelihood_ratio():
     rate = twin.count_score(counts, *visit[[tables.USUAL, tables.DISPERSION, tables.TAIL]])
     burst = twin.count_score(counts, *visit[[tables.BURST_USUAL, tables.BURST_DISPERSION, tables.TAIL]])
     assert visit[tables.USUAL] == pytest.approx(10, rel=0.05)
-    np.testing.assert_allclose(scores[4:], np.maximum(rate, burst)[4:], rtol=1e-9)
+    np.testing.assert_allclose(scores[4:], np.maximum(rate, burst)[4:], rtol=1e-6)

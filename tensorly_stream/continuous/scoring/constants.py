@@ -35,7 +35,7 @@ CLUMP_TAIL = 0.3
 #: `NORMAL_SHARE` of its values, at a mean log ratio of `NORMAL_EXCESS`. None counts as more than `LARGEST_EXCESS`.
 TAIL_START, NORMAL_SHARE, NORMAL_EXCESS, LARGEST_EXCESS = 2.0, 0.0455, 0.16, 1.2
 #: The tail of values for each unit of that log ratio above a normal's.
-TAIL_SLOPE = 0.7
+TAIL_SLOPE = 1.0
 #: Values behind a cell's tail, and how many of them the tail of all cells counts for.
 TAIL_MEMORY, TAIL_PRIOR = 1000.0, 100.0
 #: A silence in which this many rows were due is an outage, and teaches no level.
@@ -56,7 +56,7 @@ ROUNDING = 1e-9
 #: The noise of a track that is never negative follows its season, down to this share of its level.
 LEAST_SEASON = 0.1
 #: No source of a forecast gets all the trust, and the trust that it starts with has this much information.
-MOST_TRUST, TRUST_PRIOR = 0.98, 100.0
+MOST_TRUST, TRUST_PRIOR = 0.98, 20.0
 
 # Resolutions.
 #: The most visits of one step from which trust is learnt.

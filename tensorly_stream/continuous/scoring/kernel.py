@@ -131,12 +131,12 @@ class Predictor(State):
         self.prepare(self.step, self.at)
 
     @compiled
-    def learn_volume(self, count: float, weight: float) -> bool:
-        """Learn the stream's rows in the step of the latest moment. Returns False in an outage."""
+    def learn_volume(self, count: float, weight: float) -> None:
+        """Learn the stream's rows in the step of the latest moment."""
         shares, near = self.shares, self.moments[self.at, m.NEAR]
         excess = scatter(self.series.rows[0], shares.pools[-t.N_POOLS], t.NEAR_EXCESS, t.EXCESS_WEIGHT, 0.0)
         reach = shares.limits[-1] * math.sqrt(near * dispersion_at(excess, near))
-        return self.volume.learn(count, reach if shares.tick >= FIRST_TICKS else near, weight)
+        self.volume.learn(count, reach if shares.tick >= FIRST_TICKS else near, weight)
 
     @compiled
     def advance(self, step: int, is_arriving: int) -> None:
@@ -168,8 +168,7 @@ class Predictor(State):
                 stride = step - self.step
             self.step += stride - 1
             self.begin()
-            if self.learn_volume(0.0, float(stride)):
-                shares.squares += stride * self.moments[self.at, m.NEAR] ** 2
+            self.learn_volume(0.0, float(stride))
             self.step += 1
 
     @compiled

@@ -31,6 +31,16 @@ def dispersion_at(excess: float, count: float) -> float:
 
 
 @inlined
+def excess_of(count: float, mean: float, dispersion: float, reach: float, has_gaps: bool) -> float:
+    """Return one visit's weighted evidence of excess variance, with a squared error of at most `reach`.
+
+    Steps without rows are never seen. Under Poisson noise they add ``mean**2 / expm1(mean)`` for each one with rows.
+    """
+    unseen = has_gaps * mean / (1.0 + mean * (1 / 2 + mean * (1 / 6 + mean * (1 / 24))))
+    return (min((count - mean) ** 2, reach) - count + unseen) / (math.sqrt(1.0 + mean) * (dispersion + mean))
+
+
+@inlined
 def scatter(row: np.ndarray, pool: np.ndarray, column: int, weight: int, default: float) -> float:
     """Return one of a series' ratios of scatter, shrunk towards its pool's."""
     pooled = pool[SCATTER + weight] + 1.0
@@ -52,7 +62,10 @@ def learn_trust(
     if target != before and moved > 0:
         slope = (target - before) / moved
         gradient = slope * (count - moved if is_busy else count)
-        curvature = slope * slope * (max(count, moved) if is_busy else count)
+        # Half of the curvature is taken midway: at a start near zero it is so sharp that learning would stall.
+        curvature = (
+            2.0 * slope * (target - before) / (target + before) * (max(count, moved) if is_busy else count)
+        )
         pool[information] = (1.0 - 1.0 / POOL_MEMORY) * pool[information] + curvature
         pool[trust] = min(max(pool[trust] + gradient / (pool[information] + TRUST_PRIOR), 0.0), MOST_TRUST)
     return moved

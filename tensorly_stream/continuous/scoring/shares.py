@@ -18,7 +18,14 @@ from tensorly_stream.continuous.scoring import pools
 from tensorly_stream.continuous.scoring import tables as t
 from tensorly_stream.continuous.scoring.calendar import Calendar
 from tensorly_stream.continuous.scoring.patterns import Patterns
-from tensorly_stream.continuous.scoring.pools import FIRST_BUSY, TRUST, dispersion_at, learn_trust, scatter
+from tensorly_stream.continuous.scoring.pools import (
+    FIRST_BUSY,
+    TRUST,
+    dispersion_at,
+    excess_of,
+    learn_trust,
+    scatter,
+)
 from tensorly_stream.continuous.scoring.results import VALUE
 from tensorly_stream.continuous.scoring.tables import N_POOLS, Series, Slots, Visits
 from tensorly_stream.continuous.scoring.tails import clump_tail, count_limit_for
@@ -35,8 +42,7 @@ _QUICK = math.exp(-1.0 / c.RECENT_STEPS)
 class Shares(State):
     """The stream's side of the shares, and what series have in common.
 
-    `mass` and `recent` are the stream's rows under the long and the short memory, `n_ticks` is faded as `mass` is,
-    and `squares` sums the squares of the rows that were expected in each step.
+    `mass` and `recent` are the stream's rows under the long and the short memory, and `n_ticks` is faded as `mass` is.
     """
 
     calendar: Calendar
@@ -61,7 +67,6 @@ class Shares(State):
     n_ticks: float
     mass: float
     recent: float
-    squares: float
     #: Set by `expect`: the series' entry in each cycle, or -1.
     places: Ints
 
@@ -82,7 +87,7 @@ class Shares(State):
     def prepare(self, moment: np.ndarray) -> None:
         """Write the shares' part of the moment of the step that the calendar has visited."""
         calendar, ahead = self.calendar, moment[m.AHEAD]
-        moment[m.TICK], moment[m.RECENT], moment[m.SQUARES] = self.tick, self.recent, self.squares
+        moment[m.TICK], moment[m.RECENT] = self.tick, self.recent
         moment[m.PER_MASS] = 1.0 / self.mass if self.mass > 0 else 0.0
         moment[m.RATE], moment[m.TWIN] = self.mass / max(self.n_ticks, 1.0), calendar.twin
         moment[m.LASTING] = math.exp((1.0 - ahead) / (c.PERSISTENCE * c.RECENT_STEPS)) if ahead > 1 else 1.0
@@ -194,16 +199,17 @@ class Shares(State):
 
     @expanded
     def learn_scatter(self, row: np.ndarray, visit: np.ndarray, moment: np.ndarray, kind: int) -> None:
-        """Learn how far the count was from what was expected, the steps without rows since the last included."""
+        """Learn how far the count was from what was expected."""
         near, far = visit[t.EXPECTED], visit[t.USUAL_SHARE] * moment[m.FAR]
         pool, dispersion = self.pools[signed(visit[t.POOL])], visit[t.DISPERSION]
-        count, level = min(visit[t.COUNT], visit[t.BOUND]), row[t.MASS] * moment[m.PER_MASS]
+        count, far_excess = (
+            min(visit[t.COUNT], visit[t.BOUND]),
+            scatter(row, pool, t.FAR_EXCESS, t.EXCESS_WEIGHT, 0.0),
+        )
         reach = self.limits[kind] ** 2 * dispersion * (dispersion + max(near, far))
-        empty = min(level * level * (moment[m.SQUARES] - row[t.STREAM_SQUARES]), reach) - count
-        scale = 1.0 / (math.sqrt(1.0 + near) * (dispersion + near))
-        near_term, weight = scale * (min((count - near) ** 2, reach) + empty), count / (dispersion + near)
-        far_excess = scatter(row, pool, t.FAR_EXCESS, t.EXCESS_WEIGHT, 0.0)
-        far_term = (min((count - far) ** 2, reach) + empty) / (math.sqrt(1.0 + far) * (dispersion + far))
+        near_term = excess_of(count, near, dispersion, reach, row[t.PAUSE] > 0.5)
+        far_term = excess_of(count, far, dispersion, reach, row[t.PAUSE] > 0.5)
+        weight = count / (dispersion + near)
         is_away = (count - far) ** 2 > c.SIGNIFICANT**2 * dispersion_at(far_excess, far) * (1.0 + far)
         # An episode, such as a storm, says nothing about how far normal times are from the season.
         if is_away and far > 1 and not self.is_settled(row):
@@ -269,7 +275,7 @@ class Shares(State):
         row[t.EXPOSURE] = row[t.EXPOSURE] * _QUICK + total * (
             visit[t.USUAL_SHARE] / level if is_busy else 1.0
         )
-        row[t.TICK], row[t.STREAM_RECENT], row[t.STREAM_SQUARES] = self.tick, self.recent, self.squares
+        row[t.TICK], row[t.STREAM_RECENT] = self.tick, self.recent
 
     @expanded
     def learn_tails(self) -> None:
@@ -294,7 +300,6 @@ class Shares(State):
         calendar, moment = self.calendar, moments[at]
         self.tick, self.n_ticks = self.tick + 1.0, self.n_ticks * self.fade + 1.0
         self.mass, self.recent = self.mass * self.fade + total, self.recent * _QUICK + total
-        self.squares += moment[m.NEAR] ** 2
         for cycle in range(len(self.places) if total else 0):
             slot = self.stream_slots[calendar.slots[cycle]]
             if slot[_CALENDAR_TURN] != calendar.turns[cycle] or not slot[N_TURNS]:

@@ -111,7 +111,7 @@ def restore(predictor: Predictor, meta: dict[str, Any], arrays: Arrays, sizes: l
 def _floats(predictor: Predictor) -> list[tuple[str, Any, str]]:
     fields = [
         ("", predictor, "n_positions"),
-        ("shares.", predictor.shares, "tick n_ticks mass recent squares"),
+        ("shares.", predictor.shares, "tick n_ticks mass recent"),
         ("volume.", predictor.volume, "missed silence run"),
         ("amounts.", predictor.amounts, "correlation n_correlations"),
     ]

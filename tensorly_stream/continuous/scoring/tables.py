@@ -11,7 +11,7 @@ from numba import types
 
 from tensorly_stream._compiled.hints import prefetch
 from tensorly_stream._compiled.jit import entry, inlined, signed
-from tensorly_stream._compiled.lanes import aligned_zeros
+from tensorly_stream._compiled.lanes import LANES, aligned_zeros
 from tensorly_stream._compiled.state import IdMatrix, Ids, Ints, Keys, Matrix, State, compiled, expanded
 from tensorly_stream._core.limits import MAX_CYCLES
 from tensorly_stream.continuous.scoring import track
@@ -27,16 +27,16 @@ N_POOLS = 8
 # Columns of a series.
 #: A number that no other series ever has, and the tick as of which the rest is faded.
 SERIAL, TICK = range(2)
-#: Faded rows; recent rows, and what they are divided by to give a share; two sums of the stream's, as they were.
-MASS, RECENT, EXPOSURE, STREAM_RECENT, STREAM_SQUARES = range(2, 7)
+#: Faded rows; recent rows, and what they are divided by to give a share; the stream's recent rows, as they were.
+MASS, RECENT, EXPOSURE, STREAM_RECENT = range(2, 6)
 #: The most ticks that it has lately gone without a row; its latest visits in a row that were past their BOUND;
 #: the faded number of its visits that were far from its usual count.
-PAUSE, RUN, AWAY = range(7, 10)
+PAUSE, RUN, AWAY = range(6, 9)
 #: Faded sums for the excess variance near and far and for the share of rows in a burst, each with its divisor.
 #: Pools have the same five.
-SCATTER = 10
+SCATTER = 9
 NEAR_EXCESS, FAR_EXCESS, EXCESS_WEIGHT, BUNCHED, BUNCHED_WEIGHT, N_SCATTER = range(6)
-WIDTH = 16
+WIDTH = 2 * LANES
 
 # Columns of a visit.
 #: Its rows that no finer series explains, those of them that were on time, and those learnt.

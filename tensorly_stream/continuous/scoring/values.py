@@ -21,7 +21,7 @@ from tensorly_stream.continuous.scoring.constants import (
     TAIL_SLOPE,
     TAIL_START,
 )
-from tensorly_stream.continuous.scoring.tails import limit_for
+from tensorly_stream.continuous.scoring.tails import limit_for, to_score
 from tensorly_stream.continuous.scoring.track import (
     COUNT,
     FAR,
@@ -100,8 +100,10 @@ def observe(
     if distance > TAIL_START:
         limit = limit_for(tail(row, every)) if distance > LIMIT else LIMIT
         run = max(side * row[RUN], 0.0)
-        if not run:
-            excess = (min(math.log(distance / TAIL_START), LARGEST_EXCESS) - NORMAL_EXCESS) / NORMAL_SHARE
+        # While the spread is in doubt, even normal values lie far out.
+        sure = to_score(distance, 1.0 / (row[COUNT] - 2.0))
+        if not run and sure > TAIL_START:
+            excess = (min(math.log(sure / TAIL_START), LARGEST_EXCESS) - NORMAL_EXCESS) / NORMAL_SHARE
         if distance > limit:
             bounded = side * limit * deviation
             reach = abs(bounded) * 2.0**run

@@ -55,8 +55,8 @@ class Volume(State):
         moment[moments.FAR], moment[moments.HIGH] = self.track[FAR], self.track[HIGH]
 
     @compiled
-    def learn(self, count: float, reach: float, weight: float) -> bool:
-        """Learn from the step just predicted, which stands for `weight` steps. Returns False in an outage.
+    def learn(self, count: float, reach: float, weight: float) -> None:
+        """Learn from the step just predicted, which stands for `weight` steps.
 
         `count` has an upper bound already. It is learnt as no further than `reach` below the prediction.
         """
@@ -79,10 +79,9 @@ class Volume(State):
                     if is_first or slot[RAW] == _SILENT or (slot[WEIGHT] > 0 and slot[RAW] == 0):
                         teach_slot(slot, 0.0, 0.0, self.memories[cycle], 1.0)
                     slot[RAW] = _SILENT
-            return False
+            return
         self.run = self.run + 1.0 if count < near - reach else 0.0
         learn(self.track, means, self.places, max(count, least), self.memories[-1], weight)
         for cycle in range(len(self.places)):
             n_steps = min(weight, calendar.cycles[cycle] / calendar.n_slots[cycle])
             teach_slot(means[calendar.slots[cycle]], max(count, least), count, self.memories[cycle], n_steps)
-        return True
