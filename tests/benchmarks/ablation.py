@@ -2,7 +2,8 @@
 
 python -m tests.benchmarks.ablation DATA_FOLDER [VARIANT ...]
 
-Each variant compiles anew. Streams show the change of their mean fitness in thousandths of it.
+Each variant compiles anew. Streams show the change of their mean fitness over three seeds, in thousandths of it; a
+``+`` after a name stands for ``non_negative=True``.
 """
 
 import json
@@ -18,9 +19,10 @@ import numpy as np
 from tensorly_stream import ContinuousCP, datasets
 from tests.benchmarks.continuous import checkpoints, follow
 from tests.benchmarks.streams import CHURNING, STEADY, load_stream
+from tests.continuous.test_refresh import awkward_stream
 from tests.reference.planted import matches
 
-STREAMS = (*STEADY, *CHURNING, "hub")
+STREAMS = (*STEADY, *CHURNING, "movielens:30D", "hub", "taxi+", "bikes+")
 
 # Name: a module of refresh, a pattern in it, and what takes its place.
 VARIANTS = {
@@ -88,9 +90,36 @@ def excess_rank():
     return largest
 
 
+def least_fitness():
+    """Return the lowest fitness after any row of the tests' awkward streams."""
+    least = 1.0
+    for kind in "bursts", "draining", "tiny", "wild", "spikes", "churning":
+        model = ContinuousCP(6, 10, 3, modes=["a", "b"], max_gap=np.inf, random_state=0)
+        for a, b, time, value in zip(*awkward_stream(kind, 0).values(), strict=True):
+            model.update((a, b), time, value)
+            least = min(least, model.fitness())
+    return least
+
+
+def mean_fitness(stream, non_negative):
+    times = checkpoints(stream, 50)
+    return np.nanmean(
+        [follow(stream, times, non_negative=non_negative, random_state=seed).fitness for seed in range(3)]
+    )
+
+
+def n_sweeps(stream):
+    history, rest = stream.split()
+    return (
+        ContinuousCP(**stream.params, random_state=0)
+        .fit(history)
+        .partial_fit(rest)
+        ._stream.engine.solver.steps.n_sweeps
+    )
+
+
 def measure(folder):
-    streams = [load_stream(name, folder) for name in STREAMS]
-    figures = {each.name: np.nanmean(follow(each, checkpoints(each, 50)).fitness) for each in streams}
+    figures = {name: mean_fitness(load_stream(name.rstrip("+"), folder), "+" in name) for name in STREAMS}
     scores, moved = np.transpose([planted(seed) for seed in range(24)])
     heavy = np.random.default_rng(0).lognormal(0, 3, 30_000)
     return figures | {
@@ -99,6 +128,8 @@ def measure(folder):
         "spiked": spiked(),
         "heavy-tailed": min(model.fitness() for model in flights(heavy)),
         "weight": excess_rank(),
+        "least": least_fitness(),
+        "sweeps on crime": n_sweeps(load_stream("crime", folder)),
     }
 
 
@@ -120,7 +151,7 @@ def main():
     for name in ["nothing", *(sys.argv[2:] or VARIANTS)]:
         figures = measure_variant(folder, *VARIANTS[name]) if name in VARIANTS else whole
         cells = [
-            f"{key} {1000 * (value / whole[key] - 1):+.0f}" if key in STREAMS else f"{key} {value:.3g}"
+            f"{key} {1000 * (value / whole[key] - 1):+.0f}" if key in STREAMS else f"{key} {value:.4g}"
             for key, value in figures.items()
         ]
         print(f"without {name}:", ", ".join(cells), flush=True)
