@@ -80,6 +80,7 @@ def injected(stream, n_seeds, baseline=True):
 
 def darpa(folder, periods):
     events = pd.read_parquet(Path(folder) / "darpa_1998.parquet")
+    events[["src", "dst"]] = events[["src", "dst"]].astype("category")
     for period in periods:
         scores = ContinuousCP(1, period, modes=["src", "dst"]).partial_fit_score(events)
         auc, unscored = roc_auc_score(events["is_attack"], np.nan_to_num(scores)), np.isnan(scores).mean()
@@ -169,7 +170,7 @@ def main():
     )
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--streams", nargs="*", default=["taxi", "crime"])
-    parser.add_argument("--darpa-periods", nargs="*", default=["1min", "10min", "1h", "1D"])
+    parser.add_argument("--darpa-periods", nargs="*", default=["10min", "1h", "1D"])
     args = parser.parse_args()
     for part in args.parts:
         if part == "injected":

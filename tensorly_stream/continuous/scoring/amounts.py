@@ -9,7 +9,7 @@ from tensorly_stream.continuous.scoring import moments as m
 from tensorly_stream.continuous.scoring import tables as t
 from tensorly_stream.continuous.scoring import track, values
 from tensorly_stream.continuous.scoring.calendar import Calendar
-from tensorly_stream.continuous.scoring.constants import ROUNDING, SPREAD_MEMORY, WIDEST_LIMIT
+from tensorly_stream.continuous.scoring.constants import ROUNDING, SPREAD_MEMORY, TAIL_DOUBT, WIDEST_LIMIT
 from tensorly_stream.continuous.scoring.results import SCORE, VALUE, report
 from tensorly_stream.continuous.scoring.tables import Series, Slots, Visits
 from tensorly_stream.continuous.scoring.tails import to_score
@@ -85,9 +85,10 @@ class Amounts(State):
         deviation = values.floored(own, spread, value, expected)
         wide = values.floored(every, max(spread, every[values.SPREAD]), value, expected)
         report(result, 0.0, VALUE, 0, value, expected)
-        for judge, scale in (own, deviation), (every, wide):
+        for judge, scale, doubt in (own, deviation, 0.0), (every, wide, TAIL_DOUBT / every[track.COUNT]):
             if judge[track.COUNT] >= values.N_FIRST and error > scale * result[SCORE]:
-                report(result, to_score(error / scale, values.tail(judge, every)), VALUE, 0, value, expected)
+                score = to_score(error / scale, values.tail(judge, every) + doubt)
+                report(result, score, VALUE, 0, value, expected)
         own[values.LAST_STEP], is_started = moment[m.STEP], own[track.COUNT] >= values.N_FIRST
         bounded, learnt = values.observe(own, every, slots.means, self.places, value, deviation)
         visit[t.ERRORS] += bounded - visit[t.EXPECTED_VALUE]

@@ -35,9 +35,11 @@ CLUMP_TAIL = 0.3
 #: `NORMAL_SHARE` of its values, at a mean log ratio of `NORMAL_EXCESS`. None counts as more than `LARGEST_EXCESS`.
 TAIL_START, NORMAL_SHARE, NORMAL_EXCESS, LARGEST_EXCESS = 2.0, 0.0455, 0.16, 1.2
 #: The tail of values for each unit of that log ratio above a normal's.
-TAIL_SLOPE = 1.0
+TAIL_SLOPE = 0.7
 #: Values behind a cell's tail, and how many of them the tail of all cells counts for.
 TAIL_MEMORY, TAIL_PRIOR = 1000.0, 100.0
+#: Until the stream has shown its tail, that is taken to be heavier by this over the number of its values.
+TAIL_DOUBT = 10.0
 #: A silence in which this many rows were due is an outage, and teaches no level.
 OUTAGE_ROWS = 10.0
 #: A series' recent level is trusted outright beyond this many standard deviations from its usual one.
