@@ -54,7 +54,7 @@ def sparse_parafac(
     Parameters
     ----------
     X : sparse array, dense tensor, table or Spark DataFrame
-        Of order 2 or more. A Spark DataFrame is processed on its cluster.
+        Of order 2 or more. A large Spark DataFrame is processed on its cluster.
     rank : int
         The number of components.
     modes : list of column names, optional
