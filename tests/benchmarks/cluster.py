@@ -26,6 +26,7 @@ from tests.spark.cluster import start
 
 SHAPE = {"user": 500_000, "item": 20_000, "week": 150}
 NAMES = {"modes": list(SHAPE), "value": "stars", "random_state": 0}
+ROCKS_DB = "org.apache.spark.sql.execution.streaming.state.RocksDBStateStoreProvider"
 MODELS = {
     "squared": (ALS, {}),
     "poisson": (PoissonFit, {"loss": "poisson"}),
@@ -105,6 +106,7 @@ def large(spark, args, folder):
 
 def keys(spark, args, folder):
     """One local model takes as many rows as the 100 models together."""
+    spark.conf.set("spark.sql.streaming.stateStore.providerClass", ROCKS_DB)
     events = datasets.make_stream(args.events)
     params = {"rank": 10, "period": "1D", "modes": list(events.columns[:-1]), "random_state": 0}
     events["shop"] = np.random.default_rng(0).integers(100, size=len(events))

@@ -40,7 +40,8 @@ def _chosen(sessions, kind, monkeypatch):
     # As SparkSession.builder.remote does. It decides what pyspark.sql.functions builds.
     if kind == "connect":
         monkeypatch.setenv("SPARK_CONNECT_MODE_ENABLED", "1")
-    sessions[kind].conf.unset(GATHER_SETTING)
+    for setting in GATHER_SETTING, "spark.sql.streaming.stateStore.providerClass":
+        sessions[kind].conf.unset(setting)
     sessions[kind].conf.set("spark.sql.session.timeZone", "UTC")
     return sessions[kind]
 
