@@ -22,7 +22,7 @@ import pandas as pd
 from tensorly_stream._core.checks import check_int, is_number, show
 from tensorly_stream._core.codec import named_zone, zone_name
 from tensorly_stream._inputs.columns import Column, as_column
-from tensorly_stream._inputs.durations import DAY, SECOND, UNITS, nanoseconds
+from tensorly_stream._inputs.durations import SECOND, UNITS, nanoseconds
 from tensorly_stream._inputs.iso import parse_time, parse_times
 from tensorly_stream._inputs.tables import MISSING, Problem, Table, is_missing
 from tensorly_stream._inputs.values import as_numbers
@@ -103,8 +103,9 @@ class Timeline:
     def splitter(self) -> Callable[[Any], tuple[int, Any]]:
         """Return a quicker `stamp` for a stream that has its `kind`.
 
-        Its laps have no bound, and the phase of a number is the remainder itself. It may raise a `Problem`, an
-        ``OverflowError`` or a ``ValueError`` where `stamp` would not, or would say more.
+        Its laps have no bound. The phase of a number is the remainder itself, and that of a datetime may span whole
+        periods. It may raise a `Problem`, an ``OverflowError`` or a ``ValueError`` where `stamp` would not, or would
+        say more.
         """
         period, stamp, is_naive = self.period, self.stamp, self.kind == NAIVE
         timestamp, datetime, datetime64 = pd.Timestamp, dt.datetime, np.datetime64
@@ -118,15 +119,15 @@ class Timeline:
 
         def split_datetime(value: Any) -> tuple[int, int]:
             if (cls := type(value)) is timestamp and (value.tzinfo is None) is is_naive:
-                return divmod(value.value, period)
+                return 0, value.value
             if cls is str:
                 cls = type(value := parse_time(value))
             if cls is datetime and (value.tzinfo is None) is is_naive:
-                return divmod(_count(value - epoch), period)
+                return 0, _count(value - epoch)
             if cls is datetime64 and (scale := scales.get(value.dtype)):
                 (ticks,) = _unpack_int(value)
                 if ticks != _NAT:
-                    return divmod(ticks * scale, period)
+                    return 0, ticks * scale
             return stamp(value)[:2]
 
         return split_number if self.numeric else split_datetime
@@ -304,7 +305,7 @@ def _pairs(laps: np.ndarray, phases: np.ndarray, *, saturate: bool) -> np.ndarra
 
 
 def _count(since: dt.timedelta) -> int:
-    return since.days * DAY + (since.seconds * SECOND + since.microseconds * 1000)
+    return (since.days * 86_400 + since.seconds) * SECOND + since.microseconds * 1000
 
 
 def _number(value: Any) -> int | float:

@@ -255,7 +255,8 @@ class ContinuousCP(WindowViews):
         """
         with self._lock:
             stream = self._resumed() if self._has_new_params else self._stream
-            if stream and stream.shortcut and (score := stream.shortcut(labels, time, value)) is not None:
+            take = None if stream is None else stream.shortcut
+            if take is not None and (score := take(labels, time, value)) is not None:
                 return score
             intake = self._new_intake() if stream is None else stream.intake
             lap, phase, kind = intake.timeline.stamp(time)

@@ -53,7 +53,8 @@ class Shortcut(State):
     scorer_loop: int
 
     period: float
-    is_numeric: int
+    #: The period again, or 0 if times are numbers.
+    nanoseconds: int
     max_gap: float
     held_lap: int
     lowest: float
@@ -74,7 +75,8 @@ class Shortcut(State):
         times, values = np.frombuffer(self._row, np.int64, 2), np.frombuffer(self._row, np.float64, 1, 16)
         indices = np.frombuffer(self._row, np.uint32, n_modes, 24)
         self.task = loop.Task(Rows(times[None], indices[None], values))
-        self.period, self.is_numeric = intake.timeline.period, intake.timeline.numeric
+        self.period = intake.timeline.period
+        self.nanoseconds = 0 if intake.timeline.numeric else intake.timeline.period
         self.window, self.predictor = engine.window, scorer.predictor
         solver: Any = engine.solver
         self.solver_address = solver._address
@@ -152,7 +154,7 @@ class Shortcut(State):
 @inlined
 def _share(shortcut: Shortcut, phase: int) -> float:
     """Do as `Timeline.share`."""
-    return float(np.int64(phase).view(np.float64) if shortcut.is_numeric else phase) / shortcut.period
+    return float(phase if shortcut.nanoseconds else np.int64(phase).view(np.float64)) / shortcut.period
 
 
 @inlined
@@ -181,10 +183,13 @@ _SHORTCUT = Shortcut._numba_type_
 @brief_entry
 def _run(address: int) -> float:
     shortcut = state_at(address, _SHORTCUT)
-    if not (shortcut.is_forced or _is_usual(shortcut)):
-        return _REFUSED
     window, task, predictor = shortcut.window, shortcut.task, shortcut.predictor
     row, copy = task.rows, predictor.rows
+    if shortcut.nanoseconds:
+        laps, row.times[0, 1] = divmod(row.times[0, 1], shortcut.nanoseconds)
+        row.times[0, 0] += laps
+    if not (shortcut.is_forced or _is_usual(shortcut)):
+        return _REFUSED
     shortcut.is_forced, shortcut.is_unfinished, shortcut.n_before, row.n_done = 0, 1, window.n_arrivals, 0
     shortcut.status = call(shortcut.engine_loop, (window, shortcut.solver_address, task))
     if shortcut.status != loop.DONE:

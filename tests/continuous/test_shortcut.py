@@ -18,6 +18,7 @@ TIMES = {
     "numpy": (4, np.int64),
     "Decimal": (4, Decimal),
     "Timestamp": ("4h", lambda n: START + pd.Timedelta(hours=n)),
+    "before 1970": ("4h", lambda n: pd.Timestamp("1969-12-30 00:00:00.5") + pd.Timedelta(hours=n)),
     "zoned": ("4h", lambda n: START.tz_localize("Europe/Paris") + pd.Timedelta(hours=n)),
     "datetime": ("4h", lambda n: START.to_pydatetime() + dt.timedelta(hours=n)),
     "zoned datetime": ("4h", lambda n: dt.datetime(2024, 3, 30, tzinfo=dt.UTC) + dt.timedelta(hours=n)),
