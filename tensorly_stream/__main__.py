@@ -25,7 +25,7 @@ def main() -> None:
         parser.error(f"there is no folder {picture.parent}")
     flights = datasets.load_flights()
     print(f"{len(flights):,} departures from New York in 2013 (nycflights13, CC0), fed day by day.")
-    print("The first run compiles the kernels, which can take a minute.", flush=True)
+    print("The first run compiles the kernels, which can take half a minute.", flush=True)
     model = ContinuousCP(8, DAY, 14, modes=MODES, loss="poisson", random_state=0)
     days, seconds = _stream(model, flights)
 
