@@ -20,11 +20,15 @@ def brief_entry(function: Function) -> Function:
     return dispatcher
 
 
+def compiled_for(function: Any, *states: Any) -> Callable[..., Any]:
+    """Return an entry point for just these classes of `State`, without the dispatch that costs as much as a row."""
+    return function.compile(tuple(state._numba_type_ for state in states))
+
+
 def address_of(function: Any, *states: State) -> int:
     """Return where the code of an entry point is, for these arguments. It must return an integer."""
-    signature = tuple(state._numba_type_ for state in states)
-    function.compile(signature)
-    compiled = function.overloads[signature]
+    compiled_for(function, *states)
+    compiled = function.overloads[tuple(state._numba_type_ for state in states)]
     return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
 
 

@@ -4,8 +4,9 @@ Compiled code neither allocates nor counts references: Python owns all storage. 
 ``_nrt``; with reference counts, every call that passes an array would pay for two atomic operations.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, cast
 
 import numba
@@ -37,12 +38,25 @@ def inlined(function: Function) -> Function:
     return cast(Function, numba.njit(forceinline=True, **_INNER)(function))
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes millions of objects, which the collector would search for cycles again and again."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def entry(function: Function) -> Function:
     """Compile a function that Python calls. It releases the GIL and is cached on disk.
 
     It should return scalars only: Ctrl-C during a call that returns arrays becomes a ``SystemError``.
     """
     dispatcher = numba.njit(nogil=True, **OPTIONS)(function)
+    dispatcher.compile = _collector_paused()(dispatcher.compile)
     with suppress(RuntimeError):  # No folder is writable.
         dispatcher._cache = DigestCache(function)
     return cast(Function, dispatcher)

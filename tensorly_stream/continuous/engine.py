@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numba import typeof
 
+from tensorly_stream._compiled.calls import compiled_for
 from tensorly_stream._core.interrupts import uninterrupted
 from tensorly_stream._core.kinds import MISSING, POISSON
 from tensorly_stream._numerics.randomness import Random
@@ -59,8 +59,8 @@ class Engine:
 
     @cached_property
     def _run(self) -> Callable[[Window, Solver, Task], int]:
-        """The loop for this solver, without the dispatch that costs as much as a row."""
-        return run.compile((typeof(self.window), typeof(self.solver), typeof(self._advancing)))  # type: ignore[attr-defined]
+        """The loop for this solver."""
+        return compiled_for(run, self.window, self.solver, self._advancing)
 
     @property
     def clock(self) -> Time:

@@ -1,6 +1,6 @@
 """ContinuousCP on generated streams: scaling, single events, changes of regime and a very long run.
 
-python -m tests.benchmarks.endurance length labels latency scoring regime long
+python -m tests.benchmarks.endurance length labels latency regime long
 """
 
 import argparse
@@ -23,9 +23,9 @@ def resident_mb():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
 
 
-def us_per_event(model, rows, call="partial_fit"):
+def us_per_event(model, rows):
     n_before, began = model.n_events_, time.perf_counter()
-    getattr(model, call)(rows)
+    model.partial_fit(rows)
     return 1e6 * (time.perf_counter() - began) / (model.n_events_ - n_before)
 
 
@@ -100,22 +100,6 @@ def latency():
         )
 
 
-def scoring():
-    dense = datasets.make_stream(600_000, (60, 30), 10, length=30, noise=0.1)
-    sparse = datasets.make_stream(150_000, (600, 600), 30, length=30, noise=0.3)
-    for name, rows, modes in (
-        ("flights", datasets.load_flights(), ["origin", "carrier", "dest"]),
-        ("dense", dense, MODES),
-        ("sparse", sparse, MODES),
-    ):
-        best = {}
-        for call in ["partial_fit", "partial_fit_score"] * 3:
-            model = ContinuousCP(20, "1D", modes=modes, random_state=0).fit(rows[: len(rows) // 3])
-            best[call] = min(best.get(call, np.inf), us_per_event(model, rows[len(rows) // 3 :], call))
-        plain, scored = best.values()
-        print(f"{name:8} {plain:.3f} µs an event, {scored:.3f} with scores: {scored / plain - 1:+.1%}")
-
-
 def regime():
     for rank, n_planted, changed in (
         (5, 5, 5),
@@ -172,7 +156,7 @@ def long():
 
 
 def main():
-    tasks = {task.__name__: task for task in (length, labels, latency, scoring, regime, long)}
+    tasks = {task.__name__: task for task in (length, labels, latency, regime, long)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="+", choices=tasks)
     args = parser.parse_args()

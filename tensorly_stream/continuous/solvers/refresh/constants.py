@@ -14,8 +14,6 @@ TRUST_RADIUS = 0.1
 LEAST_SCOUTS = 2
 #: The rows of the window that compete to be a scout's seed.
 N_CANDIDATES = 32
-#: A scout must explain this many times what the component that it replaces would be missed by.
-MARGIN = 1.1
 #: The leading labels of each mode by which a pattern is known again.
 N_LABELS = 16
 #: Two patterns count as the same from this squared cosine on.
