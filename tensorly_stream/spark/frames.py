@@ -69,7 +69,7 @@ class Frame:
         value = F.col(last.name) if self._value and last.dataType == T.DoubleType() else F.lit(1.0)
         # To Spark, NaN is the greatest number.
         extremes = F.array(F.min(value), F.max(value), F.max(F.nanvl(value, F.lit(None))))
-        n_bytes = F.sum(sum(map(_width, self.rows.schema)))
+        n_bytes = F.sum(sum(map(_width, self.rows.schema), F.lit(0)))
         found = self.rows.agg(F.count("*"), n_bytes, extremes, F.count(value)).first()
         return Census(found[0], found[1] or 0, found[2] + [None] * (found[3] < found[0]))
 

@@ -101,9 +101,10 @@ class _SplitALS(ALS):
             idle = slice(self._n_used, None)
             target = _past_target(past[idle], equations)
             sums.append(_solve_rows(self.factors[mode][idle], target, past[idle], equations))
-        held_gram, held_cross, self._overlap = map(sum, zip(*sums, strict=True))
+        total = _Sums(*map(sum, zip(*sums, strict=True)))
+        self._overlap = total.overlap
         self._solve_rest(mode, gram)
-        self._measured(mode, held_gram, held_cross)
+        self._measured(mode, total.gram, total.cross)
 
     def _add_mttkrp(self, target: np.ndarray, mode: int) -> None:
         shares = self._ahead.pop(mode, None)

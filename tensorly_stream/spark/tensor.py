@@ -42,7 +42,7 @@ class SparkTensor:
     def add_mttkrp(self, out: np.ndarray, factors: Sequence[np.ndarray], mode: int) -> None:
         others = [factor for other, factor in enumerate(factors) if other != mode]
         # Padding need not travel.
-        rank = len(np.trim_zeros(min(others, key=len).any(axis=0), "b"))
+        rank = 1 + int(np.flatnonzero(min(others, key=len).any(axis=0)).max(initial=-1))
         if rank and self.squared_norm:
             rows = [
                 None if other == mode else self._parts.rows(other, factor[:, :rank], padded(rank))

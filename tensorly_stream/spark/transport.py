@@ -70,7 +70,7 @@ class Transport:
     def run(self, item: Item) -> Iterator[tuple[int, Any]]:
         """Yield each partition's number and its value of `item`, in order."""
         size = _MOST_RETURNED // len(self._numbers)
-        pickled, found = Pickled(item, size), defaultdict(list)
+        pickled, found = Pickled(item, size), defaultdict[int, list[pa.Buffer]](list)
         for start in itertools.count(0, size):
             portions = self._fetch(Call(getitem, pickled, slice(start, start + size)))
             for number, pieces in portions.items():
@@ -99,7 +99,7 @@ class Transport:
 
     def _run_again(self, item: Item, numbers: list[int], parcels: Parcels) -> dict[int, list[pa.Buffer]]:
         """Run tasks that carry all that they need, and so succeed wherever Spark puts them."""
-        found, sizes = {}, dict.fromkeys(numbers, 0)
+        found, sizes = dict[int, list[pa.Buffer]](), dict.fromkeys(numbers, 0)
         for (_, number, _), data in parcels.items():
             if number in sizes:
                 sizes[number] += len(data)
