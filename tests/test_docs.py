@@ -13,6 +13,7 @@ import tensorly_stream
 from tensorly_stream import ContinuousCP, datasets
 
 ROOT = Path(__file__).parents[1]
+GUIDE = ROOT / "docs" / "guide.md"
 
 
 def examples(page):
@@ -53,7 +54,9 @@ def _in_a_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if not needs_spark(page)], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page != GUIDE and not needs_spark(page)], ids=lambda page: page.name
+)
 def test_a_page_runs(page):
     run(page)
 
@@ -63,8 +66,8 @@ def test_a_docstring_is_right(test):
     assert doctest.DocTestRunner(verbose=False).run(test, clear_globs=False).failed == 0
 
 
-def test_the_rank_recipe_finds_a_planted_rank():
-    best_rank = run(ROOT / "docs" / "guide.md")["best_rank"]
+def test_the_guide_runs_and_its_recipe_finds_a_planted_rank():
+    best_rank = run(GUIDE)["best_rank"]
     for rank, shape in (2, (30, 30)), (4, (20, 15, 10)), (9, (80, 60)):
         events = datasets.make_stream(20_000, shape, rank, length=10, random_state=rank)
         model = ContinuousCP(1, "1D", modes=list(events.columns[:-1]), init="svd", random_state=0)

@@ -214,16 +214,16 @@ def test_the_manual_and_its_streaming_recipe(classic, tmp_path, monkeypatch):
     from tests.test_docs import ROOT, run
 
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "ratings").mkdir()
+    (tmp_path / "sales").mkdir()
     batches = [
-        pd.DataFrame({"user": [*"aabb"], "item": [1, 2, 1, 2], "week": week, "stars": [1.0, 2, 4, 3]})
+        pd.DataFrame({"user": [*"aabb"], "item": [1, 2, 1, 2], "week": week, "units": [1.0, 2, 4, 3]})
         for week in (1, 2)
     ]
     for number, batch in enumerate(batches):
-        batch.to_parquet(tmp_path / "ratings" / f"{number}.parquet")
+        batch.to_parquet(tmp_path / "sales" / f"{number}.parquet")
         names = run(ROOT / "docs" / "spark.md", spark=classic)
     names["learn"](classic.createDataFrame(batch), 1)  # Spark repeats a batch after a failure.
     local = IncrementalParafac(**names["model"].get_params()).fit(batches[0]).partial_fit(batches[1])
     np.testing.assert_allclose(names["model"].predict(batch), local.predict(batch), atol=1e-6)
     with pytest.raises(TypeError, match="foreachBatch"):
-        local.partial_fit(names["ratings"])
+        local.partial_fit(names["sales"])
