@@ -58,7 +58,7 @@ class IncrementalParafac(Estimator):
     loss : {"squared", "poisson"}, default "squared"
     absent : {"zero", "missing"}, default "zero"
         What the data is, as for `sparse_parafac`: "poisson" is for counts, and "missing" for ratings and readings.
-        Either keeps sums for each slice in place of the summary, and "inparten2" refuses both.
+        Either keeps sums for each slice in place of the old entries, and "inparten2" refuses both.
     solver : {"summary", "inparten2"}, default "summary"
         "summary" keeps a private model of higher rank, in which new patterns can grow until they earn a
         place among the `rank` that are shown. "inparten2" is the update of [1]_, which keeps only those.

@@ -19,6 +19,8 @@ from tensorly_stream.losses.cells import Cells, spans
 
 # What a call costs whatever its size, in cells.
 _CALL = 256
+#: Stacked records, and the shared arrays.
+Written = tuple[np.ndarray, dict[str, np.ndarray]]
 
 
 class Write(NamedTuple):
@@ -76,14 +78,15 @@ class Ledger(ABC):
         """Return factor rows, once there has been a cell."""
 
     @abstractmethod
-    def _first(self, fit: Any, cells: Cells) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    def _first(self, fit: Any, cells: Cells, rng: np.random.Generator) -> Written:
         """Return the stacked records and the shared arrays of a finished static fit."""
 
     @abstractmethod
-    def _next(
-        self, cells: Cells, rng: np.random.Generator, review: bool
-    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    def _next(self, cells: Cells, rng: np.random.Generator, review: bool) -> Written:
         """Return the same after new cells: the records of `cells.used`, or in a review all of them."""
+
+    def _needs_review(self) -> bool:
+        return False
 
     @abstractmethod
     def _placed(self, cells: Cells, mode: int) -> np.ndarray:
@@ -149,9 +152,11 @@ class Ledger(ABC):
                     self.kind, cells, settings.rank, init, settings.n_iter_max, settings.non_negative, rng
                 )
                 engine.converge(fit, cells, settings.n_iter_max, settings.tol, verbose)
-                (stacked, shared), credit = model._first(fit, cells), 0
+                (stacked, shared), credit = model._first(fit, cells, rng), 0
             else:
-                stacked, shared = model._next(cells, rng, review := credit >= sum(shape))
+                stacked, shared = model._next(
+                    cells, rng, review := credit >= sum(shape) or self._needs_review()
+                )
                 if review:
                     used, credit = model.all_rows(), 0
             stacked = np.column_stack([stacked, np.full(len(stacked), age)])

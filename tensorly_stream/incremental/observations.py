@@ -7,9 +7,8 @@ import numpy as np
 
 from tensorly_stream._core.kinds import MISSING
 from tensorly_stream._numerics.randomness import Random
-from tensorly_stream._numerics.tolerances import NEGLIGIBLE, ROUNDING
-from tensorly_stream.als.algebra import hadamard
-from tensorly_stream.incremental.ledger import Ledger
+from tensorly_stream._numerics.tolerances import NEGLIGIBLE
+from tensorly_stream.incremental.ledger import Ledger, Written
 from tensorly_stream.incremental.model import Settings
 from tensorly_stream.losses import engine
 from tensorly_stream.losses.cells import Cells, spans
@@ -20,9 +19,6 @@ from tensorly_stream.losses.scores import negative_rmse
 
 # The sweeps that an update makes in any case, so that scouts can show what they have.
 _LEAST_SWEEPS = 3
-# Components are sown again whenever the cells have grown by this factor: those that add less than this share of the
-# noise variance to what the others explain.
-_SOWING_GROWTH, _IDLE = 2, 0.003
 
 
 @dataclass(frozen=True)
@@ -44,21 +40,18 @@ class ObservationLedger(Ledger):
             "covariances": ((order, rank, rank), None),
             "noise_priors": ((order, 2), NEGLIGIBLE**2),
             "n_cells": ((), 0),
-            "n_cells_sown": ((), 0),
         }
 
     def _known_rows(self, mode: int, rows: np.ndarray) -> np.ndarray:
         records = self.read(mode, rows, slice(1 + self.settings.rank))[0]
         return np.where(records[:, :1] > 0, records[:, 1:], self.shared["centres"][mode])
 
-    def _first(self, fit: MissingFit, cells: Cells) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        records, shared = _written(fit, np.zeros((len(fit.posterior.means), 0)), fit.lanes, np.zeros(()))
+    def _first(self, fit: MissingFit, cells: Cells, rng: np.random.Generator) -> Written:
+        records, shared = _written(fit, np.zeros((len(fit.posterior.means), 0)), fit.lanes)
         sums = self._resumed(cells.used, records, shared).sums(cells)
         return np.column_stack([records, sums]), shared
 
-    def _next(
-        self, cells: Cells, rng: np.random.Generator, review: bool
-    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    def _next(self, cells: Cells, rng: np.random.Generator, review: bool) -> Written:
         settings, head = self.settings, 1 + 2 * self.settings.rank
         records = self._stacked(cells.used)
         fit = self._resumed(cells.used, records, self.shared, rng)
@@ -68,23 +61,17 @@ class ObservationLedger(Ledger):
         engine.converge(fit, cells, max(settings.most_sweeps - _LEAST_SWEEPS + 1, 1), settings.fine_tol)
         sums = fit.sums(cells)
         fit.posterior.n_cells += sums[fit.spans[0], -1].sum()
-        records, shared = _written(
-            fit, sums + fit.past, np.arange(settings.rank), self.shared["n_cells_sown"]
-        )
+        records, shared = _written(fit, sums + fit.past, np.arange(settings.rank))
         if not review:
             return records, shared
         everywhere, whole = spans(self.all_rows()), self._stacked(self.all_rows())
         whole[self.among_all(cells.used)] = records
         is_seen = whole[:, 0] > 0
         records, used = whole[is_seen], [np.flatnonzero(is_seen[span]) for span in everywhere]
-        sows = shared["n_cells"] >= _SOWING_GROWTH * shared["n_cells_sown"]
-        lanes = _drop_idle(records, shared, spans(used)) if sows else np.arange(0)
         fit = self._resumed(used, records, shared, rng)
         fit.review(sums := np.ascontiguousarray(records[:, head:]))
-        records, shared = _written(
-            fit, sums, np.arange(settings.rank), shared["n_cells" if sows else "n_cells_sown"]
-        )
-        _sow(records, shared, lanes, fit, rng)
+        records, shared = _written(fit, sums, np.arange(settings.rank))
+        _sow(records, shared, fit, rng)
         whole[is_seen] = records
         return whole, shared
 
@@ -141,36 +128,14 @@ class ObservationLedger(Ledger):
         return fit
 
 
-def _drop_idle(records: np.ndarray, shared: dict[str, np.ndarray], places: list[slice]) -> np.ndarray:
-    """Take out the components that are dead or that others could stand in for, and return their lanes."""
-    rank = len(shared["alive"])
-    rows, weights = records[:, 1 : 1 + rank], records[:, :1] * records[:, -1:]
-    gram = hadamard(
-        [rows[span].T @ (rows[span] * weights[span]) / records[span, -1].sum() for span in places]
-    )
-    gram += np.diag(ROUNDING * gram.diagonal() + ROUNDING)
-    lanes = np.flatnonzero(shared["alive"])
-    while len(lanes) > 1 and (own := 1 / np.linalg.inv(gram[np.ix_(lanes, lanes)]).diagonal()).min() < _IDLE:
-        lanes = np.delete(lanes, own.argmin())
-    kept = np.isin(np.arange(rank + 1), [*lanes, rank])
-    records[:, 1:] *= np.concatenate(
-        [kept[:-1], kept[:-1], np.outer(kept, kept)[np.tril_indices(rank + 1)], kept]
-    )
-    shared["alive"] = kept[:-1] * 1.0
-    return np.flatnonzero(~kept)
-
-
 def _sow(
-    records: np.ndarray,
-    shared: dict[str, np.ndarray],
-    lanes: np.ndarray,
-    fit: MissingFit,
-    rng: np.random.Generator,
+    records: np.ndarray, shared: dict[str, np.ndarray], fit: MissingFit, rng: np.random.Generator
 ) -> None:
-    """Start components again, as zero in the largest mode and nearly constant in the others.
+    """Start the dead components, as zero in the largest mode and nearly constant in the others.
 
     One batch may be too small to show a pattern, but a live component gathers the evidence of many.
     """
+    lanes = np.flatnonzero(shared["alive"] == 0)
     shared["alive"][lanes] = 1.0
     for mode, span in enumerate(fit.spans):
         variance, is_largest = 1 / np.divide(*shared["noise_priors"][mode]), mode == fit.modes[0]
@@ -181,9 +146,7 @@ def _sow(
         records[span, 1 + lanes] = centre * near_one((span.stop - span.start, len(lanes)), rng)
 
 
-def _written(
-    fit: MissingFit, sums: np.ndarray, lanes: np.ndarray, n_cells_sown: np.ndarray
-) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+def _written(fit: MissingFit, sums: np.ndarray, lanes: np.ndarray) -> Written:
     """Return a fit's records and shared arrays, without its scouts."""
     posterior = fit.posterior
     alive, width = posterior.alive[0, lanes], posterior.means.shape[1]
@@ -194,7 +157,6 @@ def _written(
         "covariances": covariances * alive * alive[:, None],
         "noise_priors": posterior.noise_priors,
         "n_cells": np.array(posterior.n_cells),
-        "n_cells_sown": n_cells_sown,
     }
     rows = posterior.means[:, lanes] * alive, posterior.variances[:, lanes] * alive
     return np.column_stack([posterior.noise[:, LEVEL], *rows, sums]), shared

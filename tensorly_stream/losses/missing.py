@@ -17,8 +17,6 @@ from tensorly_stream.losses.posterior import COUNT, LEVEL, Posterior, Tally
 
 #: How far a start's components differ from a constant, and the share of the values' squares that it takes for noise.
 START_SPREAD, START_NOISE = 0.3, 0.1
-# Spare components stay for this share of the sweeps, or of a hundred.
-_SPARE_SHARE = 0.25
 # The turns in which a new slice finds its row and its noise level.
 _PLACING_TURNS = 3
 _MOMENTUM, _PLAIN_SWEEPS = 0.5, 3
@@ -36,7 +34,7 @@ class MissingFit:
     def __init__(self, used: Sequence[np.ndarray], posterior: Posterior) -> None:
         self.posterior, self.spans, self.modes = posterior, spans(used), largest_first(used)
         self.past: np.ndarray | None = None
-        self.rank, self.n_sweeps, self._spare_sweeps = posterior.rank, 0, 0
+        self.n_sweeps = 0
 
     @classmethod
     def start(
@@ -44,7 +42,6 @@ class MissingFit:
         cells: Cells,
         rank: int,
         init: Sequence[np.ndarray] | None,
-        n_sweeps: int,
         non_negative: bool,
         rng: np.random.Generator,
     ) -> Self:
@@ -54,22 +51,18 @@ class MissingFit:
         publish(sizes.posterior)
         for mode in sizes.modes[::-1]:
             sizes.turn(cells, mode, False)
-        n_lanes = padded(rank + 2) - 1
-        # Spare components find more of the patterns. They go one by one, the weakest first.
-        size = rank if init is not None else min(n_lanes, rank + int(_SPARE_SHARE * min(n_sweeps, 100)))
-        posterior = Posterior(n_rows, order, size, n_lanes, non_negative, random)
+        posterior = Posterior(n_rows, order, rank, n_lanes_for(rank), non_negative, random)
         self, posterior.noise = cls(cells.used, posterior), sizes.posterior.noise
-        self.rank, self._spare_sweeps = rank, int(_SPARE_SHARE * min(n_sweeps, 100))
         posterior.sizes, posterior.n_cells = (
             sizes.posterior.sizes,
-            sizes.posterior.noise[sizes.spans[0], COUNT].sum(),
+            posterior.noise[self.spans[0], COUNT].sum(),
         )
-        means, first = posterior.means[:, :size], self.spans[self.modes[0]]
+        means, first = posterior.means[:, :rank], self.spans[self.modes[0]]
         if init is None:
             means[:] = near_one(means.shape, rng)
             means[:, 0] = 1.0
             means /= np.sqrt(posterior.noise[:, [LEVEL]])
-            means[first] /= np.sqrt(size)
+            means[first] /= np.sqrt(rank)
         else:
             means[:] = np.concatenate(init)
         posterior.noise[first, LEVEL] /= START_NOISE
@@ -83,15 +76,9 @@ class MissingFit:
     def sweep(self, cells: Cells) -> float:
         self.n_sweeps += 1
         self.posterior.momentum = _MOMENTUM * (self.n_sweeps > _PLAIN_SWEEPS)
-        if self.n_sweeps > self._spare_sweeps:
-            self.posterior.rank = self.rank
         for mode in self.modes:
             self.turn(cells, mode, mode != self.modes[-1])
-        if (
-            self.posterior.alive.sum() > self.rank
-            or self.posterior.rank > self.rank
-            or self.posterior.is_searching
-        ):
+        if self.posterior.is_searching:
             return math.nan
         counts, levels = self.posterior.noise[:, COUNT], self.posterior.noise[:, LEVEL]
         return -0.5 * sum(np.average(np.log(levels[span]), weights=counts[span] + 1) for span in self.spans)
@@ -137,13 +124,18 @@ class MissingFit:
     @property
     def lanes(self) -> np.ndarray:
         """The lanes that hold the `rank` components: the live ones, then any."""
-        return np.argsort(-self.posterior.alive[0], kind="stable")[: self.rank]
+        return np.argsort(-self.posterior.alive[0], kind="stable")[: self.posterior.rank]
 
     def rows(self) -> np.ndarray:
         return (self.posterior.means * self.posterior.alive)[:, self.lanes]
 
     def unseen_rows(self) -> np.ndarray:
         return self.posterior.centres[:, self.lanes]
+
+
+def n_lanes_for(rank: int) -> int:
+    """Return the lanes of a fit: at least one scout's more than `rank`, and with the values' own, whole vectors."""
+    return padded(rank + 2) - 1
 
 
 def near_one(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:

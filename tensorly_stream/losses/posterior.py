@@ -30,15 +30,15 @@ _CELLS, _WEIGHT, _LOG, _SQUARE = range(4)
 # fitted exactly prove little, so it is also at least the second over the square of their number.
 _LEAST_NOISE, _UNPROVEN_NOISE = 1e-10, 0.1
 # A mode's covariance counts this many further rows, which vary as much as the rows are large.
-_PRIOR_ROWS = 0.03
+_PRIOR_ROWS = 0.003
 # The variance of a log level below which its estimate gains no further weight, and the least that rows differ by.
 _LEVEL_VARIANCE, _LEAST_LEVEL_VARIANCE = 0.1, 1e-3
 # A scout's row is held back as if by this share of an average row's cells.
 _SCOUT_RIDGE = 0.25
 # Sweeps after which a scout starts again.
 _SCOUT_LIFE = 12
-# How many times chance, and how many times the weakest component, a scout must explain.
-_OVER_CHANCE, _OVER_WEAKEST = 1.5, 2.0
+# A scout must explain more than chance would and, if no place is free, this many times the weakest component.
+_OVER_WEAKEST = 2.0
 _DESCENT_PASSES = 10
 
 
@@ -101,7 +101,7 @@ class Posterior(State):
     noise_priors: Matrix
     #: For each mode, its number of rows, and their mean number of cells.
     sizes: Matrix
-    #: The number of cells in all, and whether a scout is close to taking a free place.
+    #: The number of cells in all, and whether a scout has just earned a free place.
     n_cells: float
     is_searching: int
     random: Random
@@ -285,16 +285,16 @@ class Posterior(State):
                 weakest = i if weakest < 0 or worths[i] < worths[weakest] else weakest
             elif self.ages[i] >= 2 * order and (best < 0 or worths[i] > worths[best]):
                 best = i
-        self.is_searching = int(n_alive < self.rank and best >= 0 and worths[best] > chance**2)
-        is_found = best >= 0 and worths[best] > (_OVER_CHANCE * chance**2 if n_alive else 0.0)
-        if may_change and is_found and n_alive <= self.rank:
+        is_found = best >= 0 and worths[best] > (chance**2 if n_alive else 0.0)
+        self.is_searching = is_found and n_alive < self.rank
+        if may_change and is_found:
             is_full = n_alive >= self.rank
             if not is_full or (may_die and worths[best] > _OVER_WEAKEST * worths[weakest]):
                 if is_full:
                     self._retire(weakest)
                 self.alive[0, best] = 1.0
                 self.covariances[mode * width + best, best] = tally.moments[best, best] / n_rows
-        elif may_change and may_die and n_alive > 1 and (n_alive > self.rank or worths[weakest] < 1.0):
+        elif may_change and may_die and n_alive > 1 and worths[weakest] < 1.0:
             self._retire(weakest)
         for i in range(n):
             if not self.alive[0, i]:

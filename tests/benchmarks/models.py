@@ -65,13 +65,14 @@ def metro(folder: Path, seed: int) -> Lines:
 def lab(folder: Path, seed: int) -> pd.DataFrame:
     """Return the Intel lab's readings. A fifth of the days of each mote and quantity are hidden.
 
-    A mote is failing on a day when it reports over 50 degrees. `unit` is the spread of the others' readings.
+    A mote is failing if it ever reports over 50 degrees. `unit` is the spread of the others' readings.
     """
     rows = by_day(pd.read_parquet(folder / "intel_lab.parquet").astype({"quantity": str}))
     days = rows.groupby(["mote", "quantity", "day"]).ngroup().to_numpy()
     rows["hidden"] = (np.random.default_rng(seed).random(days.max() + 1) < 0.2)[days]
     is_hot = (rows["quantity"] == "temperature") & (rows["value"] > 50)
-    rows["failing"] = is_hot.groupby([rows["mote"], rows["day"]]).transform("any")
+    rows["failing"] = is_hot.groupby(rows["mote"]).transform("any")
+    rows["broken"] = is_hot.groupby([rows["mote"], rows["day"]]).transform("any")
     return rows.assign(unit=rows["quantity"].map(rows[~rows["failing"]].groupby("quantity")["value"].std()))
 
 
@@ -94,7 +95,7 @@ def sensors(folder: Path, seed: int, rank: int = 10) -> Lines:
 
     yield line("raw units", filled(train, "value"))
     yield line("scaled", filled(train, "scaled") * test["spread"] + test["centre"])
-    yield line("raw units, failing motes left out", filled(train[~train["failing"]], "value"))
+    yield line("raw units, without the days of failure", filled(train[~train["broken"]], "value"))
     others = test.join(train.groupby(modes[1:])["value"].mean().rename("mean"), on=modes[1:])["mean"]
     yield line("the mean of the other motes", others.fillna(test["centre"]))
     codes = np.array([pd.factorize(rows[mode])[0] for mode in modes])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorly_stream._compiled.jit import entry
-from tensorly_stream._compiled.lanes import LANES, load, maximum, padded, store
+from tensorly_stream._compiled.lanes import LANES, load, maximum, store
 from tensorly_stream._compiled.state import Floats, IdMatrix, Ids, Matrix, compiled, expanded, resized
 from tensorly_stream._numerics.products import Entries
 from tensorly_stream._numerics.randomness import Random
@@ -17,7 +17,7 @@ from tensorly_stream.continuous.window.cells import COUNT
 from tensorly_stream.continuous.window.modes import SUPPORT
 from tensorly_stream.continuous.window.window import ENTERED, Window
 from tensorly_stream.losses.cells import Groups
-from tensorly_stream.losses.missing import START_NOISE, placed
+from tensorly_stream.losses.missing import START_NOISE, n_lanes_for, placed
 from tensorly_stream.losses.normal_equations import add_cells, group_sums, n_sums, new_scratch
 from tensorly_stream.losses.posterior import LEVEL, Posterior, Tally
 from tensorly_stream.losses.shares import row_total
@@ -58,7 +58,7 @@ class Observations(Passes):
     adopted_at: int
 
     def __init__(self, window: Window, rank: int, effort: float, non_negative: bool, random: Random) -> None:
-        order, n_lanes, self.rank, self.adopted_at = len(window.modes.sizes), padded(rank + 2) - 1, rank, -1
+        order, n_lanes, self.rank, self.adopted_at = len(window.modes.sizes), n_lanes_for(rank), rank, -1
         super().__init__(effort, _BUDGET * (n_lanes + 1))
         self.posterior, self.tally = Posterior(0, order, rank, n_lanes, non_negative, random), Tally(n_lanes)
         self.ids = self.links = np.zeros((0, order), np.uint32)
