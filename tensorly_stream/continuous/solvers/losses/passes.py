@@ -14,7 +14,7 @@ _SLICE, _TOP_PACE = 5e5, 150.0
 
 
 class Passes(State):
-    """Sweeps as often as a `budget` of multiply-adds for each row of the stream pays for. A subclass says what a sweep is."""
+    """Sweeps as often as a `budget` of multiply-adds for each row of the stream allows. A subclass is the sweep."""
 
     stage: int
     mode: int

@@ -1,0 +1,206 @@
+"""The time that each loss takes: beside ALTO's CP-APR, SPLATT's ``complete``, and the default `ContinuousCP`.
+
+    python -m tests.benchmarks.peers DATA_FOLDER [apr complete rows latency] --alto PATH/cpd64 --splatt PATH/splatt
+
+A peer's time is that of its iterations alone. Ours is a whole call of `sparse_parafac`, with the fewest of some numbers
+of sweeps that match the peer's result. Set ``NUMBA_NUM_THREADS`` to the number of threads for both.
+"""
+
+import argparse
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numba
+import numpy as np
+import pandas as pd
+import sparse
+
+from tensorly_stream import ContinuousCP, sparse_parafac
+from tensorly_stream.als.cells import cell_values
+from tests.benchmarks.alto import run
+from tests.benchmarks.models import by_day, rmse
+from tests.benchmarks.streams import RANK, load_stream, read_departures
+from tests.benchmarks.tensors import skewed
+
+SWEEPS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 100
+Lines = Iterator[str]
+
+
+def tensor(rows: pd.DataFrame, value: str | None = None) -> sparse.COO:
+    """Return the count of each cell, or the mean of its values."""
+    cells = (
+        rows.value_counts() if value is None else rows.groupby(list(rows.drop(columns=value)))[value].mean()
+    )
+    codes = cells.index.remove_unused_levels().codes
+    return sparse.COO(
+        np.array(codes, np.int64), cells.to_numpy(float), tuple(int(c.max()) + 1 for c in codes)
+    )
+
+
+def write(path: Path, coords: np.ndarray, values: np.ndarray) -> Path:
+    pd.DataFrame(coords.T + 1).assign(value=values).to_csv(path, sep=" ", header=False, index=False)
+    return path
+
+
+def race(X: sparse.COO, rank: int, loss_of: Callable, target: float, seconds: float, **params) -> str:
+    """Describe our first fit whose loss is at most `target`, which took the peer `seconds`."""
+    sparse_parafac(X, rank, n_iter_max=5, random_state=0, **params)
+    for n_sweeps in SWEEPS:
+        start = time.perf_counter()
+        cp = sparse_parafac(X, rank, n_iter_max=n_sweeps, random_state=0, **params)
+        ours = time.perf_counter() - start
+        if (loss := loss_of(cp)) <= target:
+            return f"ours {loss:.4f} after {n_sweeps} sweeps in {ours:.3f} s; {seconds / ours:.1f}x"
+    return f"ours only {loss:.4f}, in {ours:.3f} s"
+
+
+def apr(args: argparse.Namespace, scratch: Path) -> Lines:
+    """Minus the log-likelihood per count after ALTO's default of 10 outer iterations, and after 30."""
+    crime = pd.read_parquet(args.folder / "chicago_crime.parquet")
+    flights = read_departures(args.folder / "flights.csv.zip")
+    for name, X in {
+        "crime": tensor(
+            crime.assign(time=crime["time"].dt.to_period("M"), hour=crime["time"].dt.hour)[-400_000:]
+        ),
+        "flights": tensor(flights[["tailnum", "dest"]].assign(week=flights["time"].dt.isocalendar().week)),
+        "generated": skewed((3_000, 2_000, 100), 500_000, 0.8),
+    }.items():
+
+        def loss_of(cp: tuple, X: sparse.COO = X) -> float:
+            total = cp[0] @ np.prod([factor.sum(axis=0) for factor in cp[1]], axis=0)
+            return (total - X.data @ np.log(cell_values(*cp, X.coords))) / X.data.sum()
+
+        path = write(scratch / "counts.tns", X.coords, X.data)
+        for n_outer in 10, 30:
+            text = run([args.alto, "-l", "apr", "-i", path, "-r", RANK, "-m", n_outer, "-x", 1], args.threads)
+            likelihood, seconds = (
+                float(re.findall(rf"{key} += (\S+)", text)[0]) for key in ("likelihood", "iteration time")
+            )
+            target = -likelihood / X.data.sum()
+            ours = race(X, RANK, loss_of, target, seconds, loss="poisson")
+            yield f"{name}, {X.nnz:,} cells: ALTO {target:.4f} after {n_outer} in {seconds:.2f} s; {ours}"
+
+
+def complete(args: argparse.Namespace, scratch: Path) -> Lines:
+    """The lowest held-out RMSE of SPLATT's three methods over a grid of penalties, and that run's time to reach it."""
+    rng, taxi = np.random.default_rng(0), pd.read_parquet(args.folder / "nyc_green_taxi.parquet")
+    flights = pd.read_csv(args.folder / "flights.csv.zip").dropna(subset="air_time")
+    planted = skewed((5_000, 2_000, 50), 400_000, 0.8)
+    factors = [rng.standard_normal((size, 6)) for size in planted.shape]
+    planted.data = (
+        3.5 + cell_values(np.full(6, 0.4), factors, planted.coords) + 0.5 * rng.standard_normal(planted.nnz)
+    )
+    zones = by_day(taxi[taxi["time"].between("2020-09-01", "2021-03-01")])
+    zones = (
+        zones.assign(slot=zones["slot"] // 6)[["PULocationID", "day", "slot"]].value_counts().reset_index()
+    )
+    for name, X in {
+        "air times": tensor(flights[["tailnum", "dest", "month", "air_time"]], "air_time"),
+        "pick-ups": tensor(zones, "count"),
+        "generated": planted,
+    }.items():
+        is_held, runs = rng.random(X.nnz) < 0.1, []
+        train, test = ((X.coords[:, chosen], X.data[chosen]) for chosen in (~is_held, is_held))
+        paths = write(scratch / "train.tns", *train), write(scratch / "test.tns", *test)
+        for method, penalty in args.grid:
+            options = (
+                "-a",
+                method,
+                "--reg",
+                penalty,
+                "-r",
+                10,
+                "-t",
+                args.threads,
+                "-i",
+                60,
+                "--seed",
+                1,
+                "--nowrite",
+            )
+            text = run([args.splatt, "complete", *paths, *options], args.threads)
+            epochs = np.array(re.findall(r"RMSE-vl: (\S+) +time: ([\d.]+)s", text), float)
+            # The first epoch within a thousandth of the best, so that a slow tail does not count against it.
+            if not np.isnan(best := np.nanmin(epochs[:, 0])):
+                runs.append((best, epochs[np.argmax(epochs[:, 0] <= 1.001 * best), 1], method, penalty))
+        target, seconds, method, penalty = min(runs)
+
+        def loss_of(cp: tuple, test: tuple = test) -> float:
+            return rmse(test[1] - cell_values(*cp, test[0]))
+
+        ours = race(sparse.COO(*train, X.shape), 10, loss_of, target, seconds, absent="missing")
+        yield f"{name}, {X.nnz:,} cells: SPLATT {target:.4f} ({method}, {penalty}) in {seconds:.2f} s; {ours}"
+
+
+def rows(args: argparse.Namespace, scratch: Path) -> Lines:
+    """Microseconds per row of `partial_fit`, after a `fit` of the first window."""
+    jobs = [
+        (name, load_stream(name, args.folder))
+        for name in ("taxi", "crime", "email", "flights", "bikes", "school", "movielens", "tailnum")
+    ]
+    jobs = [(name, *stream.split(20), stream.params) for name, stream in jobs]
+    lab = pd.read_parquet(args.folder / "intel_lab.parquet")
+    params = {"rank": 10, "period": "1h", "n_periods": 48, "modes": ["mote", "quantity"], "value": "value"}
+    for name, first, rest, params in [*jobs, ("lab", lab[:60_000], lab[60_000:160_000], params)]:
+        first, rest = (
+            part if params["value"] else part.assign(value=1.0) for part in (first, rest[:100_000])
+        )
+        costs = {}
+        for kind in [{}, {"loss": "poisson"}, {"absent": "missing"}][:: 2 if name == "lab" else 1]:
+            noise = (
+                np.random.default_rng(0).random(len(rest)) if "absent" in kind and not params["value"] else 0
+            )
+            model = ContinuousCP(**params | {"value": "value"}, **kind, n_iter_max=20, random_state=0).fit(
+                first
+            )
+            later = rest.assign(value=rest["value"] + noise)
+            model.partial_fit(later[:10])
+            start = time.process_time()
+            model.partial_fit(later[10:])
+            costs[" ".join(kind.values())] = (time.process_time() - start) / len(later) * 1e6
+        default = costs.pop("")
+        yield f"{name}: default {default:.2f}; " + "; ".join(
+            f"{k} {c:.2f} ({c / default:.1f}x)" for k, c in costs.items()
+        )
+
+
+def latency(args: argparse.Namespace, scratch: Path) -> Lines:
+    """100,000 calls of `update` on a window of 500,000 rows over 3,000 x 2,000 labels."""
+    rng, n = np.random.default_rng(0), 500_000
+    a, b = ((rng.random(n + 100_000) ** 2 * size).astype(int) for size in (3_000, 2_000))
+    table = pd.DataFrame(
+        {"a": a, "b": b, "time": np.arange(len(a)), "value": rng.integers(1, 4, len(a)) + a % 3.0}
+    )
+    for kind in {}, {"loss": "poisson"}, {"absent": "missing"}:
+        model = ContinuousCP(RANK, n // 10, modes=["a", "b"], value="value", n_iter_max=5, **kind).fit(
+            table[:n]
+        )
+        seconds = []
+        for *labels, now, value in table[n:].itertuples(index=False):
+            start = time.perf_counter()
+            model.update(tuple(labels), now, value)
+            seconds.append(time.perf_counter() - start)
+        high, worst = np.percentile(seconds[1:], [99.9, 100]) * 1e3
+        yield f"{kind}: mean {np.mean(seconds[1:]) * 1e6:.1f} µs, 99.9th percentile {high:.2f} ms, worst {worst:.1f} ms"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("parts", nargs="*", default=["apr", "complete", "rows", "latency"])
+    parser.add_argument("--alto")
+    parser.add_argument("--splatt")
+    grid = [(method, penalty) for method in ("als", "ccd") for penalty in (1, 10, 100)] + [("sgd", 0.005)]
+    parser.set_defaults(threads=numba.config.NUMBA_NUM_THREADS, grid=grid)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in args.parts:
+            for line in globals()[name](args, Path(scratch)):
+                print(f"{name}: {line}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

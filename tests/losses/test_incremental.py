@@ -1,0 +1,119 @@
+"""`IncrementalParafac` under both losses, and `score` under all three."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.model_selection import GridSearchCV, KFold
+
+from tensorly_stream import IncrementalParafac, load, sparse_parafac
+from tests.losses.common import (
+    COLUMNS,
+    MISSING,
+    POISSON,
+    both,
+    counts,
+    data,
+    events_of,
+    readings,
+    rmse,
+    rows_of,
+)
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def new_model(rank=4, **params):
+    return IncrementalParafac(rank, random_state=0, **COLUMNS | params)
+
+
+@both
+def test_fit_is_sparse_parafac(kind):
+    X = data(kind)
+    model = IncrementalParafac(4, **kind, random_state=0).fit(X)
+    expected = sparse_parafac(X, 4, **kind, random_state=0).to_tensor()
+    np.testing.assert_allclose(model.decomposition_.to_tensor(), expected, atol=1e-9)
+    np.testing.assert_allclose(model.predict(np.argwhere(np.ones(X.shape))), expected.ravel(), atol=1e-9)
+
+
+def test_growth_in_two_modes_keeps_most_of_a_full_fit_s_gain():
+    rows = events_of(counts()[0])
+    test, train = rows[:1000], rows[1000:]
+    model = new_model(**POISSON)
+    for _, batch in train.groupby(np.maximum(train["c"] // 2, train["a"] // 5)):
+        model.partial_fit(batch)
+    assert model.score(test) > 0.9 * new_model(**POISSON).fit(train).score(test) > 0
+    assert model.decomposition_.to_tensor().sum() == pytest.approx(len(train))
+
+
+def test_appended_slices_are_filled_and_the_model_keeps_no_entries():
+    X, truth = readings((30, 25, 24))
+    model = IncrementalParafac(4, **MISSING, random_state=0).fit(X[..., :8])
+    for k in range(8, 24):
+        model.partial_fit(X[..., k], append=2)
+    assert rmse(model.decomposition_.to_tensor() - truth) < 0.1
+    size = len(pickle.dumps(model))
+    assert len(pickle.dumps(model.partial_fit(truth, accumulate=True))) == pytest.approx(size, abs=16)
+
+
+@both
+def test_forgetting_follows_a_change(kind):
+    old, new = (rows_of((counts if kind == POISSON else readings)(seed=seed)[0]) for seed in (0, 1))
+    models = [new_model(**kind, forgetting=forgetting).fit(old) for forgetting in (1.0, 0.3)]
+    for model in models * 4:
+        model.partial_fit(new)
+    assert models[1].score(new) > models[0].score(new)
+
+
+@both
+def test_transform_gives_a_known_slice_its_own_row(kind):
+    X = data(kind)
+    model = IncrementalParafac(3 + (kind == POISSON), **kind, random_state=0).fit(X)
+    before = pickle.dumps(model)
+    np.testing.assert_allclose(model.transform(X), model.decomposition_.factors[2], atol=0.01)
+    assert pickle.dumps(model) == before
+
+
+def test_an_unknown_label_is_an_average_one():
+    model = new_model(**MISSING).fit(rows_of(readings()[0]))
+    values = model.predict({"a": [*range(30), -1], "b": [3] * 31, "c": [2] * 31})
+    assert values[-1] == pytest.approx(values[:-1].mean())
+
+
+@both
+def test_a_saved_model_goes_on_bit_for_bit(kind, tmp_path):
+    rows = rows_of(data(kind))
+    model = new_model(**kind, forgetting=0.9)
+    for _, batch in rows.groupby(rows["c"] // 3):
+        twin = (
+            load(tmp_path / "model") if (tmp_path / "model").exists() else new_model(**kind, forgetting=0.9)
+        )
+        model.partial_fit(batch).save(tmp_path / "model")
+        np.testing.assert_array_equal(twin.partial_fit(batch).predict(rows), model.predict(rows))
+
+
+@both
+def test_a_refused_call_changes_nothing(kind):
+    model = new_model(**kind).fit(rows_of(data(kind)))
+    before = pickle.dumps(model)
+    bad = pd.DataFrame({"a": [77, 78], "b": 0, "c": 0, "value": [1, -1 if kind == POISSON else np.inf]})
+    with pytest.raises(ValueError, match="row 1"):
+        model.partial_fit(bad)
+    assert pickle.dumps(model) == before
+    with pytest.raises(ValueError, match="has been changed"):
+        model.set_params(loss="squared", absent="zero").partial_fit(bad[:1])
+    with pytest.raises(ValueError, match="solver='inparten2' fits only"):
+        new_model(**kind, solver="inparten2").fit(bad[:1])
+
+
+@pytest.mark.parametrize("kind", [{}, POISSON, MISSING], ids=["squared", "poisson", "missing"])
+def test_a_grid_search_picks_the_planted_rank(kind):
+    rows = rows_of(readings(rank=4)[0]) if kind == MISSING else events_of(counts()[0])
+    search = GridSearchCV(
+        new_model(**kind), {"rank": [2, 3, 4, 12]}, cv=KFold(3, shuffle=True, random_state=0)
+    )
+    scores = search.fit(rows).cv_results_["mean_test_score"]
+    assert scores[0] < scores[1] < scores[2]
+    # Surplus components of missing cells die, and then the two highest ranks are one model.
+    assert scores[3] == pytest.approx(scores[2], rel=0.02) if kind == MISSING else scores[3] < scores[2]

@@ -1,0 +1,112 @@
+"""The compiled steps of both losses, static and in a stream, against their NumPy twins."""
+
+import numpy as np
+import pytest
+
+from tensorly_stream import ContinuousCP
+from tensorly_stream.als.algebra import pad
+from tensorly_stream.continuous.solvers.losses.passes import GATHER, IDLE
+from tensorly_stream.losses import engine
+from tensorly_stream.losses.cells import PackedCells
+from tensorly_stream.losses.merging import merging
+from tensorly_stream.losses.poisson import PoissonFit
+from tensorly_stream.losses.posterior import ERROR, LEVEL
+from tensorly_stream.losses.shares import cell_sums
+from tests.losses.common import counts, readings, rows_of
+from tests.reference.losses import missing_row, poisson_factors, poisson_sums
+
+SIZES = pytest.mark.parametrize(("shape", "rank"), [((9, 14), 2), ((7, 60, 5), 3), ((5, 4, 6, 3), 11)])
+
+
+def packed(X, average):
+    cells = np.nonzero(~np.isnan(X))
+    return PackedCells(list(cells), X[cells], X.shape, average)
+
+
+@SIZES
+def test_a_poisson_sweep(shape, rank):
+    rng = np.random.default_rng(0)
+    X, factors = rng.poisson(2.0, shape).astype(float), [rng.random((size, rank)) for size in shape]
+    cells, strengths = packed(X, False), rng.uniform(1, 9, len(shape))
+    sums = cells.total(cell_sums, pad(np.concatenate(factors)))[0]
+    expected = poisson_sums(X, factors)
+    np.testing.assert_allclose(sums[:, :rank], np.concatenate(expected))
+    fit = PoissonFit(engine.spans(cells.used), sums, rank, strengths)
+    fit.sweep(cells)
+    expected = poisson_factors(poisson_sums(X, poisson_factors(expected, strengths)), strengths)
+    np.testing.assert_allclose(fit.rows(), np.concatenate(expected))
+
+
+def test_components_that_differ_in_one_mode_alone_are_merged_first():
+    rng = np.random.default_rng(0)
+    factors = [rng.dirichlet(np.ones(6), 4).T for _ in range(3)]
+    for factor in factors[1:]:
+        factor[:, 3] = factor[:, 1]
+    mix = merging(pad(np.concatenate(factors) * [1, 50, 2, 80]), [slice(i, i + 6) for i in (0, 6, 12)], 4, 3)
+    assert mix[:4].argmax(axis=1).tolist() == [0, 1, 2, 1]
+
+
+def twin_rows(X, posterior, ids, mode, levels):
+    """Solve each row of a mode by the twin, from the other modes' rows at these ids and the mode's prior."""
+    lanes, width = np.flatnonzero(posterior.alive[0]), len(posterior.ages)
+    others = [own for other, own in enumerate(ids) if other != mode]
+    known = [[array[own][:, lanes] for own in others] for array in (posterior.means, posterior.variances)]
+    known.append([posterior.noise[own, LEVEL] for own in others])
+    prior = posterior.centres[mode, lanes], posterior.covariances[mode * width + lanes][:, lanes]
+    solved = [
+        missing_row(x, *known, level, *prior)
+        for x, level in zip(np.moveaxis(X, mode, 0), levels, strict=True)
+    ]
+    return *map(np.array, zip(*solved, strict=True)), lanes
+
+
+@SIZES
+def test_a_turn_with_missing_cells(shape, rank):
+    X = readings(shape, rank, 0.8)[0]
+    cells = packed(X, True)
+    fit = engine.start("missing", cells, rank, "random", 1, False, np.random.default_rng(0))
+    fit.sweep(cells)
+    posterior, ids = fit.posterior, [np.arange(span.start, span.stop) for span in fit.spans]
+    for mode, own in enumerate(ids):
+        means, errors, lanes = twin_rows(X, posterior, ids, mode, posterior.noise[own, LEVEL])
+        fit.turn(cells, mode, False)
+        np.testing.assert_allclose(posterior.means[own][:, lanes], means, rtol=1e-6, atol=1e-9)
+        np.testing.assert_allclose(posterior.noise[own, ERROR], errors, rtol=1e-6)
+
+
+def test_a_period_that_is_read_is_solved_from_its_cells():
+    X = readings(seen=0.8)[0]
+    model = ContinuousCP(
+        3, 1, 12, modes=["a", "b"], time="c", value="value", shape=(30, 25), absent="missing"
+    )
+    engine = model.partial_fit(rows_of(X))._stream.engine
+    posterior, ids = engine.solver.posterior, [*map(engine.window.modes.of_mode, range(3))]
+    (n_cells, error), errors, seen = posterior.noise_priors[2], 0.0, 0
+    for _ in range(3):
+        levels = np.full(12, (n_cells + seen) / (error + errors))
+        (means, errors, lanes), seen = (
+            twin_rows(X, posterior, ids, 2, levels),
+            (~np.isnan(X)).sum(axis=(0, 1)),
+        )
+    expected = np.einsum("ir,jr,kr->ijk", *(posterior.means[own][:, lanes] for own in ids[:2]), means)
+    np.testing.assert_allclose(model.decomposition_.to_tensor(), expected, atol=1e-7)
+
+
+def test_a_poisson_sweep_that_events_cut_into_sums_up_the_window_as_it_is_at_the_end():
+    rows = rows_of(counts((80, 80, 12), total=200_000)[0] + 1).sample(frac=1, random_state=0)
+    rows = rows.assign(time=np.arange(len(rows)))
+    model = ContinuousCP(
+        4, 5000, 3, modes=["a", "b"], value="value", shape=(80, 80), loss="poisson", n_iter_max=5
+    )
+    engine, stages = model.fit(rows[:15_000])._stream.engine, []
+    for a, b, _, value, time in rows[15_000:].itertuples(index=False):
+        model.update((a, b), time, value)
+        stages.append(engine.solver.stage)
+        if stages[-2:] == [GATHER, IDLE]:
+            break
+    solver, ids = engine.solver, [*map(engine.window.modes.of_mode, range(3))]
+    assert solver.stage == IDLE
+    expected = poisson_sums(model.window_.todense(), [solver.ahead[own] for own in ids])
+    for own, sums in zip(ids, expected, strict=True):
+        # The events after the sweep's last, in the same call, have moved a few counts by the served model.
+        np.testing.assert_allclose((solver.odd if solver.n_sweeps & 1 else solver.even)[own], sums, atol=1e-6)
