@@ -19,7 +19,7 @@ from tensorly_stream.losses.scores import gain
 from tensorly_stream.losses.shares import Scales, cell_sums
 
 # The sweeps in which spare components look for what is new in a batch, and those that place a new slice.
-_SPARE_SWEEPS, _PLACING_SWEEPS = 15, 50
+_SPARE_SWEEPS, _PLACING_SWEEPS = 15, 20
 # The share of the new counts that is handed out at random, before the old components have had their say.
 _START = 0.02
 

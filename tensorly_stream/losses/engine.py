@@ -48,7 +48,7 @@ def start(
         rows[0] *= weights
     if kind == POISSON:
         return PoissonFit.start(cells, rank, rows, n_iter_max, rng)
-    return MissingFit.start(cells, rank, rows, non_negative, rng)
+    return MissingFit.start(cells, rank, rows, n_iter_max, non_negative, rng)
 
 
 def converge(

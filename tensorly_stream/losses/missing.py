@@ -17,6 +17,11 @@ from tensorly_stream.losses.posterior import COUNT, LEVEL, Posterior, Tally
 
 #: How far a start's components differ from a constant, and the share of the values' squares that it takes for noise.
 START_SPREAD, START_NOISE = 0.3, 0.1
+# The share of the components that a start leaves for scouts to find.
+_SCOUTED = 0.2
+# Scouts may add components beyond the rank during this share of the sweeps, or of a hundred. They lead out of local
+# optima, and then go one by one, the weakest first.
+_SPARE_SHARE = 0.4
 # The turns in which a new slice finds its row and its noise level.
 _PLACING_TURNS = 3
 _MOMENTUM, _PLAIN_SWEEPS = 0.5, 3
@@ -34,7 +39,7 @@ class MissingFit:
     def __init__(self, used: Sequence[np.ndarray], posterior: Posterior) -> None:
         self.posterior, self.spans, self.modes = posterior, spans(used), largest_first(used)
         self.past: np.ndarray | None = None
-        self.n_sweeps = 0
+        self.rank, self.n_sweeps, self._spare_sweeps = posterior.rank, 0, 0
 
     @classmethod
     def start(
@@ -42,6 +47,7 @@ class MissingFit:
         cells: Cells,
         rank: int,
         init: Sequence[np.ndarray] | None,
+        n_sweeps: int,
         non_negative: bool,
         rng: np.random.Generator,
     ) -> Self:
@@ -57,12 +63,15 @@ class MissingFit:
             sizes.posterior.sizes,
             posterior.noise[self.spans[0], COUNT].sum(),
         )
-        means, first = posterior.means[:, :rank], self.spans[self.modes[0]]
+        if init is None:
+            self._spare_sweeps = int(_SPARE_SHARE * min(n_sweeps, 100))
+        size = rank if init is not None else rank - min(int(_SCOUTED * rank), n_sweeps // 4)
+        means, first = posterior.means[:, :size], self.spans[self.modes[0]]
         if init is None:
             means[:] = near_one(means.shape, rng)
             means[:, 0] = 1.0
             means /= np.sqrt(posterior.noise[:, [LEVEL]])
-            means[first] /= np.sqrt(rank)
+            means[first] /= np.sqrt(size)
         else:
             means[:] = np.concatenate(init)
         posterior.noise[first, LEVEL] /= START_NOISE
@@ -76,9 +85,11 @@ class MissingFit:
     def sweep(self, cells: Cells) -> float:
         self.n_sweeps += 1
         self.posterior.momentum = _MOMENTUM * (self.n_sweeps > _PLAIN_SWEEPS)
+        n_spares = min(self._spare_sweeps // 2, self.posterior.n_lanes - self.rank)
+        self.posterior.rank = self.rank + n_spares * (self.n_sweeps <= self._spare_sweeps)
         for mode in self.modes:
             self.turn(cells, mode, mode != self.modes[-1])
-        if self.posterior.is_searching:
+        if self.posterior.is_searching or max(self.posterior.rank, self.posterior.alive.sum()) > self.rank:
             return math.nan
         counts, levels = self.posterior.noise[:, COUNT], self.posterior.noise[:, LEVEL]
         return -0.5 * sum(np.average(np.log(levels[span]), weights=counts[span] + 1) for span in self.spans)
@@ -124,7 +135,7 @@ class MissingFit:
     @property
     def lanes(self) -> np.ndarray:
         """The lanes that hold the `rank` components: the live ones, then any."""
-        return np.argsort(-self.posterior.alive[0], kind="stable")[: self.posterior.rank]
+        return np.argsort(-self.posterior.alive[0], kind="stable")[: self.rank]
 
     def rows(self) -> np.ndarray:
         return (self.posterior.means * self.posterior.alive)[:, self.lanes]

@@ -153,6 +153,22 @@ class Posterior(State):
         self.publish(row, 0.0)
 
     @compiled
+    def rescale(self, mode: int, rows: np.ndarray, scales: np.ndarray, unit: float) -> None:
+        """Multiply the lanes of a mode's rows by `scales`, and their levels by `unit`. The priors follow."""
+        width = len(self.ages)
+        self.noise_priors[mode, 1] /= unit
+        for i in range(width):
+            self.centres[mode, i] *= scales[i]
+            for j in range(width):
+                self.covariances[mode * width + i, j] *= scales[i] * scales[j]
+        for row in rows:
+            self.noise[row, LEVEL] *= unit
+            for i in range(width):
+                self.means[row, i] *= scales[i]
+                self.variances[row, i] *= scales[i] ** 2
+            self.publish(row, 0.0)
+
+    @compiled
     def begin(self, mode: int, tally: Tally) -> None:
         """Start a mode's turn, and clear `tally`."""
         width, prior, alive = len(self.ages), self.prior, self.alive
@@ -287,14 +303,14 @@ class Posterior(State):
                 best = i
         is_found = best >= 0 and worths[best] > (chance**2 if n_alive else 0.0)
         self.is_searching = is_found and n_alive < self.rank
-        if may_change and is_found:
+        if may_change and is_found and n_alive <= self.rank:
             is_full = n_alive >= self.rank
             if not is_full or (may_die and worths[best] > _OVER_WEAKEST * worths[weakest]):
                 if is_full:
                     self._retire(weakest)
                 self.alive[0, best] = 1.0
                 self.covariances[mode * width + best, best] = tally.moments[best, best] / n_rows
-        elif may_change and may_die and n_alive > 1 and worths[weakest] < 1.0:
+        elif may_change and may_die and n_alive > 1 and (n_alive > self.rank or worths[weakest] < 1.0):
             self._retire(weakest)
         for i in range(n):
             if not self.alive[0, i]:

@@ -32,7 +32,9 @@ Lines = Iterator[str]
 def tensor(rows: pd.DataFrame, value: str | None = None) -> sparse.COO:
     """Return the count of each cell, or the mean of its values."""
     cells = (
-        rows.value_counts() if value is None else rows.groupby(list(rows.drop(columns=value)))[value].mean()
+        rows.value_counts().loc[lambda x: x > 0]
+        if value is None
+        else rows.groupby(list(rows.drop(columns=value)))[value].mean()
     )
     codes = cells.index.remove_unused_levels().codes
     return sparse.COO(

@@ -18,13 +18,13 @@ def counts(shape=(30, 25, 12), rank=4, total=6000, seed=0):
     return rng.poisson(components(factors).sum(axis=-1) * total / rank).astype(float), factors
 
 
-def readings(shape=(30, 25, 12), rank=3, seen=0.3, noise=0.1, seed=0):
+def readings(shape=(30, 25, 12), rank=3, seen=0.3, noise=0.1, seed=0, signed=True):
     """Return a noisy tensor with NaN for most cells, and the true one. One component is nearly constant."""
     rng = np.random.default_rng(seed)
     factors = [
         np.column_stack([rng.normal(1.5, 0.1, size), rng.normal(0, 0.8, (size, rank - 1))]) for size in shape
     ]
-    truth = components(factors).sum(axis=-1)
+    truth = components(factors if signed else [*map(np.abs, factors)]).sum(axis=-1)
     return np.where(rng.random(shape) < seen, truth + rng.normal(0, noise, shape), np.nan), truth
 
 

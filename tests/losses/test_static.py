@@ -26,11 +26,9 @@ def test_planted_counts_are_recovered():
 
 @pytest.mark.parametrize(("rank", "non_negative"), [(3, False), (12, False), (12, True)])
 def test_missing_cells_are_filled_to_within_the_noise_whatever_the_rank(rank, non_negative):
-    X, truth = readings()
-    if non_negative:
-        X, truth = X + 10, truth + 10
+    X, truth = readings(signed=not non_negative)
     cp = sparse_parafac(X, rank, **MISSING, non_negative=non_negative, random_state=0)
-    assert rmse(cp.to_tensor() - truth) < (truth.std() / 2 if non_negative else 0.1)
+    assert rmse(cp.to_tensor() - truth) < 0.1
     assert not non_negative or min(map(np.min, cp.factors)) >= 0
 
 

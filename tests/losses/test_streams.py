@@ -29,6 +29,7 @@ from tests.losses.common import MISSING, POISSON, both, readings, rmse, rows_of
 
 pytestmark = pytest.mark.filterwarnings("error")
 EVENTS = random_table(2000, (12, 9), 0, 40)
+EVENTS["b"] = (EVENTS["b"] + 3 * EVENTS["a"]) % 9
 EVENTS["value"] = 1.0 + EVENTS["a"] % 3 * (EVENTS["b"] % 2) + EVENTS["time"] % 2
 
 
@@ -56,15 +57,21 @@ def test_cuts_reads_and_pickling_change_no_bit(kind, rows, rank, unit):
 
 @both
 def test_a_model_that_is_saved_within_a_sweep_goes_on_bit_for_bit(kind, tmp_path):
-    events = random_table(10_400, (600, 500), 0, 10_400)
+    events = random_table(11_000, (600, 500), 0, 11_000)
     events["value"] += events["a"] % 3
     whole, cut = (
         new_model(9, 2500, 4, **kind, n_iter_max=5).fit(part(events, slice(10_000))) for _ in range(2)
     )
     stages = set()
-    for row in range(10_000, 10_400):
+    for row in range(10_000, 11_000):
         stage = cut.partial_fit(part(events, slice(row, row + 1)))._stream.engine.solver.stage
-        cut = reloaded(cut, tmp_path) if stage not in stages else pickled(cut) if stage != IDLE else cut
+        cut = (
+            reloaded(cut, tmp_path)
+            if stage not in stages
+            else pickled(cut)
+            if stage != IDLE and row % 4 == 0
+            else cut
+        )
         stages.add(stage)
     assert len(stages) > 2
     assert state(cut) == state(whole.partial_fit(part(events, slice(10_000, None))))
@@ -129,6 +136,13 @@ def test_readings_recover_from_a_huge_value_and_from_an_empty_window():
     for first, last in (0, 24), (25, 59):
         model.partial_fit(rows[rows["c"].between(first, last)])
         assert rmse(model.decomposition_.to_tensor()[..., -1] - truth[..., last]) < 0.1
+
+
+def test_the_scales_of_a_long_stream_of_readings_stay_in_range():
+    X, truth = readings((12, 10, 1000), seen=0.5)
+    model = sensors(4, 6, shape=(12, 10)).partial_fit(rows_of(X))
+    assert np.abs(np.log10(model._stream.engine.solver.posterior.noise_priors)).max() < 30
+    assert rmse(model.decomposition_.to_tensor() - truth[..., -6:]) < 0.1
 
 
 @both

@@ -94,19 +94,23 @@ def test_a_period_that_is_read_is_solved_from_its_cells():
 
 def test_a_poisson_sweep_that_events_cut_into_sums_up_the_window_as_it_is_at_the_end():
     rows = rows_of(counts((80, 80, 12), total=200_000)[0] + 1).sample(frac=1, random_state=0)
-    rows = rows.assign(time=np.arange(len(rows)))
+    rows = rows.assign(time=np.arange(len(rows)) + np.random.default_rng(0).random(len(rows)))
     model = ContinuousCP(
         4, 5000, 3, modes=["a", "b"], value="value", shape=(80, 80), loss="poisson", n_iter_max=5
     )
-    engine, stages = model.fit(rows[:15_000])._stream.engine, []
-    for a, b, _, value, time in rows[15_000:].itertuples(index=False):
-        model.update((a, b), time, value)
-        stages.append(engine.solver.stage)
-        if stages[-2:] == [GATHER, IDLE]:
+    engine, coming = model.fit(rows[:15_000])._stream.engine, rows[15_000:].itertuples(index=False)
+    solver, ids, row = engine.solver, [*map(engine.window.modes.of_mode, range(3))], next(coming)
+    for time in np.arange(15_000, 16_000, 0.05):
+        before = solver.stage, model.n_events_ + 1
+        if row.time <= time:
+            model.update((row.a, row.b), row.time, row.value)
+            row = next(coming)
+        else:
+            model.advance_to(time)
+        if before == (GATHER, model.n_events_) and solver.stage == IDLE:
             break
-    solver, ids = engine.solver, [*map(engine.window.modes.of_mode, range(3))]
-    assert solver.stage == IDLE
+    else:
+        pytest.fail("No sweep ended with the only event of a call.")
     expected = poisson_sums(model.window_.todense(), [solver.ahead[own] for own in ids])
     for own, sums in zip(ids, expected, strict=True):
-        # The events after the sweep's last, in the same call, have moved a few counts by the served model.
         np.testing.assert_allclose((solver.odd if solver.n_sweeps & 1 else solver.even)[own], sums, atol=1e-6)

@@ -25,9 +25,9 @@ from tensorly_stream.losses.shares import (
 )
 
 # The sweeps between two regroupings of the components.
-_CYCLE = 12
-# Multiply-adds for each row of the stream and each lane.
-_BUDGET = 1500.0
+_CYCLE = 14
+# Multiply-adds for each row of the stream and each lane, and the most sweeps while the window's rows change once.
+_BUDGET, _TOP_PACE = 3000.0, 500.0
 
 
 class Counts(Passes):
@@ -58,7 +58,7 @@ class Counts(Passes):
     def __init__(self, window: Window, rank: int, effort: float, random: Random) -> None:
         order, self.rank = len(window.modes.sizes), rank
         width = padded(rank + max(rank // 5, 2))
-        super().__init__(effort, _BUDGET * width)
+        super().__init__(effort, _BUDGET * width, _TOP_PACE)
         self.even = self.odd = self.solved = self.ahead = aligned_zeros((0, width))
         self.weights, self.shares = aligned_zeros((1, width)), aligned_zeros((1, width))
         self.strengths, self.owed = np.full(order, START_STRENGTH), np.zeros(order)

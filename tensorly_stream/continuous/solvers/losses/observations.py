@@ -22,10 +22,12 @@ from tensorly_stream.losses.normal_equations import add_cells, group_sums, n_sum
 from tensorly_stream.losses.posterior import LEVEL, Posterior, Tally
 from tensorly_stream.losses.shares import row_total
 
-# Multiply-adds for each row of the stream and each lane.
-_BUDGET = 8000.0
+# Multiply-adds for each row of the stream and each lane, and the most sweeps while the window's rows change once.
+_BUDGET, _TOP_PACE = 7000.0, 150.0
 # The sweeps in which the noise and the priors of a given decomposition are found.
-_ADOPTING_SWEEPS = 12
+_ADOPTING_SWEEPS = 6
+# How far from 1 a mode's squares or its levels may wander.
+_MOST_DRIFT = 1e12
 
 
 class Observations(Passes):
@@ -59,7 +61,7 @@ class Observations(Passes):
 
     def __init__(self, window: Window, rank: int, effort: float, non_negative: bool, random: Random) -> None:
         order, n_lanes, self.rank, self.adopted_at = len(window.modes.sizes), n_lanes_for(rank), rank, -1
-        super().__init__(effort, _BUDGET * (n_lanes + 1))
+        super().__init__(effort, _BUDGET * (n_lanes + 1), _TOP_PACE)
         self.posterior, self.tally = Posterior(0, order, rank, n_lanes, non_negative, random), Tally(n_lanes)
         self.ids = self.links = np.zeros((0, order), np.uint32)
         self.values, self.heads, self.is_known = np.zeros(0), np.zeros(0, np.uint32), np.zeros(0, np.uint32)
@@ -283,11 +285,29 @@ class Observations(Passes):
         elif (self.stage == SEND and self.mode == time - 1) or (
             self.stage == GATHER and not self.prepare(window)
         ):
-            self.stage = IDLE
-            self.n_copied = 0
+            self.stage, self.n_copied = IDLE, 0
+            for mode in range(time):
+                self.balance(window, mode)
         else:
             self.stage, self.mode = SOLVE, time if self.stage == GATHER else (self.mode + 1) % (time + 1)
             posterior.begin(self.mode, tally)
+
+    @compiled
+    def balance(self, window: Window, mode: int) -> None:
+        """Hand a mode's scale to the time mode, once it is far from 1. Only products matter, so it drifts."""
+        posterior, live, n_live = self.posterior, window.modes.live, window.modes.n_live
+        scales, width, time = self.scratch[0], len(posterior.ages), len(n_live) - 1
+        unit = posterior.noise_priors[mode, 1] / posterior.noise_priors[mode, 0]
+        drift = max(unit, 1.0 / unit)
+        for lane in range(width):
+            square = posterior.centres[mode, lane] ** 2 + posterior.covariances[mode * width + lane, lane]
+            square = square if posterior.alive[0, lane] and square > VANISHED else unit
+            scales[lane], drift = 1.0 / math.sqrt(square), max(drift, square, 1.0 / square)
+        if drift > _MOST_DRIFT:
+            posterior.rescale(mode, live[mode, : n_live[mode]], scales, unit)
+            for lane in range(width):
+                scales[lane] = 1.0 / scales[lane]
+            posterior.rescale(time, live[time, : n_live[time]], scales, 1.0 / unit)
 
     @compiled
     def prepare(self, window: Window) -> bool:

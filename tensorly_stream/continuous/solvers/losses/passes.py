@@ -9,8 +9,8 @@ from tensorly_stream.continuous.window.window import Window
 IDLE, CLEAR, GATHER, SOLVE, SEND = range(5)
 #: The cells that are taken at once.
 RUN = 192
-# The most multiply-adds after one event, and the most sweeps while the window's rows change once.
-_SLICE, _TOP_PACE = 5e5, 150.0
+# The most multiply-adds after one event.
+_SLICE = 5e5
 
 
 class Passes(State):
@@ -29,8 +29,8 @@ class Passes(State):
     budget: float
     top_pace: float
 
-    def __init__(self, effort: float, budget: float) -> None:
-        self.budget, self.top_pace, self.per_row = effort * budget, effort * _TOP_PACE, 1.0
+    def __init__(self, effort: float, budget: float, top_pace: float) -> None:
+        self.budget, self.top_pace, self.per_row = effort * budget, effort * top_pace, 1.0
 
     def keep(self, cache: Cache) -> None:
         order = len(cache.window.modes.sizes)

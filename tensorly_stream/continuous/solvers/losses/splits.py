@@ -7,6 +7,7 @@ import numpy as np
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, store
 from tensorly_stream._compiled.state import Floats, Ints, Matrix, State, compiled
 from tensorly_stream._numerics.randomness import Random
+from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.continuous.solvers.cache import Cache
 from tensorly_stream.losses.merging import set_costs
 
@@ -17,7 +18,7 @@ _MARGIN = 0.9
 class Splits(State):
     """Each lane from `rank` on holds half of a component, its *parent*, and is served as a part of that.
 
-    Components take turns at being split at random, and sweeps draw their halves apart. Then, for each, the two lanes
+    Components are split at random, and sweeps draw their halves apart. Then, for each, the two lanes
     that differ least are merged: those halves, or else two others, whose place the lighter half takes.
     """
 
@@ -71,19 +72,19 @@ class Splits(State):
         for lane in range(len(targets)):
             targets[lane], is_taken[lane] = lane, 0.0
             set_costs(costs, self.overlaps, lane)
+        for parent in self.parents:
+            is_taken[parent] = 1.0
         for number, parent in enumerate(self.parents):
             is_heavier = weights[0, rank + number] > weights[0, parent]
-            is_taken[parent], targets[rank + number] = 1.0, parent
+            targets[rank + number] = parent
             half, least = parent if is_heavier else rank + number, _MARGIN * costs[parent, rank + number]
             kept = freed = -1
             for lane in range(rank):
-                if is_taken[lane] or self.is_parent(lane):
+                if is_taken[lane]:
                     continue
                 for other in range(lane + 1):
                     other = half if other == lane else other
-                    if (other == half or not (is_taken[other] or self.is_parent(other))) and costs[
-                        lane, other
-                    ] < least:
+                    if not (other != half and is_taken[other]) and costs[lane, other] < least:
                         kept, freed, least = lane, other, costs[lane, other]
             if kept >= 0:
                 if freed != half:
@@ -91,15 +92,26 @@ class Splits(State):
                         kept, freed = freed, kept
                     targets[freed], is_taken[freed] = kept, 1.0
                 targets[half], is_taken[kept] = kept if freed == half else freed, 1.0
-        for number, parent in enumerate(self.parents):
-            self.next_parents[number] = (parent + len(self.parents)) % rank
+        self.choose(weights)
         for line in range(len(self.overlaps)):
             for lane in range(len(targets)):
                 self.overlaps[line, lane] = 0.0
 
     @compiled
-    def is_parent(self, lane: int) -> bool:
-        return (lane - self.parents[0]) % self.rank < len(self.parents)
+    def choose(self, weights: np.ndarray) -> None:
+        """Choose the next parents, each with a chance that follows its weight."""
+        chances = self.scratch[0]
+        for lane in range(len(chances)):
+            chances[lane] = 0.0
+        for lane, target in enumerate(self.targets):
+            chances[target] += weights[0, lane]
+        for lane in range(self.rank):
+            chances[lane] /= ROUNDING - math.log(1.0 - self.random.uniform())
+        for number in range(len(self.parents)):
+            best = 0
+            for lane in range(self.rank):
+                best = lane if chances[lane] > chances[best] else best
+            self.next_parents[number], chances[best] = best, -1.0
 
     @compiled
     def apply(self, sums: np.ndarray, row: int, at_random: int) -> None:
