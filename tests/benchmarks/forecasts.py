@@ -16,7 +16,7 @@ from tests.benchmarks.streams import load_stream
 
 HOUR, DAY, WEEK = pd.Timedelta("1h"), pd.Timedelta("1D"), pd.Timedelta("7D")
 #: The first day that is forecast, after four weeks of history.
-FIRST_DAYS = {"taxi": "2021-04-12", "bikes": "2020-07-06", "crime": "2016-04-11", "flights": "2013-04-15"}
+FIRST_DAYS = {"taxi": "2021-04-12", "bikes": "2019-06-10", "crime": "2016-04-11", "flights": "2013-04-15"}
 #: A cell is busy in an hour if this many rows are forecast.
 BUSY = 2
 

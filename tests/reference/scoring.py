@@ -81,9 +81,9 @@ def predictions(values, cycle):
     return np.array(found)
 
 
-def count_score(count, usual, dispersion, tail):
+def count_score(count, usual, dispersion, tail, span=1.0):
     """Return the score of an excess, from the Poisson likelihood ratio."""
-    usual = usual + c.LEAST_RATE * dispersion
+    usual = usual + c.LEAST_RATE * span * dispersion
     deviance = 2 * (stats.poisson.logpmf(count, count) - stats.poisson.logpmf(count, usual))
     return np.where(
         count > usual, np.arcsinh(np.sqrt(tail * np.abs(deviance) / dispersion)) / np.sqrt(tail), 0

@@ -8,6 +8,7 @@ import pytest
 
 from tensorly_stream import ContinuousCP
 from tensorly_stream.continuous.scoring import outlook, pools, tables
+from tensorly_stream.continuous.scoring.constants import BURST_SPAN
 from tests.reference import scoring as twin
 
 CYCLE, SHAPE, N_STEPS = 6, (3, 4), 75
@@ -62,6 +63,8 @@ def test_a_count_is_scored_by_its_likelihood_ratio():
     predictor = model._stream.feeder.predictor()
     visit, counts = predictor.visits.rows[predictor.members[0]], np.arange(1, n_rows + 1)
     rate = twin.count_score(counts, *visit[[tables.USUAL, tables.DISPERSION, tables.TAIL]])
-    burst = twin.count_score(counts, *visit[[tables.BURST_USUAL, tables.BURST_DISPERSION, tables.TAIL]])
+    burst = twin.count_score(
+        counts, *visit[[tables.BURST_USUAL, tables.BURST_DISPERSION, tables.TAIL]], BURST_SPAN
+    )
     assert visit[tables.USUAL] == pytest.approx(10, rel=0.05)
     np.testing.assert_allclose(scores[4:], np.maximum(rate, burst)[4:], rtol=1e-6)

@@ -65,6 +65,7 @@ MOST_TRUST, TRUST_PRIOR = 0.98, 20.0
 TRUST_SAMPLE = 512
 #: A burst is measured over two of this many parts of a step.
 BURST_PARTS = 10
+BURST_SPAN = 2 / BURST_PARTS
 #: Bins of the histogram of where in a step rows fall, and the rows that it remembers.
 POSITION_BINS, POSITION_MEMORY = 64, 20_000.0
 #: The most slots in a cycle, and the most bins in one of the low-rank part's time modes.

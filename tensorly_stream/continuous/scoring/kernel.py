@@ -25,6 +25,7 @@ from tensorly_stream.continuous.scoring.amounts import Amounts
 from tensorly_stream.continuous.scoring.calendar import Calendar
 from tensorly_stream.continuous.scoring.constants import (
     BURST_PARTS,
+    BURST_SPAN,
     MEMORY_TURNS,
     POSITION_BINS,
     POSITION_MEMORY,
@@ -228,6 +229,7 @@ class Predictor(State):
             visit[t.LATE_STEP] = step
         else:
             visit[t.SEEN] = seen = visit[t.SEEN] + 1.0
+            gap = max(position - visit[t.LAST], 0.0) if seen > 1 else 0.0
             visit[t.FIRST], visit[t.LAST] = min(visit[t.FIRST], position), max(visit[t.LAST], position)
             if part > visit[t.PART]:
                 visit[t.IN_PART_BEFORE] = visit[t.IN_PART] if part == visit[t.PART] + 1 else 0.0
@@ -236,10 +238,12 @@ class Predictor(State):
             burst, usual = visit[t.IN_PART] + visit[t.IN_PART_BEFORE], visit[t.BURST_USUAL]
             visit[t.BURST] = max(visit[t.BURST], burst)
             if burst > usual + 1.0 and not self.averages:
-                score = excess_score(burst, usual, visit[t.BURST_DISPERSION], tail, result[SCORE])
+                # A row that comes a while after a burst is less a part of it.
+                own = burst * (1.0 - gap * (1.0 / BURST_SPAN))
+                score = excess_score(own, usual, visit[t.BURST_DISPERSION], BURST_SPAN, tail, result[SCORE])
                 report(result, score, BURST, kind, burst, usual)
         if seen > visit[t.USUAL] and not self.averages:
-            score = excess_score(seen, visit[t.USUAL], visit[t.DISPERSION], tail, result[SCORE])
+            score = excess_score(seen, visit[t.USUAL], visit[t.DISPERSION], 1.0, tail, result[SCORE])
             report(result, score, RATE, kind, seen, visit[t.EXPECTED])
 
     @expanded

@@ -214,7 +214,7 @@ def _look(
                 pool = shares.pools[signed(visit[t.POOL])]
                 near = scatter(row, pool, t.NEAR_EXCESS, t.EXCESS_WEIGHT, 0.0)
                 out[_FAR_EXCESS] = far = scatter(row, pool, t.FAR_EXCESS, t.EXCESS_WEIGHT, 0.0)
-                out[_EXCESS] = near + (far - near) * track.uncertainty(moment[m.AHEAD])
+                out[_EXCESS] = near + max(far - near, 0.0) * track.uncertainty(moment[m.AHEAD])
                 row[t.AWAY] += waited
                 out[_LEVEL], out[_IS_SETTLED] = level, shares.is_settled(row)
             if predictor.has_values and not kind:

@@ -188,7 +188,7 @@ class Shares(State):
             return
         visit[t.DISPERSION] = dispersion = dispersion_at(excess, usual)
         visit[t.TAIL] = self.tails[kind] + clump_tail(usual, dispersion)
-        visit[t.BURST_USUAL] = usual * scatter(row, pool, t.BUNCHED, t.BUNCHED_WEIGHT, 2.0 / c.BURST_PARTS)
+        visit[t.BURST_USUAL] = usual * scatter(row, pool, t.BUNCHED, t.BUNCHED_WEIGHT, c.BURST_SPAN)
         visit[t.BURST_DISPERSION] = dispersion_at(excess, visit[t.BURST_USUAL])
         root = math.sqrt(usual + c.LEAST_RATE * dispersion) + 0.5 * self.limits[kind] * math.sqrt(dispersion)
         bound = root * root if moment[m.TICK] >= FIRST_TICKS else 2.0**53

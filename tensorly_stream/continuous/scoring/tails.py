@@ -34,9 +34,11 @@ def clump_tail(usual: float, dispersion: float) -> float:
 
 
 @kernel
-def excess_score(count: float, usual: float, dispersion: float, tail: float, best: float) -> float:
-    """Score a count by its quasi-Poisson deviance. Returns 0 if it is no excess, or plainly scores below `best`."""
-    usual += LEAST_RATE * dispersion
+def excess_score(
+    count: float, usual: float, dispersion: float, span: float, tail: float, best: float
+) -> float:
+    """Score a count over `span` steps by its quasi-Poisson deviance, or 0 if that is plainly below `best`."""
+    usual += LEAST_RATE * span * dispersion
     excess = count - usual
     if excess <= 0 or excess * excess <= best * best * dispersion * usual:
         return 0.0
