@@ -11,9 +11,17 @@ from tensorly_stream.continuous.scoring import outlook, results, totals
 from tensorly_stream.continuous.scoring.constants import FLAT_SPREAD, LEAST_RATE, ROUNDING, SIGNIFICANT
 from tensorly_stream.continuous.scoring.kernel import Predictor
 from tensorly_stream.continuous.scoring.results import RATE, REASONS, VALUE
+from tensorly_stream.continuous.scoring.room import halves
+from tensorly_stream.continuous.scoring.tables import ALL, MASS, PEAK
 from tensorly_stream.continuous.scoring.tails import clump_tail
 from tensorly_stream.continuous.scoring.totals import Expectation, Groups, ratio
+from tensorly_stream.continuous.scoring.track import COUNT, LEVEL
+from tensorly_stream.continuous.scoring.values import SPREAD
 from tensorly_stream.continuous.stream import Stream
+
+# Past this many series, only the cells that may be among the strangest are scored. A first guess at how high those
+# score comes from this many cells for each that is wanted.
+_MANY_SERIES, _SHORTLIST = 1 << 16, 200
 
 
 def explained(rows: np.ndarray, modes: list[Any], index: Any) -> pd.DataFrame:
@@ -41,14 +49,64 @@ class _Period(NamedTuple):
     sums: np.ndarray
 
 
+class _Found(NamedTuple):
+    """Groups of cells, the strangest first."""
+
+    indices: np.ndarray
+    observed: np.ndarray
+    expected: np.ndarray
+    score: np.ndarray
+    reason: np.ndarray
+
+
 def strangest(stream: Stream, top: int, by: Any) -> pd.DataFrame:
     """Return the table of `ContinuousCP.anomalies`."""
-    predictor, modes, clock = stream.feeder.predictor(), modes_of(stream, by), stream.engine.clock
+    predictor, modes = stream.feeder.predictor(), modes_of(stream, by)
     times, indices, values = stream.engine.records(since=stream.engine.layout.n_periods - 1)
-    positions, cells, of_row = _cells(predictor, indices)
-    weights = None, _is_in_clock_step(stream, times), values
-    period = _Period(*(np.bincount(of_row, each, len(cells)).astype(float) for each in weights))
-    groups = Groups(predictor, positions, cells, modes)
+    is_large, kept = predictor.series.size > _MANY_SERIES, list(range(indices.shape[1]))
+    # Totals of counts have series of their own, which spares adding up very many cells.
+    if is_large and len(modes) <= 1 and not predictor.has_values:
+        indices[:, np.setdiff1d(kept, modes)], kept = ALL, modes
+    positions, cells, of_row = _cells(predictor, indices, kept)
+    n_rows = np.bincount(of_row, minlength=len(cells)).astype(float)
+    period = _Period(n_rows, n_rows, np.bincount(of_row, values, len(cells)).astype(float))
+    if predictor.has_values:
+        period = period._replace(n_second=np.bincount(of_row, _is_in_clock_step(stream, times), len(cells)))
+
+    def among(rows: Any) -> _Found:
+        groups = Groups(predictor, positions[rows], cells[rows], modes, are_series=len(modes) == len(kept))
+        return _score(stream, groups, _Period(*(column[rows] for column in period)), top)
+
+    rows: Any = slice(None)
+    if is_large and len(modes) == cells.shape[1] and 0 < top < len(cells) // _SHORTLIST:
+        ceilings = _ceilings(predictor, positions, period)
+        first = among(np.argpartition(ceilings, -top * _SHORTLIST)[-top * _SHORTLIST :])
+        rows = np.flatnonzero(ceilings >= (first.score[-1] if len(first.score) == top else 0.0))
+    found = among(rows)
+    reasons = pd.Categorical.from_codes(found.reason.astype(int), pd.Index(REASONS))
+    return labelled(
+        stream, modes, found.indices, [*zip(_Found._fields[1:], (*found[1:4], reasons), strict=True)]
+    )
+
+
+def _ceilings(predictor: Predictor, positions: np.ndarray, period: _Period) -> np.ndarray:
+    """Return the most that each cell can score, if no more rows are due in it than it has had in all."""
+    series, every, n_rows = predictor.series, predictor.amounts.every, period.n_rows
+    mass, peaks = series.rows[: series.size, MASS][positions] + 1.0, np.zeros(series.size)
+    for owners, visits in zip(*halves(predictor.visits), strict=True):
+        peaks[owners] = np.maximum(peaks[owners], visits[:, PEAK])
+    excess = n_rows * (np.log(np.maximum(n_rows, 1.0) / LEAST_RATE) - 1.0) + LEAST_RATE
+    ceilings = np.maximum(np.sqrt(2.0 * np.maximum(mass, excess)), peaks[positions])
+    if predictor.has_values:
+        # A cell with too few values to judge by is measured against those of the stream.
+        distances = ratio(np.abs(period.sums - every[LEVEL]), np.full(len(mass), every[SPREAD]), 0.0)
+        is_young = (n_rows == 1) & (series.tracks[: series.size, COUNT][positions] <= 1)
+        ceilings = np.maximum(ceilings, np.where(is_young, distances, np.where(n_rows > 0, np.inf, 0.0)))
+    return ceilings
+
+
+def _score(stream: Stream, groups: Groups, period: _Period, top: int) -> _Found:
+    predictor, clock = groups.predictor, stream.engine.clock
     expected = groups.expect(outlook.place(predictor, clock), 0)
     score, reason, forecast = _compare(groups, expected, period, stream.averages)
 
@@ -66,9 +124,7 @@ def strangest(stream: Stream, top: int, by: Any) -> pd.DataFrame:
     since = predictor.start_lap + 1, predictor.start_phase
     best = _highest(score, np.flatnonzero(is_listed & (predictor.shares.tick > 0 and clock >= since)), top)
     observed = _mean(groups, period, period.sums) if stream.averages else groups.sum(period.sums)
-    columns = {"observed": observed[best], "expected": forecast[best], "score": score[best]}
-    reasons = pd.Categorical.from_codes(reason[best].astype(int), pd.Index(REASONS))
-    return labelled(stream, modes, groups.indices[best], [*columns.items(), ("reason", reasons)])
+    return _Found(*(column[best] for column in (groups.indices, observed, forecast, score, reason)))
 
 
 def _compare(
@@ -92,9 +148,11 @@ def _mean(groups: Groups, period: _Period, sums: np.ndarray) -> np.ndarray:
     return ratio(groups.sum(ratio(sums, period.n_rows, 0.0)), groups.sum(np.sign(period.n_rows)), 0.0)
 
 
-def _cells(predictor: Predictor, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _cells(
+    predictor: Predictor, indices: np.ndarray, modes: list[int]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the positions and indices of the cells that are remembered or have rows, and the cell of each row."""
-    (positions, cells), found = totals.remembered(predictor), outlook.find(predictor, indices)
+    (positions, cells), found = totals.remembered(predictor, modes), outlook.find(predictor, indices)
     numbers = np.zeros(predictor.series.size, np.int64)
     numbers[positions] = np.arange(len(positions))
     of_row, unknown = numbers[found], np.flatnonzero(found < 0)

@@ -18,7 +18,8 @@ import pandas as pd
 
 from tests.benchmarks.versus import seconds_of, use
 
-LARGE_SHAPES = (265, 265), (3000, 3000)
+#: The labels in each of two modes, and the exponent by which their popularity falls.
+LARGE = (265, 1), (3000, 1), (3000, 0)
 
 
 def overhead(stream, n_periods, n_rounds):
@@ -37,18 +38,18 @@ def overhead(stream, n_periods, n_rounds):
     return 1e9 * np.min(found, axis=0) / len(rows)
 
 
-def large(shape, n_rows=3_000_000):
-    """Return the milliseconds of some calls on a window of ten hours whose labels have Zipf's popularity."""
+def large(size, exponent, n_rows=3_000_000):
+    """Return the milliseconds of some calls on a window of ten hours."""
     from tensorly_stream import ContinuousCP
 
     rng = np.random.default_rng(0)
     rows = {
         "time": pd.Timestamp("2024") + pd.to_timedelta(np.sort(rng.integers(36_000_000, size=n_rows)), "ms")
     }
-    for name, size in zip("ab", shape, strict=True):
-        popularity = 1 / np.arange(1, size + 1)
+    for name in "ab":
+        popularity = 1 / np.arange(1, size + 1) ** exponent
         rows[name] = rng.choice(size, n_rows, p=popularity / popularity.sum())
-    model = ContinuousCP(20, "1h", modes=["a", "b"], n_iter_max=1, random_state=0).fit(rows)
+    model = ContinuousCP(20, "1h", modes=["a", "b"], n_iter_max=0, random_state=0).fit(rows)
     calls = {"anomalies()": model.anomalies, "anomalies(by='a')": lambda: model.anomalies(by="a")}
     return {name: 1e3 * min(timeit.repeat(call, number=1, repeat=3)) for name, call in calls.items()}
 
@@ -70,9 +71,9 @@ def main():
         print(f"{name:12} scorer {own:4.0f} ns a row, the rest {rest:5.0f}: {own / rest:+.0%}", flush=True)
     if args.other:
         pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), use, [args.other])
-        for shape in LARGE_SHAPES:
+        for shape in LARGE:
             for (name, ours), other in zip(
-                large(shape).items(), pool.submit(large, shape).result().values(), strict=True
+                large(*shape).items(), pool.submit(large, *shape).result().values(), strict=True
             ):
                 print(
                     f"{shape}, {name}: {ours:.0f} ms, other {other:.0f} ms, {other / ours:.1f}x", flush=True

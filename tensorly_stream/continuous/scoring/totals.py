@@ -27,11 +27,15 @@ class Expectation(NamedTuple):
     total: np.ndarray
 
 
-def remembered(predictor: Predictor) -> tuple[np.ndarray, np.ndarray]:
-    """Return the positions and the indices of the cells that the model remembers."""
+def remembered(predictor: Predictor, modes: Sequence[int] | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Return the positions and the indices of the cells that the model remembers, or of the totals by some modes."""
     series = predictor.series
     ids = series.ids[: series.size, : series.n_modes]
-    positions = np.flatnonzero(np.logical_and.reduce([column < FORGOTTEN for column in ids.T]))
+    fits = [
+        column < FORGOTTEN if modes is None or mode in modes else column == ALL
+        for mode, column in enumerate(ids.T)
+    ]
+    positions = np.flatnonzero(np.logical_and.reduce(fits))
     return positions, ids.take(positions, 0)
 
 
@@ -53,12 +57,19 @@ class Groups:
     """Cells that share their labels in some modes. `indices` has those labels for each group."""
 
     def __init__(
-        self, predictor: Predictor, positions: np.ndarray, cells: np.ndarray, modes: Sequence[int]
+        self,
+        predictor: Predictor,
+        positions: np.ndarray,
+        cells: np.ndarray,
+        modes: Sequence[int],
+        *,
+        are_series: bool = False,
     ) -> None:
         self.predictor, self.positions = predictor, positions
-        self.are_cells = len(modes) == cells.shape[1]
+        #: Whether each group is one of the given series, which may be totals themselves.
+        self.are_cells = are_series or len(modes) == cells.shape[1]
         #: The kind of series whose tail they have.
-        self.kind = 0 if self.are_cells or len(modes) > 1 else 1 + modes[0] if modes else -1
+        self.kind = 0 if len(modes) == cells.shape[1] or len(modes) > 1 else 1 + modes[0] if modes else -1
         if self.are_cells:
             self.indices = cells[:, modes]
         else:
