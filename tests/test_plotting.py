@@ -122,7 +122,8 @@ def test_a_forecast_is_drawn_with_its_interval_and_what_happened():
     ax.figure.canvas.draw()
     assert texts(ax.get_legend().get_texts()) == [r"_$\nothing$"]
     np.testing.assert_equal(
-        [line.get_ydata() for line in ax.lines], [largest["forecast"].values, seen[r"_$\nothing$"].values]
+        [line.get_ydata() for line in ax.lines],
+        [largest["forecast"].values, seen[r"_$\nothing$"].values[-48:]],
     )
     assert set(ax.collections[0].get_paths()[0].vertices[:, 1]) == {*largest["lower"], *largest["upper"]}
     assert texts(plotting.plot_forecast(model.forecast(by=[])).get_legend().get_texts()) == ["total"]

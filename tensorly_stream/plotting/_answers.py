@@ -23,6 +23,8 @@ from tensorly_stream.plotting._drawing import (
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_LEAST_CONTEXT = 24
+
 
 def plot_forecast(
     forecast: pd.DataFrame, observed: Any = None, *, top: int = 5, ax: Axes | None = None
@@ -34,7 +36,8 @@ def plot_forecast(
     forecast : DataFrame
         As from ``ContinuousCP.forecast``, or some of its rows.
     observed : Series, optional
-        What happened, to draw as points. Its index has the same labels, and then the ends of the periods.
+        What happened. Its index has the same labels, and then the ends of the periods. It is drawn as points from
+        twice the horizon, or 24 points, before the forecast until its end.
     top : int, default 5
         How many cells or totals to draw, the largest first.
     ax : Axes, optional
@@ -61,7 +64,7 @@ def plot_forecast(
         if n_modes
         else table["time"].isna()
     )
-    ax, times = ax or new_axes(), [as_times(table["time"])]
+    ax, times = ax or new_axes(), as_times(table["time"])
     for place, code in enumerate(table["forecast"].abs().groupby(codes).sum().nlargest(top).index):
         own, color = table[codes == code].sort_values("time"), f"C{place}"
         labels, x = [own[mode].iloc[0] for mode in range(n_modes)], as_times(own["time"])
@@ -74,9 +77,14 @@ def plot_forecast(
             seen = observed
             for mode, label in enumerate(labels):
                 seen = seen[[each == label for each in seen.index.get_level_values(mode)]]
-            times.append(as_times(seen.index.get_level_values(-1)))
-            ax.plot(times[-1], seen.to_numpy(), "x", color=color, markersize=4)
-    format_time_axis(ax, times[0], ticks=8)
+            when = as_times(seen.index.get_level_values(-1))
+            n_before = (when < x[0]).sum()
+            shown = np.argsort(when)[
+                max(n_before - max(2 * len(x), _LEAST_CONTEXT), 0) : (when <= x[-1]).sum()
+            ]
+            ax.plot(when[shown], seen.to_numpy()[shown], "x", color=color, markersize=4)
+            times = times.append(when[shown])
+    format_time_axis(ax, times, ticks=8)
     ax.set(xlabel=PERIODS, ylabel="forecast, with its 90% interval")
     add_legend(ax, ", ".join(map(as_text, forecast.columns[:n_modes])))
     return ax

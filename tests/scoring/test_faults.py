@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tensorly_stream import ContinuousCP
+from tensorly_stream import ContinuousCP, load
 from tests.scoring.common import HOUR, NORMAL_KINDS, START, commuters, normal_stream, readings, traffic
 
 
@@ -138,3 +138,15 @@ def test_where_cells_are_means_only_values_are_scored():
     assert set(listed["meter"]) == {0, 1}
     assert listed[["observed", "expected"]].to_numpy() == pytest.approx(20, abs=3)
     assert model.forecast(by=[])["forecast"][0] == pytest.approx(20, abs=1)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_values_of_any_size_leave_finite_scores_and_a_file_that_opens(tmp_path, sign):
+    rng = np.random.default_rng(0)
+    values = 10 ** rng.uniform(-320, 99, (400, 6)) * rng.choice([1, sign, 0], (400, 6))
+    values[:200, :3] = 10 ** rng.uniform(-320, -250, (200, 3))
+    model = meters()
+    assert np.isfinite(model.partial_fit_score(readings(values))[12:]).all()
+    model.save(tmp_path / "model")
+    assert np.isfinite(load(tmp_path / "model").forecast(30).iloc[:, 2:]).all(axis=None)
+    assert np.isfinite(model.anomalies()["score"]).all()

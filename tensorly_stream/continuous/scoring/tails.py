@@ -7,13 +7,14 @@ is the square of the scale in Johnson's transform, ``asinh(k z) / k``, which lea
 import math
 
 from tensorly_stream._compiled.jit import inlined, kernel
+from tensorly_stream._core.limits import MAX_VALUE
 from tensorly_stream.continuous.scoring.constants import CLUMP_TAIL, LEAST_RATE, LIMIT, WIDEST_LIMIT
 
 
 @inlined
 def to_score(distance: float, tail: float) -> float:
     """Return the normal deviate that is about as rare as `distance` is under Student's t."""
-    return math.sqrt(math.log1p(distance * distance * tail) / tail)
+    return math.sqrt(math.log1p(min(distance, MAX_VALUE) ** 2 * tail) / tail)
 
 
 @inlined

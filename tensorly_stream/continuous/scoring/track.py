@@ -15,6 +15,7 @@ from tensorly_stream._compiled.jit import inlined, kernel
 from tensorly_stream._core.limits import MAX_CYCLES
 from tensorly_stream.continuous.scoring.constants import (
     LEAST_SEASON,
+    MOST_SLOTS,
     PERSISTENCE,
     RECENT_MEMORIES,
     WEIGHT_MEMORY,
@@ -52,7 +53,7 @@ def _regress(track: np.ndarray, stage: int, correction: float, error: float, pre
 @inlined
 def _season(track: np.ndarray) -> float:
     """Recent levels multiply the season of a track that is never negative, and add to that of any other."""
-    return 1.0 if track[IS_SIGNED] or track[LEVEL] <= 0 else track[FAR] / track[LEVEL]
+    return 1.0 if track[IS_SIGNED] or track[LEVEL] <= 0 else min(track[FAR] / track[LEVEL], MOST_SLOTS)
 
 
 @inlined

@@ -60,10 +60,8 @@ def spread(row: np.ndarray, ahead: float) -> float:
 @inlined
 def floored(row: np.ndarray, deviation: float, value: float, expected: float) -> float:
     """Return a standard deviation that is no finer than the values, which matters where they mostly repeat."""
-    size = max(abs(value), abs(expected))
-    return (
-        max(deviation, size / max(1.0 / FLAT_SPREAD, row[FINENESS] * size)) if size else max(deviation, 1.0)
-    )
+    size = max(abs(value), abs(expected), MIN_SCALE)
+    return max(deviation, size / max(1.0 / FLAT_SPREAD, row[FINENESS] * size))
 
 
 @inlined
