@@ -14,7 +14,7 @@ from tensorly_stream._numerics.tolerances import NEGLIGIBLE, VANISHED
 
 BLOCK = 32
 #: The rows of `BlockSolver.terms`, which hold a number for each component.
-SCALE, WARM, SEEN, _GAIN, _SIZE = range(5)
+SCALE, WARM, SEEN, PENALTY, _GAIN, _SIZE = range(6)
 
 
 class BlockSolver(State):
@@ -22,7 +22,7 @@ class BlockSolver(State):
 
     A step, for each component ``k`` of `order` in turn, is::
 
-        x[k] = (rhs[k] - sum(system[k, r] * x[r] * SEEN[r] for r != k)) / (system[k, k] * (1 + ridge))
+        x[k] = (rhs[k] - sum(system[k, r] * x[r] * SEEN[r] for r != k)) / (system[k, k] * (1 + PENALTY[k]))
 
     It starts from ``x = SCALE * WARM * old`` and writes ``x / SCALE``, with zeros for entries up to `floor` and for
     rows whose `kept` is 0. A component whose diagonal entry has vanished stays as it is.
@@ -30,7 +30,6 @@ class BlockSolver(State):
 
     terms: Matrix
     order: Ids
-    ridge: float
     lower: float
     floor: float
     chosen: Ids
@@ -42,7 +41,7 @@ class BlockSolver(State):
     targets: Matrix
 
     def __init__(self, width: int, non_negative: bool) -> None:
-        self.terms, self.coupling = aligned_zeros((5, width)), aligned_zeros((width, width))
+        self.terms, self.coupling = aligned_zeros((6, width)), aligned_zeros((width, width))
         self.terms[[SCALE, WARM, SEEN]] = 1.0
         self.order, self.counting = np.arange(width, dtype=np.uint32), np.arange(width, dtype=np.uint32)
         self.lower, self.floor = 0.0 if non_negative else -np.inf, NEGLIGIBLE
@@ -55,7 +54,7 @@ class BlockSolver(State):
         terms, coupling = self.terms, self.coupling
         for k in range(len(coupling)):
             is_sound, scale = system[k, k] > VANISHED, terms[SCALE, k]
-            gain = 1.0 / (system[k, k] * (1.0 + self.ridge) * scale) if is_sound else 0.0
+            gain = 1.0 / (system[k, k] * (1.0 + terms[PENALTY, k]) * scale) if is_sound else 0.0
             terms[_GAIN, k], terms[_SIZE, k] = gain, system[k, k] * scale * scale
             for column in range(0, len(coupling), LANES):
                 seen = load(terms, SCALE, column, LANES) * load(terms, SEEN, column, LANES)

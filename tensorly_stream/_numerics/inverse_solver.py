@@ -7,7 +7,7 @@ import numpy as np
 from tensorly_stream._compiled.hints import keep_rolled
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, flush, load, splat, store
 from tensorly_stream._compiled.state import Matrix, State, compiled
-from tensorly_stream._numerics.block_solver import SCALE, SEEN, WARM, BlockSolver
+from tensorly_stream._numerics.block_solver import PENALTY, SCALE, SEEN, WARM, BlockSolver
 from tensorly_stream._numerics.products import add_product, by_blocks, four_products
 from tensorly_stream._numerics.row_solver import RHS, SPARE, RowSolver
 from tensorly_stream._numerics.tolerances import VANISHED
@@ -54,12 +54,12 @@ class InverseSolver(State):
             for column in range(0, width, LANES):
                 seen = terms[SEEN, k] * load(terms, SEEN, column, LANES)
                 store(own.system, k, column, seen * load(system, k, column, LANES))
-            own.system[k, k] *= 1.0 + self.problem.ridge + self.damping
+            own.system[k, k] *= 1.0 + terms[PENALTY, k] + self.damping
             self.pulls[0, k] = self.damping * system[k, k] * terms[SEEN, k] * terms[SCALE, k] * terms[WARM, k]
         own.invert(inverse)
         for k in range(width):
             is_unseen = system[k, k] > VANISHED and not terms[SEEN, k]
-            own.rows[RHS, k] = 1.0 / (system[k, k] * (1.0 + self.problem.ridge)) if is_unseen else 0.0
+            own.rows[RHS, k] = 1.0 / (system[k, k] * (1.0 + terms[PENALTY, k])) if is_unseen else 0.0
             own.rows[SPARE, k] = 1.0 / terms[SCALE, k]
         for k in range(width):
             for column in range(0, width, LANES):

@@ -2,7 +2,7 @@
 
 python -m tests.benchmarks.ablation DATA_FOLDER [VARIANT ...]
 
-Each variant compiles anew. Streams show the change of their mean fitness over three seeds, in thousandths of it; a
+Each variant compiles anew. Streams show the change of their mean fitness, in thousandths of it; a
 ``+`` after a name stands for ``non_negative=True``.
 """
 
@@ -22,11 +22,12 @@ from tests.benchmarks.streams import CHURNING, STEADY, load_stream
 from tests.continuous.test_refresh import awkward_stream
 from tests.reference.planted import matches
 
-STREAMS = (*STEADY, *CHURNING, "movielens:30D", "hub", "taxi+", "bikes+")
+STREAMS = (*STEADY, *CHURNING, "hub", "bikes+")
 
 # Name: a module of refresh, a pattern in it, and what takes its place.
 VARIANTS = {
     "ridge": ("sweep", r"RIDGE \* unexplained", "0.0"),
+    "weighted-ridge": ("sweep", r"mean / max\(terms.*", "1.0"),
     "damping": ("sweep", r"RIDGE \* \(1.0 - unexplained\)", "0.0"),
     "passes": ("constants", r"N_PASSES = \d+", "N_PASSES = 1"),
     "time-refit": ("solver", r"sweep, N_PASSES\)", "sweep, 0)"),
@@ -35,7 +36,8 @@ VARIANTS = {
     "decay": ("pace", r"\(self.decay \+ LEAST_DECAY\)", "LEAST_DECAY"),
     "least-decay": ("pace", r"\+ LEAST_DECAY\)", "+ LEAST_DECAY / 10)"),
     "top-pace": ("pace", r"cost\), TOP_PACE\)", "cost), 10 * TOP_PACE)"),
-    "scouts": ("scouts", r"> TIE \* loss", "> 1e9 * loss"),
+    "scouts": ("constants", r"MARGIN = .*", "MARGIN = 1e9"),
+    "margin": ("constants", r"MARGIN = .*", "MARGIN = 1.0"),
     "candidates": ("constants", r"N_CANDIDATES = \d+", "N_CANDIDATES = 1"),
     "lead": ("scouts", r"cells.find\(self.lead.ids, 0\)", "-1"),
     "overlap": ("scouts", r"\(1.0 - self.scales\[0, k\]\)", "1.0"),
@@ -45,12 +47,12 @@ VARIANTS = {
 }
 
 
-def planted(seed):
+def planted(rank, seed):
     """Return the match after two of five patterns have changed, and how many of the others have moved."""
     events, before, after = datasets.make_stream(
         40_000, period=1, length=20, change_at=10, changed=[1, 3], random_state=seed, return_factors=True
     )
-    model = ContinuousCP(5, 1, 5, modes=["mode_0", "mode_1"], shape=(50, 40), random_state=0)
+    model = ContinuousCP(rank, 1, 5, modes=["mode_0", "mode_1"], shape=(50, 40), random_state=0)
     positions = matches(model.partial_fit(events[events.time < 10]), before)[0]
     later, scores = matches(model.partial_fit(events[events.time >= 10]), after)
     return scores.mean(), (positions != later)[::2].sum()
@@ -101,10 +103,7 @@ def least_fitness():
 
 
 def mean_fitness(stream, non_negative):
-    times = checkpoints(stream, 50)
-    return np.nanmean(
-        [follow(stream, times, non_negative=non_negative, random_state=seed).fitness for seed in range(3)]
-    )
+    return np.nanmean(follow(stream, checkpoints(stream, 50), non_negative=non_negative).fitness)
 
 
 def n_sweeps(stream):
@@ -119,11 +118,12 @@ def n_sweeps(stream):
 
 def measure(folder):
     figures = {name: mean_fitness(load_stream(name.rstrip("+"), folder), "+" in name) for name in STREAMS}
-    scores, moved = np.transpose([planted(seed) for seed in range(24)])
+    scores, moved = np.transpose([planted(5, seed) for seed in range(24)])
     heavy = np.random.default_rng(0).lognormal(0, 3, 30_000)
     return figures | {
         "match": scores.mean(),
         "moved": moved.sum(),
+        "match at twice the rank": np.mean([planted(10, seed)[0] for seed in range(12)]),
         "spiked": spiked(),
         "heavy-tailed": min(model.fitness() for model in flights(heavy)),
         "weight": excess_rank(),

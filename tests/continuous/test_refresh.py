@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 
 from tensorly_stream import ContinuousCP, metrics, sparse_parafac
-from tensorly_stream.continuous.solvers.refresh.constants import N_PASSES
+from tensorly_stream.continuous.solvers.refresh.constants import MOST_RIDGE, N_PASSES, RIDGE
 from tensorly_stream.continuous.solvers.refresh.sweep import GATHER, IDLE
 from tensorly_stream.continuous.window.modes import IS_LIVE, SUPPORT
 from tensorly_stream.datasets import make_stream
@@ -97,7 +97,7 @@ def test_a_paused_sweep_is_a_sweep_of_als(non_negative):
     wait_for(lambda: solver.sweep.stage == GATHER and solver.sweep.mode == 1)
     lanes, n_sweeps = solver.scouts.lanes.copy(), solver.steps.n_sweeps
     order = [list(lanes).index(lane) for lane in solver.sweep.solver.order[: len(lanes)]]
-    penalties = solver.sweep.solver.ridge, solver.sweep.direct.damping
+    penalties = RIDGE * solver.unexplained, MOST_RIDGE, RIDGE * (1 - solver.unexplained)
     start = [factor[:, lanes] for factor in version(model, solver.sweep.front)]
     expected = als_sweep(*model._stream.engine.entries(), start, order, *penalties, N_PASSES, non_negative)
     assert wait_for(lambda: solver.steps.n_sweeps > n_sweeps) > 10
@@ -168,6 +168,12 @@ def test_planted_components_are_found_again_after_a_change(changed, non_negative
     later_positions, scores = matches(model.partial_fit(events[events.time >= 10]), after)
     assert scores.mean() > 0.9
     np.testing.assert_array_equal(np.delete(later_positions, changed), np.delete(positions, changed))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_spare_components_leave_the_planted_ones_whole(seed):
+    events, planted = make_stream(40_000, period=1, length=10, random_state=seed, return_factors=True)
+    assert matches(planted_model().set_params(rank=15).partial_fit(events), planted)[1].mean() > 0.9
 
 
 def relative_fitness(model):

@@ -53,7 +53,8 @@ def test_elimination_gives_the_inverse(rank, width):
 def test_a_proximal_step_solves_the_seen_components_and_fits_the_others_to_the_rest(n_rows, rank, width):
     old, targets, system = problem(n_rows, width)
     solver = InverseSolver(block_solver.BlockSolver(width, False))
-    solver.problem.terms[block_solver.SEEN, rank:], solver.problem.ridge, solver.damping = 0.0, 0.1, 0.3
+    terms = solver.problem.terms
+    terms[block_solver.SEEN, rank:], terms[block_solver.PENALTY], solver.damping = 0.0, 0.1, 0.3
     rows, diagonal = np.hstack([old, targets]), system.diagonal()
     proximal_step(solver, system, rows)
     pulled = (targets + 0.3 * diagonal * old)[:, :rank]

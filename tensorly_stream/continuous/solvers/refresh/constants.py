@@ -6,6 +6,8 @@ PRICE, LEAST_DECAY, TOP_PACE = 2200.0, 0.4, 130.0
 SLICE = 400.0
 #: Regularises label rows: the unexplained share of it pulls towards zero, and the rest towards the last sweep.
 RIDGE = 0.05
+#: A component's ridge is in inverse proportion to its weight, up to this many times that of an average one.
+MOST_RIDGE = 4.0
 #: Passes of coordinate descent, over time rows and over non-negative ones.
 N_PASSES = 3
 #: How far steps may move an entry of a unit column between two sweeps.
@@ -14,6 +16,8 @@ TRUST_RADIUS = 0.1
 LEAST_SCOUTS = 2
 #: The rows of the window that compete to be a scout's seed.
 N_CANDIDATES = 32
+#: A scout must explain this many times what the component that it replaces would be missed by.
+MARGIN = 1.1
 #: The leading labels of each mode by which a pattern is known again.
 N_LABELS = 16
 #: Two patterns count as the same from this squared cosine on.

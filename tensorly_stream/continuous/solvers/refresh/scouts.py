@@ -12,7 +12,7 @@ from tensorly_stream._numerics.products import Entries
 from tensorly_stream._numerics.randomness import Random
 from tensorly_stream._numerics.tolerances import ROUNDING, TIE, VANISHED
 from tensorly_stream.continuous.solvers.cache import NATURAL, Cache, require
-from tensorly_stream.continuous.solvers.refresh.constants import N_CANDIDATES
+from tensorly_stream.continuous.solvers.refresh.constants import MARGIN, N_CANDIDATES
 from tensorly_stream.continuous.solvers.refresh.periods import Periods
 from tensorly_stream.continuous.solvers.refresh.sweep import Sweep
 from tensorly_stream.continuous.window.window import ENTERED, Window
@@ -101,7 +101,7 @@ class Scouts(State):
                 if not terms[SEEN, k] and (best < 0 or worth[k] > TIE * worth[best]):
                     best = k
             position, loss = self.weakest(least)
-            if not worth[best] > TIE * loss:
+            if not worth[best] > MARGIN * TIE * loss:
                 break
             loser = self.lanes[position]
             self.lanes[position], terms[SEEN, best], terms[SEEN, loser], worth[loser] = best, 1.0, 0.0, 0.0

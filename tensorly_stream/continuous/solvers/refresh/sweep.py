@@ -7,13 +7,13 @@ import numpy as np
 from tensorly_stream._compiled.hints import keep_rolled
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, splat, store, total
 from tensorly_stream._compiled.state import Floats, Matrix, State, compiled, expanded
-from tensorly_stream._numerics.block_solver import BLOCK, SCALE, SEEN, WARM, BlockSolver
+from tensorly_stream._numerics.block_solver import BLOCK, PENALTY, SCALE, SEEN, WARM, BlockSolver
 from tensorly_stream._numerics.grams import Grams
 from tensorly_stream._numerics.inverse_solver import InverseSolver
 from tensorly_stream._numerics.products import Entries, Factors, copy_rows
-from tensorly_stream._numerics.tolerances import ROUNDING, TIE, VANISHED
+from tensorly_stream._numerics.tolerances import NEGLIGIBLE, ROUNDING, TIE, VANISHED
 from tensorly_stream.continuous.solvers.cache import ANY, NATURAL, Cache, require
-from tensorly_stream.continuous.solvers.refresh.constants import N_PASSES, RIDGE
+from tensorly_stream.continuous.solvers.refresh.constants import MOST_RIDGE, N_PASSES, RIDGE
 from tensorly_stream.continuous.window.modes import SUPPORT
 from tensorly_stream.continuous.window.window import Window
 
@@ -151,12 +151,19 @@ class Sweep(State):
         terms, system, mode = self.solver.terms, self.system, self.mode
         is_time = mode == self.grams.order - 1
         self.grams.product(mode, 0, system)
+        total_weight = n_seen = 0.0
         for k in range(len(system)):
             square = self.grams.square(mode, k)
             scale = 1.0 if is_time else self.carried[k] * (math.sqrt(square) if square > VANISHED else 1.0)
             terms[SCALE, k], terms[WARM, k], self.carried[k] = scale, self.carried[k] / scale, scale
+            weight = terms[PENALTY, k] = scale * math.sqrt(system[k, k])
+            total_weight, n_seen = total_weight + terms[SEEN, k] * weight, n_seen + terms[SEEN, k]
+        # An equal ridge would pay a component to split in two. This one is linear in the weights, as a lasso is.
+        mean = max(total_weight / n_seen, NEGLIGIBLE)
+        for k in range(len(system)):
+            terms[PENALTY, k] = RIDGE * unexplained * mean / max(terms[PENALTY, k], mean / MOST_RIDGE)
         self.solver.floor = ROUNDING**2 * (math.sqrt(max(self.energy, 0.0)) if is_time else 1.0)
-        self.solver.ridge, self.direct.damping = RIDGE * unexplained, RIDGE * (1.0 - unexplained)
+        self.direct.damping = RIDGE * (1.0 - unexplained)
         if self.is_direct():
             self.direct.prepare(system)
         else:
