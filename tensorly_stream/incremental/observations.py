@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorly_stream._core.kinds import MISSING
 from tensorly_stream._numerics.randomness import Random
-from tensorly_stream._numerics.tolerances import NEGLIGIBLE
+from tensorly_stream._numerics.tolerances import NEGLIGIBLE, VANISHED
 from tensorly_stream.incremental.ledger import Ledger, Written
 from tensorly_stream.incremental.model import Settings
 from tensorly_stream.losses import engine
@@ -19,6 +19,8 @@ from tensorly_stream.losses.scores import negative_rmse
 
 # The sweeps that an update makes in any case, so that scouts can show what they have.
 _LEAST_SWEEPS = 3
+# The weight of cells at which a row counts as forgotten.
+_FADED = 0.5
 
 
 @dataclass(frozen=True)
@@ -66,13 +68,15 @@ class ObservationLedger(Ledger):
             return records, shared
         everywhere, whole = spans(self.all_rows()), self._stacked(self.all_rows())
         whole[self.among_all(cells.used)] = records
-        is_seen = whole[:, 0] > 0
+        # A row whose cells have faded away becomes an average one again.
+        is_seen = whole[:, -1] > _FADED
         records, used = whole[is_seen], [np.flatnonzero(is_seen[span]) for span in everywhere]
         fit = self._resumed(used, records, shared, rng)
         fit.review(sums := np.ascontiguousarray(records[:, head:]))
         records, shared = _written(fit, sums, np.arange(settings.rank))
         _sow(records, shared, fit, rng)
-        whole[is_seen] = records
+        _balance(records, shared, fit.spans)
+        whole[is_seen], whole[~is_seen] = records, 0.0
         return whole, shared
 
     def score(self, cells: Cells) -> float:
@@ -126,6 +130,20 @@ class ObservationLedger(Ledger):
                 )
         publish(posterior)
         return fit
+
+
+def _balance(records: np.ndarray, shared: dict[str, np.ndarray], places: list[slice]) -> None:
+    """Make the modes alike in scale and in noise. Only products matter, so under forgetting they would drift apart."""
+    rank, centres, covariances = len(shared["alive"]), shared["centres"], shared["covariances"]
+    squares = np.maximum(centres**2 + covariances.diagonal(axis1=1, axis2=2), VANISHED)
+    logs = np.log(np.column_stack([np.sqrt(squares), np.divide(*shared["noise_priors"].T)]))
+    for mode, (*lanes, unit) in enumerate(np.exp(logs.mean(axis=0) - logs)):
+        scales, others = np.array(lanes), 1 / np.append(lanes, 1.0)
+        sums = np.append(np.outer(others, others)[np.tril_indices(rank + 1)], others[:-1] ** 2) / unit
+        records[places[mode], :-1] *= np.concatenate([[unit], scales, scales**2, sums])
+        centres[mode] *= scales
+        covariances[mode] *= np.outer(scales, scales)
+        shared["noise_priors"][mode, 1] /= unit
 
 
 def _sow(

@@ -145,8 +145,8 @@ def rows(args: argparse.Namespace, scratch: Path) -> Lines:
     ]
     jobs = [(name, *stream.split(20), stream.params) for name, stream in jobs]
     lab = pd.read_parquet(args.folder / "intel_lab.parquet")
-    params = {"rank": 10, "period": "1h", "n_periods": 48, "modes": ["mote", "quantity"], "value": "value"}
-    for name, first, rest, params in [*jobs, ("lab", lab[:60_000], lab[60_000:160_000], params)]:
+    setting = {"rank": 10, "period": "1h", "n_periods": 48, "modes": ["mote", "quantity"], "value": "value"}
+    for name, first, rest, params in [*jobs, ("lab", lab[:60_000], lab[60_000:160_000], setting)]:
         first, rest = (
             part if params["value"] else part.assign(value=1.0) for part in (first, rest[:100_000])
         )

@@ -66,6 +66,17 @@ def test_forgetting_follows_a_change(kind):
     assert models[1].score(new) > models[0].score(new)
 
 
+def test_readings_that_fade_leave_the_latest_well_filled_and_the_scales_in_range():
+    X, truth = readings((12, 10, 600), seen=0.5)
+    model = IncrementalParafac(4, **MISSING, forgetting=0.9, random_state=0).fit(X[..., :20])
+    for k in range(20, 600):
+        model.partial_fit(X[..., k], append=2)
+    errors = model.decomposition_.to_tensor() - truth
+    assert rmse(errors[..., -10:]) < 0.1
+    assert rmse(errors[..., :20]) < 1.1 * truth.std()
+    assert np.ptp(np.log10(np.divide(*model._model.shared["noise_priors"].T))) < 1
+
+
 @both
 def test_transform_gives_a_known_slice_its_own_row(kind):
     X = data(kind)
