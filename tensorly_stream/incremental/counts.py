@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import starmap
 
 import numpy as np
+from scipy.optimize import linear_sum_assignment
 
 from tensorly_stream._compiled.lanes import padded
 from tensorly_stream._core.kinds import POISSON
@@ -105,7 +106,7 @@ class CountLedger(Ledger):
         engine.converge(fit, cells, settings.most_sweeps, settings.fine_tol)
         if review:
             sums[held] = fit.sums
-            mix = merging(sums, everywhere, kept, settings.rank)
+            mix = self._in_place(merging(sums, everywhere, kept, settings.rank), sums)
         else:
             sums, mix = fit.sums, pad(self.shared["mix"])
         sums = pad(np.vstack([sums, fit.weights]))
@@ -113,6 +114,13 @@ class CountLedger(Ledger):
         if review:
             learn_strengths(fit.strengths, shown, everywhere, shown[-1])
         return self._written(shown, sums, fit.strengths, mix)
+
+    def _in_place(self, mix: np.ndarray, sums: np.ndarray) -> np.ndarray:
+        """Order the columns of `mix` so that each component takes the position of the one that it is most like."""
+        rank = self.settings.rank
+        old = np.concatenate([self.read(mode, rows, slice(rank))[0] for mode, rows in enumerate(self.all_rows())])
+        likeness = np.einsum("ir,is->rs", np.sqrt(old), np.sqrt(multiply(sums, mix)[:, :rank]))
+        return pad(mix[:, linear_sum_assignment(likeness, maximize=True)[1]])
 
     def score(self, cells: Cells) -> float:
         column_sums = np.array(

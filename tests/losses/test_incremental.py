@@ -47,6 +47,14 @@ def test_growth_in_two_modes_keeps_most_of_a_full_fit_s_gain():
     assert model.decomposition_.to_tensor().sum() == pytest.approx(len(train))
 
 
+def test_poisson_components_keep_their_positions():
+    rows = events_of(counts()[0])
+    model = new_model(**POISSON).fit(rows[:3000])
+    before = model.decomposition_.factors[2]
+    after = model.partial_fit(rows[3000:]).decomposition_.factors[2]
+    assert (before * after).sum(axis=0).min() > 0.95
+
+
 def test_appended_slices_are_filled_and_the_model_keeps_no_entries():
     X, truth = readings((30, 25, 24))
     model = IncrementalParafac(4, **MISSING, random_state=0).fit(X[..., :8])
