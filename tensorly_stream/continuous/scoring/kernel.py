@@ -315,7 +315,7 @@ class Predictor(State):
 
     @expanded
     def fetch_ahead(self, indices: np.ndarray, row: int) -> None:
-        """Start fetching what later rows will probably need: a bucket, then a cell, then its series' slots."""
+        """Start fetching what later rows will probably need: a bucket, then a cell, then its visit or slots."""
         series, moment = self.series, self.moments[self.at]
         prefetch(series.head_rows, series.bucket(indices[row + 3 * _STAGE]), 0)
         cell = max(signed(series.heads[series.bucket(indices[row + 2 * _STAGE])]) - 1, 0)
@@ -325,7 +325,10 @@ class Predictor(State):
         for column in range(0, series.tracks.shape[1], LANES):
             prefetch(series.tracks, cell, column)
         cell = max(signed(series.heads[series.bucket(indices[row + _STAGE])]) - 1, 0)
-        for kind in range(series.n_modes + 1 if len(self.calendar.slots) else 0):
+        visit = self.visits.find(series, cell, self.at)
+        for column in range(0, t.VISIT_WIDTH if visit >= 0 else 0, LANES):
+            prefetch(self.visits.rows, visit, column)
+        for kind in range(series.n_modes + 1 if visit < 0 and len(self.calendar.slots) else 0):
             serial = series.rows[series.member(cell, kind), t.SERIAL]
             for cycle in range(len(self.calendar.slots)):
                 self.slots.fetch(serial, moment[m.SLOTS + cycle])

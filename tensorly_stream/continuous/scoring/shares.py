@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from tensorly_stream._compiled.hints import prefetch
 from tensorly_stream._compiled.jit import signed
 from tensorly_stream._compiled.lanes import LANES, load, store
 from tensorly_stream._compiled.state import Floats, Ints, Matrix, State, compiled, expanded
@@ -36,6 +37,8 @@ _LAST_TURN = 1 + MAX_CYCLES
 _CALENDAR_TURN, N_TURNS, _MASS, _TURN_MASS = range(4)
 #: The first tick may be part of a step, so nothing is compared with it or bounded by it.
 FIRST_TICKS = 2
+# A slot is fetched this many visits early, and its series twice as many.
+_AHEAD = 4
 _QUICK = math.exp(-1.0 / c.RECENT_STEPS)
 
 
@@ -313,7 +316,12 @@ class Shares(State):
             mask = 2 * mask + 1
         for place in range(visits.sizes[at]):
             position, visit = visits.owners[at, place], visits.rows[at * visits.capacity + place]
-            row = series.rows[position]
+            row, last = series.rows[position], visits.sizes[at] - 1
+            for column in range(0, t.WIDTH, LANES):
+                prefetch(series.rows, visits.owners[at, min(place + 2 * _AHEAD, last)], column)
+            serial = series.rows[visits.owners[at, min(place + _AHEAD, last)], t.SERIAL]
+            for cycle in range(len(self.places)):
+                slots.fetch(serial, moment[m.SLOTS + cycle])
             self.learn(row, visit, moment, total, not place & mask)
             if position and len(self.places):
                 self.learn_slots(slots, row, visit, moment)
