@@ -39,9 +39,9 @@ def profiles(stream: Stream) -> list[tuple[np.ndarray, np.ndarray]]:
     """Return, for each cycle, places in it from 0 to 1 and the components' usual traffic there, over its mean."""
     predictor = stream.feeder.predictor()
     calendar, (positions, weights) = predictor.calendar, _leading(stream)
-    step, found = outlook.place(predictor, stream.engine.clock).step, []
     if not len(calendar.cycles):
-        return found
+        return []
+    step, found = outlook.place(predictor, stream.engine.clock).step, []
     n_steps = int(np.ceil(calendar.cycles[-1]))
     stride = -(-n_steps // calendar.n_slots[-1])
     periods = np.arange(1, n_steps + 1, stride)

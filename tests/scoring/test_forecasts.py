@@ -1,6 +1,7 @@
 """Forecasts, seasons, and what the predictive model keeps."""
 
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -113,6 +114,17 @@ def test_a_timetable_is_forecast_wherever_the_clock_stands():
     table = model.advance_to(model.time_ + 0.4 * HOUR).forecast(24)
     daily = table[table["meter"] == 1].set_index("time")["forecast"]
     assert (daily.idxmax().hour, daily.max()) == (6, pytest.approx(7, rel=0.15))
+
+
+def test_a_file_of_version_1_starts_learning_seasons():
+    model = load(Path(__file__).parents[1] / "estimators" / "version_1" / "refresh.zip")
+    days = pd.date_range("2024-01-09 12:00", periods=42, tz=model.time_.tz)
+    times = days.repeat(np.where(days.day_of_week < 5, 200, 40))
+    table = model.partial_fit(
+        {"user": ["u0"] * len(times), "item": [0] * len(times), "time": times}
+    ).forecast(7, by=[])
+    is_weekday = table["time"].dt.day_of_week < 5
+    assert table["forecast"][~is_weekday].max() < 100 < 150 < table["forecast"][is_weekday].min()
 
 
 def test_wrong_arguments_are_explained():

@@ -14,7 +14,7 @@ from tensorly_stream.continuous.scoring import moments as m
 from tensorly_stream.continuous.scoring import tables as t
 from tensorly_stream.continuous.scoring import track, values
 from tensorly_stream.continuous.scoring.calendar import Calendar
-from tensorly_stream.continuous.scoring.constants import ROUNDING
+from tensorly_stream.continuous.scoring.constants import POSITION_BINS, ROUNDING
 from tensorly_stream.continuous.scoring.kernel import READING, Predictor
 from tensorly_stream.continuous.scoring.pools import TRUST, scatter
 
@@ -179,8 +179,13 @@ def _look(
     series, shares, moments = predictor.series, predictor.shares, predictor.moments
     row, visit, spare = scratch[_ROW], scratch[_VISIT], scratch[_SPARE]
     early = 0.0
-    for count, total in predictor.positions:
-        early += count / predictor.n_positions if count and total <= (cut + ROUNDING) * count else 0.0
+    for place in range(POSITION_BINS):
+        count, total = predictor.positions[place, 0], predictor.positions[place, 1]
+        # Of the bin that the cut falls in, enough rows are spread evenly after it to give the bin its mean.
+        rest = (place + 1) / POSITION_BINS - cut
+        late = max(2.0 * (total - (cut + ROUNDING) * count) / rest, 0.0) if rest > 0 else 0.0
+        if count and place <= (cut + ROUNDING) * POSITION_BINS:
+            early += max(count - late, 0.0) / predictor.n_positions
     early = min(early, 1.0)
     for half in range(2):
         at, prepared = READING, -1
