@@ -150,3 +150,14 @@ def test_values_of_any_size_leave_finite_scores_and_a_file_that_opens(tmp_path, 
     model.save(tmp_path / "model")
     assert np.isfinite(load(tmp_path / "model").forecast(30).iloc[:, 2:]).all(axis=None)
     assert np.isfinite(model.anomalies()["score"]).all()
+
+
+def test_a_late_value_is_learnt_at_its_own_time():
+    hours = np.arange(24 * 20)
+    cycle = 20 + 10 * np.sin(2 * np.pi * hours / 24)
+    rows = readings(cycle[:, None] + np.random.default_rng(0).normal(0, 0.1, (len(hours), 2)))
+    model, arrivals = meters(absent="missing"), rows["time"] + 3 * HOUR * rows["meter"]
+    for _, batch in rows.groupby(arrivals):
+        model.partial_fit(batch)
+    found = model.forecast(24).pivot(index="time", columns="meter", values="forecast")
+    np.testing.assert_allclose(found, np.tile(cycle[:24, None], 2), atol=1)

@@ -41,7 +41,7 @@ class Amounts(State):
         """Predict a cell's value at a moment into its track `own`, and return how many rows ahead that is."""
         places, means = self.places, slots.means
         for cycle in range(len(places)):
-            place = places[cycle] = slots.find(row[t.SERIAL], moment[m.SLOTS + cycle], 0)
+            place = places[cycle] = slots.find(row[t.SERIAL], moment[m.SLOTS + cycle], is_learning)
             if cycle == self.calendar.day and (place < 0 or not means[place, track.WEIGHT]):
                 twin = track.stand_in(means, place, slots.find(row[t.SERIAL], moment[m.TWIN], 0))
                 if not is_learning:

@@ -279,7 +279,9 @@ class Predictor(State):
         result[SCORE], result[REASON], result[KIND] = 0.0, RATE, 0
         result[OBSERVED], result[EXPECTED] = own[t.SEEN] + 1.0, own[t.EXPECTED]
         if self.has_values:
-            moment, result[SCORE] = self.moments[self.at], -self.averages
+            if step < self.step:  # A late value is judged by the season of its own time.
+                self.prepare(step, READING)
+            moment, result[SCORE] = self.moments[READING if step < self.step else self.at], -self.averages
             self.amounts.take(self.slots, series.rows[cell], series.tracks[cell], own, moment, value, result)
         # Rows past the bound of a cell or a label are explained, so they do not count against wider totals.
         kind, explained, part = 0, last, np.floor(position * BURST_PARTS)
@@ -349,7 +351,7 @@ def run(predictor: Predictor) -> int:
     for row in range(rows.n_done, min(rows.size, rows.n_done + _CHUNK)):
         if (
             series.size + n_series > series.limit
-            or slots.size + n_series * n_cycles > slots.limit
+            or slots.size + (n_series + 1) * n_cycles > slots.limit
             or visits.sizes[predictor.at] + n_series >= visits.capacity
         ):
             return FULL
