@@ -41,7 +41,7 @@ def lift(steps, shape, cycle):
     for step, counts in enumerate([*steps, {}]):
         weights = (rows + c.BIN_PRIOR) / (rows + c.BIN_PRIOR).sum()
         activity = (bins + priors)[step % cycle] / weights
-        activity /= activity @ weights
+        activity /= np.average(activity, weights=rows + c.LABEL_PRIOR * weights)
         loadings = [factor * fade for factor in loadings] if counts else loadings
         rows, bins[step % cycle] = rows * fade, bins[step % cycle] * fade**cycle
         for cell, count in counts.items():

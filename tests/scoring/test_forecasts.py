@@ -127,6 +127,12 @@ def test_a_file_of_version_1_starts_learning_seasons():
     assert table["forecast"][~is_weekday].max() < 100 < 150 < table["forecast"][is_weekday].min()
 
 
+def test_a_series_of_business_days_is_forecast_at_its_level():
+    rows = {"shop": [0] * 60, "time": pd.bdate_range("2024-01-01", periods=60), "value": [100.0] * 60}
+    found = ContinuousCP(1, "1D", modes=["shop"], value="value").fit(rows).forecast(7)["forecast"]
+    np.testing.assert_allclose(found, [0, 0, 100, 100, 100, 100, 100], atol=2)
+
+
 def test_wrong_arguments_are_explained():
     model = lines().fit(HISTORY[:500])
     for arguments, message in ({"horizon": 0}, "horizon"), ({"by": "stop"}, "by must name"):

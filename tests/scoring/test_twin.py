@@ -57,7 +57,7 @@ def test_a_value_is_predicted_by_stagewise_regression():
 
 
 def test_a_count_is_scored_by_its_likelihood_ratio():
-    model, n_rows = model_of(modes=["a"]), 60
+    model, n_rows = ContinuousCP(1, 1, modes=["a"]), 60
     model.partial_fit({"a": [0] * 400, "time": np.arange(400) / 10})
     scores = model.partial_fit_score({"a": [0] * n_rows, "time": [40.55] * n_rows})
     predictor = model._stream.feeder.predictor()

@@ -50,7 +50,8 @@ class Patterns(State):
                 activity *= (self.bins[at, k] + self.priors[at, k]) * inverse
             moment[ACTIVITY + k], moment[PRIOR + k] = activity * weight, LABEL_PRIOR * weight
             moment[INVERSE + k] = inverse
-            mean += activity * weight * weight
+            # Over the mixture of a label that has all the rows, so that its lift is 1.
+            mean += activity * weight * (self.sums[_WEIGHTS, k] + LABEL_PRIOR * weight) / (mass + LABEL_PRIOR)
         for k in range(LANES):
             moment[ACTIVITY + k] *= 1.0 / mean
 
