@@ -10,7 +10,7 @@ IDLE, CLEAR, GATHER, SOLVE, SEND = range(5)
 #: The cells that are taken at once.
 RUN = 192
 # The most multiply-adds after one event.
-_SLICE = 5e5
+_SLICE = 2e5
 
 
 class Passes(State):
