@@ -17,8 +17,8 @@ from tensorly_stream.losses.posterior import COUNT, LEVEL, Posterior, Tally
 
 #: How far a start's components differ from a constant, and the share of the values' squares that it takes for noise.
 START_SPREAD, START_NOISE = 0.3, 0.1
-# The components that a start leaves for scouts to find, if there are four sweeps for each.
-_N_SCOUTED = 6
+# The share of the components that a start leaves for scouts to find.
+_SCOUTED = 0.2
 # Scouts may add components beyond the rank during this share of the sweeps, or of a hundred. They lead out of local
 # optima, and then go one by one, the weakest first.
 _SPARE_SHARE = 0.4
@@ -65,7 +65,7 @@ class MissingFit:
         )
         if init is None:
             self._spare_sweeps = int(_SPARE_SHARE * min(n_sweeps, 100))
-        size = rank if init is not None else max(rank - min(_N_SCOUTED, n_sweeps // 4), 1)
+        size = rank if init is not None else rank - min(int(_SCOUTED * rank), n_sweeps // 4)
         means, first = posterior.means[:, :size], self.spans[self.modes[0]]
         if init is None:
             means[:] = near_one(means.shape, rng)

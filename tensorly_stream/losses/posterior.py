@@ -30,7 +30,7 @@ _CELLS, _WEIGHT, _LOG, _SQUARE = range(4)
 # fitted exactly prove little, so it is also at least the second over the square of their number.
 _LEAST_NOISE, _UNPROVEN_NOISE = 1e-10, 0.1
 # A mode's covariance counts this many further rows, which vary as much as the rows are large.
-_PRIOR_ROWS = 0.03
+_PRIOR_ROWS = 0.003
 # The variance of a log level below which its estimate gains no further weight, and the least that rows differ by.
 _LEVEL_VARIANCE, _LEAST_LEVEL_VARIANCE = 0.1, 1e-3
 # A scout's row is held back as if by this share of an average row's cells.
