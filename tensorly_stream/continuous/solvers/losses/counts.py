@@ -27,7 +27,7 @@ from tensorly_stream.losses.shares import (
 # The sweeps between two regroupings of the components.
 _CYCLE = 14
 # Multiply-adds for each row of the stream and each lane, and the most sweeps while the window's rows change once.
-_BUDGET, _TOP_PACE = 2200.0, 500.0
+_BUDGET, _TOP_PACE = 2000.0, 350.0
 
 
 class Counts(Passes):
