@@ -118,7 +118,9 @@ class CountLedger(Ledger):
     def _in_place(self, mix: np.ndarray, sums: np.ndarray) -> np.ndarray:
         """Order the columns of `mix` so that each component takes the position of the one that it is most like."""
         rank = self.settings.rank
-        old = np.concatenate([self.read(mode, rows, slice(rank))[0] for mode, rows in enumerate(self.all_rows())])
+        old = np.concatenate(
+            [self.read(mode, rows, slice(rank))[0] for mode, rows in enumerate(self.all_rows())]
+        )
         likeness = np.einsum("ir,is->rs", np.sqrt(old), np.sqrt(multiply(sums, mix)[:, :rank]))
         return pad(mix[:, linear_sum_assignment(likeness, maximize=True)[1]])
 
