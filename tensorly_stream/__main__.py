@@ -56,7 +56,7 @@ def _stream(model: ContinuousCP, flights: pd.DataFrame) -> tuple[pd.DataFrame, f
     for number, (day, rows) in enumerate(flights.groupby(flights["time"].dt.floor("D"))):
         forecast = model.forecast(by=[]) if number >= WARM_UP else None
         start = time.perf_counter()
-        model.partial_fit(rows).advance_to(day + DAY)  # type: ignore[operator]
+        model.partial_fit(rows).advance_to(day + DAY)
         seconds.append((time.perf_counter() - start) / len(rows))
         if forecast is not None:
             carrier, observed, expected, *_ = model.anomalies(1, by="carrier").iloc[0]
@@ -78,7 +78,7 @@ def _draw(model: ContinuousCP, days: pd.DataFrame, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 6.5), layout="constrained")
-    upper, lower = figure.subfigures(2, 1, height_ratios=[2, 3])
+    upper, lower = figure.subfigures(2, 1, height_ratios=[2, 3])  # type: ignore[misc]
     ax, strange = upper.subplots(), days[days["score"] > 5]
     ax.fill_between(days["day"], days["lower"], days["upper"], alpha=0.3, label="forecast (90%)", linewidth=0)
     ax.plot(days["day"], days["observed"], color="black", linewidth=0.7, label="observed")

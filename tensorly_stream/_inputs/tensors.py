@@ -176,7 +176,7 @@ def _read_dense(X: Any) -> np.ndarray:
     if not (hasattr(type(X), "__array__") or isinstance(X, list | tuple)):
         raise TypeError(f"X must be a sparse array, a dense tensor or a table, not {type(X).__name__}.")
     array = _as_floats(to_numpy(X))
-    return np.where(X.mask, np.nan, array) if np.ma.is_masked(X) else array  # type: ignore[union-attr]
+    return np.where(X.mask, np.nan, array) if np.ma.is_masked(X) else array
 
 
 def _as_floats(array: np.ndarray) -> np.ndarray:

@@ -43,10 +43,17 @@ class Feeder:
     def restart_scorer(self) -> None:
         """Begin forecasts and scores anew, from the rows of the window."""
         scorer, (times, indices, values) = self._new_scorer(), self.engine.records()
+        if not scorer.predictor.has_values and (values != 1).any():
+            scorer.take_values(0)
         if len(order := np.lexsort(times.T[::-1])):
             scorer.learn(times[order], indices[order], values[order])
             scorer.go_to(self.engine.clock)
         self.scorer = scorer
+
+    def expect_value(self, value: float) -> None:
+        """Make the scorer follow values once one is not 1, as `update` allows without a value column."""
+        if value != 1 and not self.predictor().has_values:
+            self.scorer.take_values(self.engine.n_arrivals)
 
     def learn_history(self, history: Batch, stop: int) -> None:
         """Give the scorer the first rows of a detached history, whose last window is in the engine.

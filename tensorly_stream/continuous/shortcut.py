@@ -40,8 +40,8 @@ class Shortcut(State):
     """Serves one solver and one scorer, and only while the scorer has no rows on offer.
 
     A row is *usual* if it is clearly within the window or `max_gap` periods after the clock, and before `held_lap`; if
-    its value is at least `lowest`; if it comes before arrival number `review`; and, where a mode `has_spare_rows`, if
-    none of its labels is idle. Its owner keeps these up to date.
+    its value is at least `lowest`, and 1 unless the scorer follows values; if it comes before arrival number `review`;
+    and, where a mode `has_spare_rows`, if none of its labels is idle. Its owner keeps these up to date.
     """
 
     _address: int
@@ -173,6 +173,7 @@ def _is_usual(shortcut: Shortcut) -> bool:
         -MAX_LAP < lap < shortcut.held_lap
         and -window.n_periods < TIE * ahead < shortcut.max_gap
         and shortcut.lowest <= row.values[0] <= MAX_VALUE
+        and (shortcut.predictor.has_values != 0 or row.values[0] == 1)
         and window.n_arrivals + 1 < shortcut.review
     )
 

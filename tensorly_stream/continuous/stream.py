@@ -113,6 +113,7 @@ class Stream:
     def update(self, time: Time, labels: tuple[Any, ...], value: float, indices: list[int] | None) -> float:
         """Take one row as `Intake.read_one` gave it, and return its score."""
         holding, self.shortcut = self.holding, None
+        self.feeder.expect_value(value)
         try:
             if (
                 self._is_near(time)

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from tensorly_stream.continuous.stream import Stream
-from tests.continuous.common import new_model, random_table, state
+from tests.continuous.common import new_model, pickled, random_table, state, table
 
 START = pd.Timestamp("2024-03-30")
 TIMES = {
@@ -82,3 +82,25 @@ def test_a_bad_row_after_usual_ones_is_refused(labels, time, value, message):
     with pytest.raises((TypeError, ValueError), match=message):
         model.update(labels, time, value)
     assert state(model) == before
+
+
+def test_values_count_without_a_value_column():
+    events = random_table(300, (3, 3), 0, 60)
+    events["value"] = np.random.default_rng(0).normal(10, 1, 300)
+    named, model = new_model(), new_model(value=None)
+    scores = [model.update((a, b), *rest) for a, b, *rest in zip(*events.values(), strict=True)]
+    np.testing.assert_array_equal(scores, named.partial_fit_score(events))
+    pd.testing.assert_frame_equal(pickled(model).forecast(), named.forecast())
+
+
+def test_the_first_value_after_counted_rows_stands_out_and_keeps_the_season():
+    times = np.repeat(np.arange(700), np.where(np.arange(700) % 7 == 3, 9, 2))
+    events = table(np.zeros((len(times), 1), int), times)
+    named, model = (new_model(period=1, n_modes=1, value=value, season=7) for value in ("value", None))
+    for each in named, model:
+        each.fit(events).update((0,), 699)
+        assert each.update((0,), 699, 500) > 5
+    np.testing.assert_allclose(
+        pickled(model).forecast(7)["forecast"], named.forecast(7)["forecast"], rtol=0.1
+    )
+    assert model.update((0,), 700) < 3

@@ -6,14 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from tensorly_stream._compiled.lanes import aligned_zeros
 from tensorly_stream._core.checks import check_real
+from tensorly_stream._core.interrupts import uninterrupted
 from tensorly_stream._core.limits import MAX_CYCLES
 from tensorly_stream._inputs.times import Timeline
 from tensorly_stream.continuous.scoring import room, storage
 from tensorly_stream.continuous.scoring.calendar import Calendar
 from tensorly_stream.continuous.scoring.kernel import ADVANCE, DONE, FULL, REWIND, Predictor, Rows, run
+from tensorly_stream.continuous.scoring.values import LAST_STEP
 
 _PREFIX = "scorer."
+# Further equal values would teach a track nothing more.
+_ENOUGH_ONES = 1000
 _NO_RESULTS = np.empty((0, 0))
 
 
@@ -33,7 +38,7 @@ class Scorer:
     def __init__(
         self, timeline: Timeline, cycles: list[float], n_modes: int, has_values: bool, averages: bool = False
     ) -> None:
-        self.cycles = cycles
+        self.cycles, self._timeline = cycles, timeline
         self.predictor = Predictor(Calendar(timeline, cycles), n_modes, has_values, averages)
         room.start_tables(self.predictor)
         one = np.zeros((1, 2), np.int64), np.zeros((1, n_modes), np.uint32), np.zeros(1)
@@ -86,13 +91,29 @@ class Scorer:
         self._one.size = REWIND if rewind else ADVANCE
         _kernel()(self.predictor)
 
+    def take_values(self, n_ones: int) -> None:
+        """Follow values from now on, after `n_ones` rows that each counted as 1. What was learnt of rates stays."""
+        predictor, n_rows = self.predictor, min(n_ones, _ENOUGH_ONES)
+        model = Scorer(self._timeline, [], 1, True)
+        model.learn(np.zeros((n_rows, 2), np.int64), np.zeros((n_rows, 1), np.uint32), np.ones(n_rows))
+        series, slots, learnt = predictor.series, predictor.slots, model.predictor
+        tracks = aligned_zeros((len(series.rows), learnt.series.tracks.shape[1]))
+        tracks[: series.size] = learnt.series.tracks[1]
+        tracks[: series.size, LAST_STEP] = predictor.step
+        means = np.zeros((len(slots.means), learnt.slots.means.shape[1]))
+        with uninterrupted():
+            series.tracks, slots.means, predictor.has_values = tracks, means, True
+            predictor.amounts.every[:] = learnt.amounts.every
+
     def forget(self, mode: int, indices: np.ndarray) -> None:
         """Forget some labels, whose indices new ones will take."""
         room.forget(self.predictor.series, mode, indices)
 
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         meta, arrays = storage.export(self.predictor)
-        return {"cycles": self.cycles, **meta}, {_PREFIX + name: array for name, array in arrays.items()}
+        return {"cycles": self.cycles, "has_values": bool(self.predictor.has_values), **meta}, {
+            _PREFIX + name: array for name, array in arrays.items()
+        }
 
     @classmethod
     def restore(
@@ -111,7 +132,7 @@ class Scorer:
         ]
         if len(cycles) > MAX_CYCLES or cycles != sorted(set(cycles)):
             raise ValueError("the cycles are not those of a season")
-        scorer = cls(timeline, cycles, len(sizes), has_values, averages)
+        scorer = cls(timeline, cycles, len(sizes), has_values or bool(meta.get("has_values")), averages)
         own = {
             name.removeprefix(_PREFIX): array for name, array in arrays.items() if name.startswith(_PREFIX)
         }
