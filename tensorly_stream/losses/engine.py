@@ -82,8 +82,8 @@ def decompose(
     verbose: bool = False,
     errors: list[float] | None = None,
 ) -> list[np.ndarray]:
-    """Return factors with a row for every slice, not normalised. They are zero if there are no cells."""
-    if n_iter_max == 0 and not isinstance(init, str):
+    """Return factors with a row for every slice, not normalised."""
+    if not isinstance(init, str) and (n_iter_max == 0 or (kind == MISSING and not len(cells.used[0]))):
         return list(init)
     if not len(cells.used[0]):
         return [np.zeros((size, rank)) for size in shape]

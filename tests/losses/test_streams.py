@@ -161,6 +161,14 @@ def test_an_unknown_or_idle_label_is_an_average_one():
     assert values[0] == values[-1] == pytest.approx(values[1:-1].mean(), abs=0.01)
 
 
+def test_an_empty_window_still_predicts_an_average_reading_and_saves(tmp_path):
+    events = {**EVENTS, "value": EVENTS["value"] + 20}
+    model = new_model(**MISSING).partial_fit(events).advance_to(1000)
+    for each in pickled(model), model.refit():
+        assert each.predict({"a": [0, 99], "b": [0, 0]}) == pytest.approx([22, 22], abs=2)
+    assert reloaded(new_model(**MISSING).advance_to(0).refit(), tmp_path).time_ == 0
+
+
 def test_nan_is_no_observation_zero_is_one_and_rows_are_averaged():
     events = table([[0, 0], [5, 5], [0, 0], [1, 1]], [2, 9, 1, 1], [1.0, np.nan, 4.0, 0.0])
     model = new_model(1, n_periods=1, **MISSING)

@@ -79,7 +79,7 @@ class Observations(Passes):
             used = np.flatnonzero(modes.usage[ids, SUPPORT] | (not window.cells.size))
             posterior.means[ids[used], : self.rank], self.is_known[ids[used]] = factor[used], 1
             modes.enlist(mode, ids[used])
-        posterior.is_frozen, self.energy = 1, weights @ weights / math.prod(map(len, factors))
+        posterior.is_frozen, self.energy = 1, weights @ weights / max(math.prod(map(len, factors)), 1)
         _assume(self, window)
         for _ in range(_ADOPTING_SWEEPS if window.cells.size else 0):
             while _proceed(self, window) != IDLE:
@@ -314,6 +314,8 @@ class Observations(Passes):
         """Tell whether the copy has anything to fit. If there is no model yet, start from a constant one."""
         posterior, modes, time = self.posterior, window.modes, self.ids.shape[1] - 1
         posterior.n_cells, self.energy = self.n_copied, self.energy / max(self.n_copied, 1)
+        if not self.n_copied:  # The priors stay, so that an average label is still known.
+            return False
         if not self.energy > VANISHED:
             for lane in range(len(posterior.ages)):
                 posterior.alive[0, lane] = 0.0
