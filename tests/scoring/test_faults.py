@@ -161,3 +161,13 @@ def test_a_late_value_is_learnt_at_its_own_time():
         model.partial_fit(batch)
     found = model.forecast(24).pivot(index="time", columns="meter", values="forecast")
     np.testing.assert_allclose(found, np.tile(cycle[:24, None], 2), atol=1)
+
+
+@pytest.mark.parametrize("wrong", [[1e6], [1e6, -1e6]])
+@pytest.mark.parametrize("usual", [5.0, 0.0])
+def test_a_spike_in_a_constant_signal_is_not_learnt(usual, wrong):
+    values = np.full((300, 1), usual)
+    values[280 : 280 + len(wrong), 0] = wrong
+    model = meters(absent="missing").partial_fit(readings(values))
+    np.testing.assert_allclose(model.forecast(24)["forecast"], usual, atol=0.1)
+    assert model.update((0,), START + 300 * HOUR, 50.0) > 5

@@ -140,3 +140,20 @@ def test_wrong_arguments_are_explained():
             model.forecast(**arguments)
     with pytest.raises(ValueError, match="longer than period"):
         lines(season="10min").fit(HISTORY)
+
+
+@pytest.mark.parametrize("n_days", [1, 3, 7, 14])
+def test_a_label_that_joins_is_forecast_from_its_own_days(n_days):
+    values = np.random.default_rng(0).normal(10, 0.1, (24 * (30 + n_days) + 1, 8))
+    values[: 24 * 30, 0] = np.nan  # It joins on a Wednesday, so some forecasts reach its first weekend.
+    model = ContinuousCP(1, "1h", modes=["meter"], value="value").partial_fit(readings(values))
+    found = model.forecast(48)
+    np.testing.assert_allclose(found["forecast"][found["meter"] == 0], 10, rtol=0.15)
+
+
+def test_a_sharp_weekly_pattern_of_values_is_learnt_in_three_weeks():
+    times = pd.date_range(START, periods=28)
+    pattern = np.where(times.day_of_week < 5, 20.0, 5.0)
+    rows = readings((pattern + np.random.default_rng(0).normal(0, 0.1, 28))[:21, None], times)
+    found = ContinuousCP(1, "1D", modes=["meter"], value="value").partial_fit(rows).forecast(7)
+    np.testing.assert_allclose(found["forecast"], pattern[21:], rtol=0.1)

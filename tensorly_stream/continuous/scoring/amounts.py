@@ -90,18 +90,18 @@ class Amounts(State):
                 score = to_score(error / scale, values.tail(judge, every) + doubt)
                 report(result, score, VALUE, 0, value, expected)
         own[values.LAST_STEP], is_started = moment[m.STEP], own[track.COUNT] >= values.N_FIRST
-        bounded, learnt = values.observe(own, every, slots.means, self.places, value, deviation)
+        bounded, learnt = values.observe(own, every, slots.means, self.places, value, spread)
         visit[t.ERRORS] += bounded - visit[t.EXPECTED_VALUE]
         if is_started:
             rate = max(row[t.MASS] * moment[m.PER_MASS] * moment[m.RATE], 1.0)
             track.learn(own, slots.means, self.places, learnt, self.memories[-1] * rate, 1.0)
             for cycle, place in enumerate(self.places):
                 if place >= 0:
+                    track.confirm(slots.means[place], learnt)
                     track.teach_slot(slots.means[place], learnt, value, self.memories[cycle] * rate, 1.0)
         every[track.NEAR] = every[track.FAR] = every[track.LEVEL]
         is_started = every[track.COUNT] >= values.N_FIRST
-        deviation = values.floored(every, every[values.SPREAD], value, every[track.LEVEL])
-        learnt = values.observe(every, every, slots.means, self.places[:0], value, deviation)[1]
+        learnt = values.observe(every, every, slots.means, self.places[:0], value, every[values.SPREAD])[1]
         if is_started:
             track.learn_level(every, learnt, self.memories[-1] * max(moment[m.RATE], 1.0), 1.0)
 

@@ -73,6 +73,8 @@ class Calendar(State):
     turns: Floats
     bins: Ints
     twin: int
+    #: The step's middle by the wall clock, in steps since the cycles' start.
+    wall: float
 
     def __init__(self, timeline: Timeline, cycles: list[float]) -> None:
         self.is_numeric, self.length = timeline.numeric, float(timeline.period)
@@ -125,7 +127,7 @@ class Calendar(State):
             return
         self.visited, self.twin = step, -1
         lead = self.shifts[self.seek(step - self.shifts[-1, _SHIFT_LAPS], 0), _LEAD]
-        middle = step + 0.5 + self.origin + lead / self.length
+        self.wall = middle = step + 0.5 + self.origin + lead / self.length
         for cycle in range(len(self.cycles)):
             turns = middle / self.cycles[cycle]
             self.turns[cycle] = np.floor(turns)
@@ -136,6 +138,18 @@ class Calendar(State):
                 is_weekend, weekday = share >= _SATURDAY, self.slots[self.day]
                 self.slots[self.day] = weekday + is_weekend * self.n_slots[self.day]
                 self.twin = weekday + (not is_weekend) * self.n_slots[self.day]
+
+    @expanded
+    def turns_between(self, cycle: int, slot: float, first: float, last: float) -> float:
+        """Return in how many of some turns of a cycle, both ends included, one of its slots comes round."""
+        if cycle != self.day:
+            return last + 1.0 - first
+        weekends = 0.0
+        for day, sign in (last + 1.0, 1.0), (first, -1.0):
+            weeks = np.floor(day / 7.0)
+            weekends += sign * (2.0 * weeks + max(day - 7.0 * weeks - 5.0, 0.0))
+        is_weekend = slot >= self.first_slots[cycle] + self.n_slots[cycle]
+        return weekends if is_weekend else last + 1.0 - first - weekends
 
 
 def _shifts(kind: str | None, period: int) -> np.ndarray:

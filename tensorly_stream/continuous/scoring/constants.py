@@ -47,6 +47,8 @@ SIGNIFICANT = 3.0
 #: A count that far from its usual one is an episode, until that is so in this share of the longest cycle, or of
 #: this many steps. Then it is the new level.
 EPISODE_SHARE, EPISODE_STEPS = 0.3, 24.0
+#: A series has joined the stream once the odds against its absence before being chance have a log above this.
+JOIN_EVIDENCE = 16.0
 
 # Floors.
 #: Batches of rows a step that even a cell never seen before may have.

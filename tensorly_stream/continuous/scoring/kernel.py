@@ -187,6 +187,7 @@ class Predictor(State):
             row = series.rows[position]
             row[t.SERIAL], row[t.TICK] = self.n_serials, self.shares.tick
             row[t.EXPOSURE] = row[t.STREAM_RECENT] = self.shares.recent
+            row[t.BIRTH], row[t.BEFORE] = self.moments[self.at, m.WALL], -self.shares.mass
         return signed(series.heads[at]) - 1
 
     @expanded

@@ -17,7 +17,7 @@ AHEAD, LASTING = 9, 10
 #: For each cycle: the slot, its turns with rows so far, one over its faded rows or 0, and the turn that counts as a
 #: precedent or -1. Then one over the rows of the last turn in the longest cycle's slot.
 SLOTS, TURNS, PER_SLOT_MASS, PRECEDENTS, PER_TURN_MASS = range(11, 12 + 4 * MAX_CYCLES, MAX_CYCLES)
-#: See `Calendar.twin`.
-TWIN = PER_TURN_MASS + 1
+#: See `Calendar.twin` and `Calendar.wall`.
+TWIN, WALL = PER_TURN_MASS + 1, PER_TURN_MASS + 2
 #: For each low-rank component: its activity now over its mean, a label's prior, and one over its weight.
 ACTIVITY, PRIOR, INVERSE, WIDTH = range(4 * LANES, 8 * LANES, LANES)

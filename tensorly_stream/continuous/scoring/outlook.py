@@ -15,6 +15,7 @@ from tensorly_stream.continuous.scoring import tables as t
 from tensorly_stream.continuous.scoring import track, values
 from tensorly_stream.continuous.scoring.calendar import Calendar
 from tensorly_stream.continuous.scoring.constants import POSITION_BINS, ROUNDING
+from tensorly_stream.continuous.scoring.joining import level_of
 from tensorly_stream.continuous.scoring.kernel import READING, Predictor
 from tensorly_stream.continuous.scoring.pools import TRUST, scatter
 
@@ -203,7 +204,7 @@ def _look(
             waited, kind = moment[m.TICK] - row[t.TICK], _kind(series, position)
             shares.expect(series, predictor.slots, position, kind, row, visit, moments, at, 0)
             level = row[t.MASS] * moment[m.PER_MASS]
-            part = _early_share(predictor, level, visit, np.float32(cut), early)
+            part = _early_share(predictor, level_of(row, moment), visit, np.float32(cut), early)
             part = part if half else 1.0 - part
             found = predictor.visits.find(series, position, at) if period == 0 and at != READING else -1
             then = predictor.visits.rows[found] if found >= 0 else visit

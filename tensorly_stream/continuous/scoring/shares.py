@@ -18,6 +18,7 @@ from tensorly_stream.continuous.scoring import moments as m
 from tensorly_stream.continuous.scoring import pools
 from tensorly_stream.continuous.scoring import tables as t
 from tensorly_stream.continuous.scoring.calendar import Calendar
+from tensorly_stream.continuous.scoring.joining import learn_joining, level_of
 from tensorly_stream.continuous.scoring.patterns import Patterns
 from tensorly_stream.continuous.scoring.pools import (
     FIRST_BUSY,
@@ -90,7 +91,7 @@ class Shares(State):
     def prepare(self, moment: np.ndarray) -> None:
         """Write the shares' part of the moment of the step that the calendar has visited."""
         calendar, ahead = self.calendar, moment[m.AHEAD]
-        moment[m.TICK], moment[m.RECENT] = self.tick, self.recent
+        moment[m.TICK], moment[m.RECENT], moment[m.WALL] = self.tick, self.recent, calendar.wall
         moment[m.PER_MASS] = 1.0 / self.mass if self.mass > 0 else 0.0
         moment[m.RATE], moment[m.TWIN] = self.mass / max(self.n_ticks, 1.0), calendar.twin
         moment[m.LASTING] = math.exp((1.0 - ahead) / (c.PERSISTENCE * c.RECENT_STEPS)) if ahead > 1 else 1.0
@@ -118,6 +119,15 @@ class Shares(State):
             passed = -moment[m.RECENT] * math.expm1(min(row[t.PAUSE] - waited, 0.0) / c.RECENT_STEPS)
         row[t.RECENT], row[t.EXPOSURE] = row[t.RECENT] * quick, row[t.EXPOSURE] * quick + passed
 
+    @expanded
+    def lived(self, row: np.ndarray, moment: np.ndarray, cycle: int) -> float:
+        """Return the share of a slot's faded turns that came after a series joined."""
+        length, slot, fade = self.calendar.cycles[cycle], moment[m.SLOTS + cycle], self.slot_fades[cycle]
+        first = np.floor(moment[m.WALL] / length) - np.floor((moment[m.WALL] - row[t.BIRTH]) / length)
+        last, n_turns = self.stream_slots[signed(slot), _CALENDAR_TURN], max(moment[m.TURNS + cycle], 1.0)
+        n_lived = min(max(self.calendar.turns_between(cycle, slot, first, last), 0.0), n_turns)
+        return math.expm1(n_lived * fade) / math.expm1(n_turns * fade)
+
     @compiled
     def expect(
         self,
@@ -135,8 +145,8 @@ class Shares(State):
         moment, n_cycles = moments[at], len(self.places) if position else 0
         waited = moment[m.TICK] - row[t.TICK]
         fade = math.exp(-waited / self.memory) if waited else 1.0
-        row[t.MASS] *= fade
-        share = level = row[t.MASS] * moment[m.PER_MASS] if position else 1.0
+        row[t.MASS], row[t.BEFORE] = row[t.MASS] * fade, row[t.BEFORE] * fade
+        share = level = level_of(row, moment) if position else 1.0
         band = pools.band_of(level * moment[m.RATE]) if position else 0
         if waited:
             self.catch_up(row, moment, waited, n_cycles > 0 and band >= FIRST_BUSY)
@@ -165,8 +175,12 @@ class Shares(State):
                     own, last = own * math.exp(missed * self.slot_fades[cycle]), 0.0
                 if entry[t.TURN] == moment[m.PRECEDENTS + cycle]:
                     precedent = max(precedent, entry[t.TURN_RAW])
-            if moment[m.PER_SLOT_MASS + cycle]:
-                visit[t.SOURCES + 1 + cycle] = own = own * moment[m.PER_SLOT_MASS + cycle]
+            own, lived = own * moment[m.PER_SLOT_MASS + cycle], 1.0
+            if row[t.BEFORE] > 0:
+                lived = self.lived(row, moment, cycle)
+                own = own / (own + max(1.0 - own, 0.0) * lived) if own else 0.0
+            if moment[m.PER_SLOT_MASS + cycle] and lived:
+                visit[t.SOURCES + 1 + cycle] = own
                 high = max(high, own)
                 if cycle == n_cycles - 1:
                     visit[t.SOURCES + _LAST_TURN] = last * moment[m.PER_TURN_MASS]
@@ -258,7 +272,7 @@ class Shares(State):
         self, row: np.ndarray, visit: np.ndarray, moment: np.ndarray, total: float, teaches: bool
     ) -> None:
         """Learn from a series' visit, in a step in which the stream had `total` rows."""
-        count, pool, level = visit[t.LEARNT], signed(visit[t.POOL]), row[t.MASS] * moment[m.PER_MASS]
+        count, pool, level = visit[t.LEARNT], signed(visit[t.POOL]), level_of(row, moment)
         is_busy = pool % N_POOLS >= FIRST_BUSY
         if moment[m.TICK] >= FIRST_TICKS and visit[t.COUNT]:
             if not 0 < row[t.RUN] < self.patience:
@@ -279,6 +293,7 @@ class Shares(State):
             visit[t.USUAL_SHARE] / level if is_busy else 1.0
         )
         row[t.TICK], row[t.STREAM_RECENT] = self.tick, self.recent
+        learn_joining(row, moment, self.fade, self.mass)
 
     @expanded
     def learn_tails(self) -> None:

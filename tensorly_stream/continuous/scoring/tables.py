@@ -36,6 +36,9 @@ PAUSE, RUN, AWAY = range(6, 9)
 #: Pools have the same five.
 SCATTER = 9
 NEAR_EXCESS, FAR_EXCESS, EXCESS_WEIGHT, BUNCHED, BUNCHED_WEIGHT, N_SCATTER = range(6)
+#: The `moments.WALL` of its first row, and the stream's faded rows from before that. These are negative until the
+#: series has shown that it joined then, and was not merely quiet.
+BIRTH, BEFORE = range(SCATTER + N_SCATTER, SCATTER + N_SCATTER + 2)
 WIDTH = 2 * LANES
 
 # Columns of a visit.

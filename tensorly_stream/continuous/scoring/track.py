@@ -29,8 +29,8 @@ COUNT, LEVEL, IS_SIGNED, FAR, NEAR, HIGH, NOISE, RECENT = range(8)
 PRODUCTS = RECENT + N_RECENT
 SQUARES = PRODUCTS + N_STAGES
 WIDTH = SQUARES + N_STAGES
-# Columns of a slot: the mean, the observations behind it, and the latest as it came.
-MEAN, WEIGHT, RAW, SLOT_WIDTH = range(4)
+# Columns of a slot: the mean, the observations behind it, and the latest as it came and as it was learnt.
+MEAN, WEIGHT, RAW, TAUGHT, SLOT_WIDTH = range(5)
 
 _LOG_PERSISTENCE = tuple(-1 / (PERSISTENCE * memory) for memory in RECENT_MEMORIES)
 
@@ -92,7 +92,14 @@ def stand_in(means: np.ndarray, place: int, twin: int) -> int:
 def teach_slot(slot: np.ndarray, value: float, raw: float, memory: float, weight: float) -> None:
     slot[WEIGHT] = min(slot[WEIGHT] + weight, max(memory, weight))
     slot[MEAN] += weight / slot[WEIGHT] * (value - slot[MEAN])
-    slot[RAW] = raw
+    slot[RAW], slot[TAUGHT] = raw, value
+
+
+@inlined
+def confirm(slot: np.ndarray, value: float) -> None:
+    """Give a slot what was held back of its latest observation, as far as the next one bears that out."""
+    taught, raw = slot[TAUGHT], slot[RAW]
+    slot[MEAN] += (min(max(value, min(taught, raw)), max(taught, raw)) - taught) / max(slot[WEIGHT], 1.0)
 
 
 @kernel

@@ -65,6 +65,18 @@ def floored(row: np.ndarray, deviation: float, value: float, expected: float) ->
 
 
 @inlined
+def guarded(row: np.ndarray, deviation: float, value: float) -> float:
+    """Return the standard deviation that bounds what is learnt from a value, which must not widen its own bound.
+
+    Its size counts only where the track has none to go by, as for rain, and has moved before.
+    """
+    expected = row[NEAR]
+    has_precedent = (row[FINENESS] > 0) & ((value - expected) * row[RUN] >= 0)
+    is_loose = deviation >= FLAT_SPREAD * abs(expected)
+    return floored(row, deviation, value if has_precedent & is_loose else expected, expected)
+
+
+@inlined
 def tail(row: np.ndarray, every: np.ndarray) -> float:
     """Return the tail that a track has shown, or else the others have, and that the doubt about its spread adds."""
     n_own = min(row[COUNT], TAIL_MEMORY)
@@ -85,7 +97,7 @@ def observe(
 
     Returns the value within its limit, and as the track is to learn it, which for a run of outliers is further out.
     """
-    step = abs(value - row[LAST])
+    step, deviation = abs(value - row[LAST]), guarded(row, deviation, value)
     if row[COUNT] and step > ROUNDING * abs(value) and step * row[FINENESS] < 1.0:
         row[FINENESS] = min(1.0 / step, 1.0 / MIN_SCALE)
     row[LAST] = value
@@ -109,7 +121,8 @@ def observe(
                 if not run and place >= 0 and means[place, WEIGHT] > 0:
                     reach = max(reach, side * (means[place, RAW] - row[NEAR]))
             learnt = row[NEAR] + side * min(reach, abs(error))
-        run = side * (run + 1.0) if distance > limit else 0.0
+        is_repeated = not run and abs(value - learnt) < abs(learnt - row[NEAR] - bounded)
+        run = side * (run + 1.0) if distance > limit and not is_repeated else 0.0
     row[RUN] = run
     row[EXCESS] += (excess - row[EXCESS]) / min(row[COUNT], TAIL_MEMORY)
     if row.ctypes.data != every.ctypes.data:
