@@ -15,7 +15,7 @@ from tensorly_stream.continuous.scoring.room import halves
 from tensorly_stream.continuous.scoring.tables import ALL, MASS, PEAK
 from tensorly_stream.continuous.scoring.tails import clump_tail
 from tensorly_stream.continuous.scoring.totals import Expectation, Groups, ratio
-from tensorly_stream.continuous.scoring.track import COUNT, LEVEL
+from tensorly_stream.continuous.scoring.track import COUNT, IS_SIGNED, LEVEL
 from tensorly_stream.continuous.scoring.values import SPREAD
 from tensorly_stream.continuous.stream import Stream
 
@@ -139,6 +139,8 @@ def _compare(
         due = period.n_second * cells.second_value + (period.n_rows - period.n_second) * cells.first_value
         due = np.where(groups.positions < 0, period.sums, due)
         value = _score_values(groups, expected, period.n_rows, period.sums, due)
+        if not averages and not groups.predictor.amounts.every[IS_SIGNED]:
+            value = np.maximum(value, _score_fall(groups, expected, period))
     forecast = _mean(groups, period, due) if averages else expected.total
     return np.maximum(rate, value), np.where((value > rate) | averages, VALUE, RATE), forecast
 
@@ -188,6 +190,14 @@ def _score_counts(groups: Groups, expected: Expectation, count: np.ndarray) -> n
     tail[over] += clump_tail.py_func(usual[over], dispersion[over])  # type: ignore[attr-defined]
     scale = np.sqrt(tail)
     return np.arcsinh(scale * np.sqrt(np.maximum(squares, 0.0))) / scale
+
+
+def _score_fall(groups: Groups, expected: Expectation, period: _Period) -> np.ndarray:
+    """Score a shortfall of the sum, counted in typical rows, which joins the evidence of fewer and of smaller ones."""
+    typical = ratio(expected.total, expected.n_rows, 0.0)
+    count = np.clip(ratio(groups.sum(period.sums), typical, np.inf), 0.0, expected.n_rows)
+    dispersion = ratio(groups.sum_variance(expected), expected.total * typical, 1.0)
+    return _score_counts(groups, expected._replace(dispersion=dispersion), count)
 
 
 def _score_values(

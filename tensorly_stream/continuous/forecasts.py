@@ -84,12 +84,7 @@ def _interval(groups: Groups, expected: totals.Expectation, averages: bool) -> t
         deviations = cells.spread / np.sqrt(np.maximum(cells.n_rows, 1.0))
         variance = groups.variance(deviations, predictor.amounts.correlation) / n_cells**2
     else:
-        typical = ratio(mean, expected.n_rows, 0.0)
-        variance = expected.n_rows * expected.dispersion * typical**2
-        if predictor.has_values:
-            noise = cells.n_rows * totals.dispersion(cells.excess, cells.n_rows)
-            variance += groups.sum(noise * (cells.value - groups.spread(typical)) ** 2)
-            variance += groups.variance(cells.spread * np.sqrt(cells.n_rows), predictor.amounts.correlation)
+        variance = groups.sum_variance(expected)
     if predictor.amounts.every[track.IS_SIGNED]:
         return mean, mean - _DEVIATIONS * np.sqrt(variance), mean + _DEVIATIONS * np.sqrt(variance)
     # The quantiles of a gamma distribution, as Wilson and Hilferty approximate them.

@@ -171,3 +171,13 @@ def test_a_spike_in_a_constant_signal_is_not_learnt(usual, wrong):
     model = meters(absent="missing").partial_fit(readings(values))
     np.testing.assert_allclose(model.forecast(24)["forecast"], usual, atol=0.1)
     assert model.update((0,), START + 300 * HOUR, 50.0) > 5
+
+
+def test_a_fall_in_counts_that_were_summed_beforehand_is_flagged():
+    rng, days = np.random.default_rng(0), pd.date_range(START, periods=42)
+    rates = rng.lognormal(1, 0.7, 200) * np.where(days < days[40], 1, 0.5)[:, None]
+    rows = readings(rng.poisson(rates).astype(float), days).query("value > 0")
+    model = ContinuousCP(1, "1D", modes=["meter"], value="value")
+    scores = [model.partial_fit(day).anomalies(by=[])["score"].max() for _, day in rows.groupby("time")]
+    assert max(scores[7:40]) < 4
+    assert min(scores[40:]) > 7

@@ -157,3 +157,18 @@ def test_a_sharp_weekly_pattern_of_values_is_learnt_in_three_weeks():
     rows = readings((pattern + np.random.default_rng(0).normal(0, 0.1, 28))[:21, None], times)
     found = ContinuousCP(1, "1D", modes=["meter"], value="value").partial_fit(rows).forecast(7)
     np.testing.assert_allclose(found["forecast"], pattern[21:], rtol=0.1)
+
+
+@pytest.mark.parametrize("delay", ["batches", "constant"])
+def test_rows_that_come_late_are_forecast_in_their_own_periods(tmp_path, delay):
+    cycle = 20 + 10 * np.sin(2 * np.pi * np.arange(24 * 14 + 1) / 24)
+    rows = readings(cycle[:, None] + np.random.default_rng(0).normal(0, 0.1, (len(cycle), 4)))
+    late = rows["time"].dt.ceil("6h") if delay == "batches" else rows["time"] + 3 * HOUR
+    model = ContinuousCP(1, "1h", modes=["meter"], value="value")
+    for _, batch in rows.groupby(late.where(rows["meter"] == 3, rows["time"]).clip(upper=rows["time"].max())):
+        model.partial_fit(batch)
+    found = model.forecast(24)
+    np.testing.assert_allclose(found["forecast"], cycle[1:25].repeat(4), rtol=0.15)
+    np.testing.assert_allclose(model.predict(found), found["forecast"])
+    model.save(tmp_path / "model")
+    pd.testing.assert_frame_equal(load(tmp_path / "model").forecast(24), found, check_exact=True)

@@ -9,7 +9,13 @@ from tensorly_stream.continuous.scoring import moments as m
 from tensorly_stream.continuous.scoring import tables as t
 from tensorly_stream.continuous.scoring import track, values
 from tensorly_stream.continuous.scoring.calendar import Calendar
-from tensorly_stream.continuous.scoring.constants import ROUNDING, SPREAD_MEMORY, TAIL_DOUBT, WIDEST_LIMIT
+from tensorly_stream.continuous.scoring.constants import (
+    LIMIT,
+    ROUNDING,
+    SPREAD_MEMORY,
+    TAIL_DOUBT,
+    WIDEST_LIMIT,
+)
 from tensorly_stream.continuous.scoring.results import SCORE, VALUE, report
 from tensorly_stream.continuous.scoring.tables import Series, Slots, Visits
 from tensorly_stream.continuous.scoring.tails import to_score
@@ -129,7 +135,9 @@ class Amounts(State):
             )
         between = deviations * deviations - variance
         if between > ROUNDING * variance:
-            observed = (min(error * error, (WIDEST_LIMIT * deviations) ** 2) - variance) / between
+            # A storm that moves all cells at once says little about normal times.
+            reach = LIMIT**2 * (variance + max(self.correlation, 0.0) * between)
+            observed = (min(error * error, reach) - variance) / between
             self.n_correlations = min(self.n_correlations + 1.0, SPREAD_MEMORY)
             bounded = min(max(observed, -1.0), WIDEST_LIMIT**2)
             self.correlation += (bounded - self.correlation) / self.n_correlations

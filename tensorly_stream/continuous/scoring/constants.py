@@ -59,6 +59,8 @@ FLAT_SPREAD = 0.05
 ROUNDING = 1e-9
 #: The noise of a track that is never negative follows its season, down to this share of its level.
 LEAST_SEASON = 0.1
+#: A series is taken to be on time unless more than this share of its rows are late.
+LEAST_LATE = 0.01
 #: No source of a forecast gets all the trust, and the trust that it starts with has this much information.
 MOST_TRUST, TRUST_PRIOR = 0.98, 20.0
 

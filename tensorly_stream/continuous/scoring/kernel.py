@@ -18,9 +18,9 @@ from tensorly_stream._compiled.state import (
     compiled,
     expanded,
 )
+from tensorly_stream.continuous.scoring import delays, track
 from tensorly_stream.continuous.scoring import moments as m
 from tensorly_stream.continuous.scoring import tables as t
-from tensorly_stream.continuous.scoring import track
 from tensorly_stream.continuous.scoring.amounts import Amounts
 from tensorly_stream.continuous.scoring.calendar import Calendar
 from tensorly_stream.continuous.scoring.constants import (
@@ -94,6 +94,8 @@ class Predictor(State):
     at: int
     n_moments: int
     n_serials: int
+    #: Whether any series has `delays`.
+    has_delays: int
     step: int
     is_open: int
     start_lap: int
@@ -183,7 +185,7 @@ class Predictor(State):
             for mode in range(series.n_modes):
                 series.ids[position, mode] = indices[mode]
                 series.ids[position, series.n_modes + mode] = position
-            self.n_serials += 1
+            self.n_serials += 1 + t.LATE_SERIAL
             row = series.rows[position]
             row[t.SERIAL], row[t.TICK] = self.n_serials, self.shares.tick
             row[t.EXPOSURE] = row[t.STREAM_RECENT] = self.shares.recent
@@ -296,6 +298,15 @@ class Predictor(State):
             kind += stride
         if is_learnt and step == self.step:
             self.place(position)
+        elif is_learnt:
+            self.has_delays = 1
+            for kind in range(0, last + 1, stride):
+                member, shares = series.member(cell, kind), self.shares
+                delays.learn(series.delays[member], float(self.step - step), shares.tick + 1.0, shares.memory)
+                if member and len(calendar.slots):
+                    self.slots.find(
+                        series.rows[member, t.SERIAL] + t.LATE_SERIAL, self.moments[self.at, m.SLOTS], 1
+                    )
         if not self.shares.tick or (lap - 1, phase) < (self.start_lap, self.start_phase):
             result[SCORE] = math.nan
         elif step == self.step:
@@ -352,7 +363,7 @@ def run(predictor: Predictor) -> int:
     for row in range(rows.n_done, min(rows.size, rows.n_done + _CHUNK)):
         if (
             series.size + n_series > series.limit
-            or slots.size + (n_series + 1) * n_cycles > slots.limit
+            or slots.size + (n_series + 1) * (n_cycles + 1) > slots.limit
             or visits.sizes[predictor.at] + n_series >= visits.capacity
         ):
             return FULL

@@ -10,9 +10,9 @@ import numpy as np
 
 from tensorly_stream._compiled.jit import entry, inlined, signed
 from tensorly_stream._compiled.lanes import aligned_zeros
+from tensorly_stream.continuous.scoring import delays, track, values
 from tensorly_stream.continuous.scoring import moments as m
 from tensorly_stream.continuous.scoring import tables as t
-from tensorly_stream.continuous.scoring import track, values
 from tensorly_stream.continuous.scoring.calendar import Calendar
 from tensorly_stream.continuous.scoring.constants import POSITION_BINS, ROUNDING
 from tensorly_stream.continuous.scoring.joining import level_of
@@ -54,6 +54,9 @@ class Outlook(NamedTuple):
     #: The value without the recent levels, and the spread about that.
     far_value: np.ndarray
     far_spread: np.ndarray
+    #: The rows of earlier periods that will arrive in it, and the share of all its rows that come late.
+    n_late: np.ndarray
+    late_share: np.ndarray
 
     def without_recent(self) -> "Outlook":
         values = dict.fromkeys(("value", "first_value", "second_value"), self.far_value)
@@ -64,6 +67,7 @@ class Outlook(NamedTuple):
 
 _N_ROWS, _FAR, _USUAL, _EXCESS, _FAR_EXCESS, _LEVEL, _IS_SETTLED, _PEAK, _REASON = range(9)
 _VALUE, _FIRST_VALUE, _, _SPREAD, _TAIL, _FINENESS, _FAR_VALUE, _FAR_SPREAD = range(9, 17)
+_N_LATE, _LATE_SHARE = range(17, 19)
 # Rows of the scratch, and how many series ahead their slots are fetched.
 _ROW, _VISIT, _TRACK, _SPARE = range(4)
 _AHEAD = 8
@@ -74,13 +78,35 @@ def look(predictor: Predictor, clock: Place, positions: np.ndarray, periods: np.
 
     It is quickest if equal periods stand together.
     """
-    out = np.zeros((len(positions), len(Outlook._fields)))
     periods = np.ascontiguousarray(np.broadcast_to(np.asarray(periods, np.int64), len(positions)))
-    scratch = aligned_zeros((_SPARE + 1, max(t.VISIT_WIDTH, values.WIDTH)))
-    _look(predictor, *clock, positions.astype(np.int64, copy=False), periods, scratch, out)
+    out = _arrivals(predictor, clock, positions, periods)
+    if predictor.has_delays:
+        _allow_for_delays(predictor, clock, positions, periods, out)
     if not predictor.has_values:
         out[:, _VALUE:_SPREAD] = out[:, _FAR_VALUE] = 1.0
     return Outlook(*out.T)
+
+
+def _arrivals(predictor: Predictor, clock: Place, positions: np.ndarray, periods: np.ndarray) -> np.ndarray:
+    """Return the columns of an outlook in which rows count when they arrive."""
+    out = np.zeros((len(positions), len(Outlook._fields)))
+    scratch = aligned_zeros((_SPARE + 1, max(t.VISIT_WIDTH, values.WIDTH)))
+    _look(predictor, *clock, positions.astype(np.int64, copy=False), periods, scratch, out)
+    return out
+
+
+def _allow_for_delays(
+    predictor: Predictor, clock: Place, positions: np.ndarray, periods: np.ndarray, out: np.ndarray
+) -> None:
+    """Move the rows that will arrive late to their own periods. The latest waits for them only a step."""
+    late = np.flatnonzero(out[:, _N_LATE] > 0)
+    out[late, :_USUAL] *= (1.0 - out[late, _N_LATE] / out[late, _N_ROWS]).clip(0.0)[:, None]
+    late = np.flatnonzero(out[:, _LATE_SHARE] > 0)
+    for n_steps, weights in delays.spread(predictor.series.delays[positions[late]]) if len(late) else ():
+        is_due = (weights > 0) & ((periods[late] > 0) | (n_steps == 1))
+        some = late[is_due]
+        then = _arrivals(predictor, clock, positions[some], periods[some] + n_steps)
+        out[some, :_USUAL] += (weights[is_due] * then[:, _N_LATE])[:, None]
 
 
 def find(predictor: Predictor, indices: np.ndarray) -> np.ndarray:
@@ -127,6 +153,20 @@ def _early_share(
         if share >= 0:
             part += pool[TRUST + source] * (own * share - part)
     return min(part / visit[t.USUAL_SHARE], 1.0)
+
+
+@inlined
+def _late_in_slot(predictor: Predictor, row: np.ndarray, moment: np.ndarray, otherwise: float) -> float:
+    """Return the share of the rows that a series gets at this time of the shortest cycle that are late."""
+    slots, fades = predictor.slots, predictor.shares.slot_fades
+    place = slots.find(row[t.SERIAL], moment[m.SLOTS], 0) if len(fades) else -1
+    if place < 0 or slots.entries[place, t.SLOT_MASS] <= 0:
+        return otherwise
+    late = slots.find(row[t.SERIAL] + t.LATE_SERIAL, moment[m.SLOTS], 0)
+    if late < 0:
+        return 0.0
+    fade = math.exp(max(slots.entries[place, t.TURN] - slots.entries[late, t.TURN], 0.0) * fades[0])
+    return min(fade * slots.entries[late, t.SLOT_MASS] / slots.entries[place, t.SLOT_MASS], 1.0)
 
 
 @inlined
@@ -212,6 +252,11 @@ def _look(
                 out[_PEAK], out[_REASON] = then[t.PEAK], then[t.PEAK_REASON]
             count = part * then[t.EXPECTED]
             out[_N_ROWS] += count
+            if predictor.has_delays and series.delays[position, delays.N_LATE] > 0:
+                late = delays.late_share(series.delays[position], row[t.MASS], moment[m.TICK], shares.memory)
+                out[_LATE_SHARE] = max(out[_LATE_SHARE], late)
+                if late:
+                    out[_N_LATE] += count * _late_in_slot(predictor, row, moment, late)
             out[_FAR] += part * then[t.USUAL_SHARE] * moment[m.FAR]
             out[_USUAL] += part * then[t.USUAL]
             # Of two steps, the one with more of the rows speaks for the period.

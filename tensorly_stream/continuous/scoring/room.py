@@ -38,7 +38,7 @@ def make_room(predictor: Predictor) -> None:
         kept = _strongest_series(predictor)
         series, old = new_series(predictor, len(kept), _limit(len(kept), MAX_SERIES)), series
         series.ids[: len(kept)], owners, rows = renumbered(old, visits, kept)
-        for name in "rows", "tracks":
+        for name in ["rows", "tracks"] + ["delays"] * predictor.has_delays:
             getattr(old, name).take(kept, 0, getattr(series, name)[: len(kept)], "clip")
         labels = with_loadings(predictor, series.ids[: len(kept)])
         series.loadings[labels] = old.loadings[kept[labels]]
@@ -130,7 +130,8 @@ def with_labels(series: Series, is_kept: np.ndarray) -> np.ndarray:
 def slots_of(slots: Slots, serials: np.ndarray) -> np.ndarray:
     """Return the places of the entries of some series."""
     places = np.flatnonzero(slots.keys() != 0)
-    return places[np.isin(slots.keys()[places] >> t.SLOT_BITS, serials.astype(np.int64))]
+    owners = slots.keys()[places] >> t.SLOT_BITS & ~t.LATE_SERIAL
+    return places[np.isin(owners, serials.astype(np.int64))]
 
 
 def _power_of_two(n: int) -> int:

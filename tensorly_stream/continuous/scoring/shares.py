@@ -254,16 +254,20 @@ class Shares(State):
 
     @expanded
     def learn_slots(self, slots: Slots, row: np.ndarray, visit: np.ndarray, moment: np.ndarray) -> None:
-        for cycle in range(len(self.places)):
-            place = slots.find(row[t.SERIAL], moment[m.SLOTS + cycle], 0)
+        # A further round, numbered -1, is for the late rows.
+        for each in range(-1 if visit[t.COUNT] > visit[t.SEEN] else 0, len(self.places)):
+            cycle, serial, count = max(each, 0), row[t.SERIAL], visit[t.LEARNT]
+            if each < 0:
+                serial, count = serial + t.LATE_SERIAL, count * (1.0 - visit[t.SEEN] / visit[t.COUNT])
+            place = slots.find(serial, moment[m.SLOTS + cycle], 0)
             if place >= 0:
                 entry, turn = slots.entries[place], self.stream_slots[self.calendar.slots[cycle], N_TURNS]
                 if turn != entry[t.TURN]:
                     if entry[t.SLOT_MASS]:
                         entry[t.SLOT_MASS] *= math.exp((turn - entry[t.TURN]) * self.slot_fades[cycle])
                     entry[t.TURN], entry[t.TURN_MASS], entry[t.TURN_RAW] = turn, 0.0, 0.0
-                entry[t.SLOT_MASS] += visit[t.LEARNT]
-                entry[t.TURN_MASS] += visit[t.LEARNT]
+                entry[t.SLOT_MASS] += count
+                entry[t.TURN_MASS] += count
                 entry[t.TURN_RAW] = max(entry[t.TURN_RAW], visit[t.COUNT])
                 entry[t.TURN_FIRST], entry[t.TURN_LAST] = visit[t.FIRST], visit[t.LAST]
 

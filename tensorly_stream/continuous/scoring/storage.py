@@ -18,6 +18,7 @@ Arrays = dict[str, np.ndarray]
 _INTEGERS = {
     "at": (0, 1),
     "is_open": (0, 1),
+    "has_delays": (0, 1),
     "n_moments": (0, 2**52),
     "n_serials": (0, 2**49),
     "step": (1 - 2**62, 2**62 - 1),
@@ -39,6 +40,8 @@ def export(predictor: Predictor) -> tuple[dict[str, Any], Arrays]:
     arrays = dict(_arrays(predictor))
     arrays |= {"series.indices": ids[:, :n_modes], "series.labels": ids[:, n_modes : 2 * n_modes]}
     arrays |= {"series.rows": series.rows[kept], "series.tracks": series.tracks[kept]}
+    if predictor.has_delays:
+        arrays["series.delays"] = series.delays[kept]
     arrays["series.loadings"] = series.loadings[kept[room.with_loadings(predictor, ids)]]
     for half in range(2):
         arrays[f"visits.owners.{half}"], arrays[f"visits.rows.{half}"] = owners[half], visits[half]
@@ -68,7 +71,7 @@ def restore(predictor: Predictor, meta: dict[str, Any], arrays: Arrays, sizes: l
     )
     labels = take_array(arrays, "series.labels", np.uint32, ids.shape, 0, size)
     series.ids[:size, : 2 * len(sizes)] = np.hstack([ids, labels])
-    for name in "rows", "tracks":
+    for name in ["rows", "tracks"] + ["delays"] * predictor.has_delays:
         array = getattr(series, name)[:size]
         array[...] = take_array(arrays, f"series.{name}", np.float64, array.shape)
     if not (

@@ -14,7 +14,7 @@ from tensorly_stream._compiled.jit import entry, inlined, signed
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros
 from tensorly_stream._compiled.state import IdMatrix, Ids, Ints, Keys, Matrix, State, compiled, expanded
 from tensorly_stream._core.limits import MAX_CYCLES
-from tensorly_stream.continuous.scoring import track
+from tensorly_stream.continuous.scoring import delays, track
 
 #: In place of an index: the series sums over the mode, or its label there has been forgotten.
 ALL, FORGOTTEN = 2**32 - 1, 2**32 - 2
@@ -66,6 +66,8 @@ VISIT_WIDTH = SOURCES + N_SOURCES
 TURN, SLOT_MASS, TURN_MASS, TURN_RAW, TURN_FIRST, TURN_LAST, SLOT_WIDTH = range(2, 9)
 #: A slot's key is its series' SERIAL shifted by this many bits, plus the slot.
 SLOT_BITS = 13
+#: Added to a SERIAL for the entries that have only the series' late rows, in the shortest cycle.
+LATE_SERIAL = 1
 _WORDS = SLOT_WIDTH // 2
 
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
@@ -96,6 +98,7 @@ class Series(State):
     rows: Matrix
     loadings: Matrix
     tracks: Matrix
+    delays: Matrix
     heads: Ids
     #: `heads` as one column.
     head_rows: IdMatrix
@@ -104,7 +107,7 @@ class Series(State):
         self.n_modes, self.ids = n_modes, np.zeros((capacity, 2 * n_modes + 2), np.uint32)
         self.rows, self.loadings = aligned_zeros((capacity, WIDTH)), aligned_zeros((capacity, n_components))
         self.tracks, self.heads = aligned_zeros((capacity, track_width)), np.zeros(2 * capacity, np.uint32)
-        self.head_rows = self.heads.reshape(-1, 1)
+        self.head_rows, self.delays = self.heads.reshape(-1, 1), np.zeros((capacity, delays.WIDTH))
 
     @expanded
     def bucket(self, indices: np.ndarray) -> np.uint64:

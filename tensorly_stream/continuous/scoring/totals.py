@@ -107,6 +107,18 @@ class Groups:
             *(each.without_recent() for each in (expected.cells, expected.own, expected.stream))
         )
 
+    def sum_variance(self, expected: Expectation) -> np.ndarray:
+        """Return the variance of each group's sum, from that of its rows and that of their values."""
+        cells, typical = expected.cells, ratio(expected.total, expected.n_rows, 0.0)
+        variance = expected.n_rows * expected.dispersion * typical**2
+        if self.predictor.has_values:
+            noise = cells.n_rows * dispersion(cells.excess, cells.n_rows)
+            variance += self.sum(noise * (cells.value - self.spread(typical)) ** 2)
+            variance += self.variance(
+                cells.spread * np.sqrt(cells.n_rows), self.predictor.amounts.correlation
+            )
+        return variance
+
     def _add_up(self, cells: Outlook, own: Outlook, stream: Outlook) -> Expectation:
         predictor, count, total = self.predictor, self.sum(cells.n_rows), self.sum(cells.n_rows * cells.value)
         if self.are_cells:
