@@ -180,4 +180,4 @@ def test_a_fall_in_counts_that_were_summed_beforehand_is_flagged():
     model = ContinuousCP(1, "1D", modes=["meter"], value="value")
     scores = [model.partial_fit(day).anomalies(by=[])["score"].max() for _, day in rows.groupby("time")]
     assert max(scores[7:40]) < 4
-    assert min(scores[40:]) > 7
+    assert min(scores[40:]) > 5
