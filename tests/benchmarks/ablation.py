@@ -102,6 +102,17 @@ def least_fitness():
     return least
 
 
+def flooded():
+    """Return the lowest fitness while rows flood one cell of a large window, each too small to be an outlier."""
+    events = datasets.make_stream(200_000, period=1, length=10)
+    model, fitness = ContinuousCP(5, 1, modes=["mode_0", "mode_1"], random_state=0).fit(events), []
+    cell = tuple(events[model.modes].mode().iloc[0])
+    for _ in range(1000):
+        model.update(cell, model.time_, 100.0)
+        fitness.append(model.fitness())
+    return min(fitness)
+
+
 def mean_fitness(stream, non_negative):
     return np.nanmean(follow(stream, checkpoints(stream, 50), non_negative=non_negative).fitness)
 
@@ -128,6 +139,7 @@ def measure(folder):
         "heavy-tailed": min(model.fitness() for model in flights(heavy)),
         "weight": excess_rank(),
         "least": least_fitness(),
+        "flooded": flooded(),
         "sweeps on crime": n_sweeps(load_stream("crime", folder)),
     }
 

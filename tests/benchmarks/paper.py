@@ -2,7 +2,7 @@
 
     python -m tests.benchmarks.paper DATA_FOLDER [continuous] [fitness] [theta] [eta] [--images FOLDER]
 
-Each experiment prints its table and, with ``--images``, draws its figure of docs/paper.md.
+Each experiment prints its table and, with ``--images``, draws its figure of docs/performance.md.
 """
 
 import argparse
