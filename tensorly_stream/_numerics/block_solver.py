@@ -6,15 +6,39 @@ vector lanes, at about a tenth of the cost per row.
 
 import numpy as np
 
-from tensorly_stream._compiled.jit import entry
+from tensorly_stream._compiled.jit import entry, inlined
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, flush, load, maximum, splat, store, total
 from tensorly_stream._compiled.state import Ids, Matrix, State, compiled
 from tensorly_stream._numerics.products import load_transposed
 from tensorly_stream._numerics.tolerances import NEGLIGIBLE, VANISHED
 
 BLOCK = 32
+_HALF_BLOCK = BLOCK // 2
 #: The rows of `BlockSolver.terms`, which hold a number for each component.
 SCALE, WARM, SEEN, PENALTY, _GAIN, _SIZE = range(6)
+
+
+@inlined
+def _descend(solver: "BlockSolver", n_passes: int, tol: float, lanes: int) -> None:
+    block, coupling, terms, kept = solver.block, solver.coupling, solver.terms, load(solver.kept, 0, 0, lanes)
+    for _ in range(n_passes):
+        moved = size = 0.0
+        for k in solver.order:
+            a, b = terms[_GAIN, k] * load(solver.targets, k, 0, lanes), splat(0.0, lanes)
+            c = d = b
+            for r in range(0, len(block), 4):
+                a += coupling[k, np.uint64(r)] * load(block, r, 0, lanes)
+                b += coupling[k, np.uint64(r + 1)] * load(block, r + 1, 0, lanes)
+                c += coupling[k, np.uint64(r + 2)] * load(block, r + 2, 0, lanes)
+                d += coupling[k, np.uint64(r + 3)] * load(block, r + 3, 0, lanes)
+            new = flush(kept * maximum((a + b) + (c + d), solver.lower), solver.floor)
+            if tol:
+                step = kept * (new - load(block, k, 0, lanes))
+                moved += terms[_SIZE, k] * total(step * step)
+                size += terms[_SIZE, k] * total(new * new)
+            store(block, k, 0, new)
+        if tol and moved <= tol * size:
+            break
 
 
 class BlockSolver(State):
@@ -35,6 +59,7 @@ class BlockSolver(State):
     chosen: Ids
     kept: Matrix
 
+    n_rows: int
     coupling: Matrix
     counting: Ids
     block: Matrix
@@ -72,6 +97,7 @@ class BlockSolver(State):
     @compiled
     def read(self, n_rows: int, rows: np.ndarray, old: int, targets: np.ndarray, rhs: int) -> None:
         """Take in the first `n_rows` chosen rows from column `old`, and their right-hand sides from column `rhs`."""
+        self.n_rows = n_rows
         # The last tile is filled with copies of a row. The lanes after it hold leftovers, which must not grow.
         for i in range(n_rows, BLOCK):
             self.chosen[i] = self.chosen[0]
@@ -88,22 +114,10 @@ class BlockSolver(State):
     @compiled
     def descend(self, n_passes: int, tol: float) -> None:
         """Make passes over the components, until one moves the rows by less than `tol` in relative squared norm."""
-        block, coupling, kept = self.block, self.coupling, load(self.kept, 0, 0, BLOCK)
-        for _ in range(n_passes):
-            moved = size = 0.0
-            for k in self.order:
-                even, odd = self.terms[_GAIN, k] * load(self.targets, k, 0, BLOCK), splat(0.0, BLOCK)
-                for r in range(0, len(block), 2):
-                    even += coupling[k, np.uint64(r)] * load(block, r, 0, BLOCK)
-                    odd += coupling[k, np.uint64(r + 1)] * load(block, r + 1, 0, BLOCK)
-                new = flush(kept * maximum(even + odd, self.lower), self.floor)
-                if tol:
-                    step = kept * (new - load(block, k, 0, BLOCK))
-                    moved += self.terms[_SIZE, k] * total(step * step)
-                    size += self.terms[_SIZE, k] * total(new * new)
-                store(block, k, 0, new)
-            if tol and moved <= tol * size:
-                break
+        if self.n_rows > _HALF_BLOCK:
+            _descend(self, n_passes, tol, BLOCK)
+        else:
+            _descend(self, n_passes, tol, _HALF_BLOCK)
 
     @compiled
     def write(self, n_rows: int, rows: np.ndarray, new: int) -> None:

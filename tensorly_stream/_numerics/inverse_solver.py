@@ -9,7 +9,7 @@ from tensorly_stream._compiled.lanes import LANES, aligned_zeros, flush, load, s
 from tensorly_stream._compiled.state import Matrix, State, compiled
 from tensorly_stream._numerics.block_solver import PENALTY, SCALE, SEEN, WARM, BlockSolver
 from tensorly_stream._numerics.products import add_product, by_blocks, four_products
-from tensorly_stream._numerics.row_solver import RHS, SPARE, RowSolver
+from tensorly_stream._numerics.row_solver import SPARE, RowSolver
 from tensorly_stream._numerics.tolerances import VANISHED
 
 
@@ -57,19 +57,26 @@ class InverseSolver(State):
             own.system[k, k] *= 1.0 + terms[PENALTY, k] + self.damping
             self.pulls[0, k] = self.damping * system[k, k] * terms[SEEN, k] * terms[SCALE, k] * terms[WARM, k]
         own.invert(inverse)
+        # Column k of an unseen component is (unit[k] - inverse @ system[k]) / system[k, k].
         for k in range(width):
-            is_unseen = system[k, k] > VANISHED and not terms[SEEN, k]
-            own.rows[RHS, k] = 1.0 / (system[k, k] * (1.0 + terms[PENALTY, k])) if is_unseen else 0.0
             own.rows[SPARE, k] = 1.0 / terms[SCALE, k]
-        for k in range(width):
+            if terms[SEEN, k] or not system[k, k] > VANISHED:
+                continue
             for column in range(0, width, LANES):
                 store(self.group, 0, column, splat(0.0, LANES))
-            self.group[0, k] = 1.0
-            add_product(self.group, 0, -1.0, inverse, k, system, width)
+                store(
+                    self.group, 1, column, load(system, k, column, LANES) * load(terms, SEEN, column, LANES)
+                )
+            add_product(self.group, 0, -1.0, self.group, 1, inverse, width)
+            gain = 1.0 / (system[k, k] * (1.0 + terms[PENALTY, k]))
+            for r in range(width):
+                inverse[r, k] = gain * terms[SEEN, r] * self.group[0, r]
+            inverse[k, k] = gain
+        for k in range(width):
             for column in range(0, width, LANES):
-                rest = load(self.group, 0, column, LANES) * load(own.rows, RHS, column, LANES)
-                scale = load(own.rows, SPARE, column, LANES)
-                store(inverse, k, column, scale * (load(inverse, k, column, LANES) + rest))
+                store(
+                    inverse, k, column, load(own.rows, SPARE, column, LANES) * load(inverse, k, column, LANES)
+                )
 
     @compiled
     def solve(self, n_rows: int, rows: np.ndarray, old: int, start: int) -> None:

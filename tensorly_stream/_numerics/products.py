@@ -60,7 +60,7 @@ def others(factors: "Factors", mode: int, column: int) -> tuple[Any, ...]:
 
 
 @inlined
-def row_product(plan: tuple[Any, ...], ids: np.ndarray, entry: int, lanes: int) -> Any:
+def row_product(plan: tuple[Any, ...], ids: np.ndarray, entry: int | np.uint64, lanes: int) -> Any:
     """Multiply the rows that an entry names in the `others` of a mode."""
     order, factors, modes, columns, mode, column = plan
     rows = factors.rows

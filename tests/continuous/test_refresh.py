@@ -231,7 +231,8 @@ def test_the_unit_of_the_values_leaves_fitness_as_it_was(solver, start):
     ],
 )
 def test_any_rank_periods_and_modes(rank, n_periods, n_modes):
-    n_rows = 300 if n_periods == 1000 else 2000
+    # Several rows to a cell, or a fresh ALS would lead by the noise that it fits and the ridge leaves.
+    n_rows = 300 if n_periods == 1000 else 8000
     events = random_table(n_rows, (12, 9, 4, 3, 3)[:n_modes], 0, 1500 * n_periods)
     model = new_model(rank, 1000, n_periods, n_modes).partial_fit(events)
     assert_books_balance(model)

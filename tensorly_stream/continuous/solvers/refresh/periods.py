@@ -70,10 +70,11 @@ class Periods(State):
     def refit(self, out: np.ndarray, start: int, n_passes: int) -> float:
         """Write better time rows to ``out[:, start:]``, and return the energy that the model then explains.
 
-        After coordinate descent each row gets its best scale, so that no period does worse than zero.
+        After coordinate descent each row gets its best scale, so that no period does worse than zero. With no passes,
+        the rows must be in `out` already.
         """
         solver, rows, width, scratch = self.solver, self.factors.rows, self.factors.width, self.scratch
-        for first in range(0, self.n_periods, BLOCK):
+        for first in range(0, self.n_periods if n_passes else 0, BLOCK):
             n_rows = solver.choose(first, self.n_periods)
             solver.read(n_rows, rows, self.factors.starts[-1], rows, 2 * width)
             solver.descend(n_passes, 0.0)

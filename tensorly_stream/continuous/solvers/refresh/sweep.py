@@ -84,8 +84,8 @@ class Sweep(State):
 
     @compiled
     def cost(self, window: Window) -> float:
-        """Return the work of a whole sweep."""
-        work = self.grams.order * window.cells.size * self.cost_of_cell()
+        """Return the work of a whole sweep. Preparing a mode's system is like solving a row for each lane."""
+        work = self.grams.order * (window.cells.size * self.cost_of_cell() + self.factors.width)
         for mode in range(self.grams.order):
             work += window.modes.n_live[mode]
         return work
