@@ -172,3 +172,20 @@ def test_rows_that_come_late_are_forecast_in_their_own_periods(tmp_path, delay):
     np.testing.assert_allclose(model.predict(found), found["forecast"])
     model.save(tmp_path / "model")
     pd.testing.assert_frame_equal(load(tmp_path / "model").forecast(24), found, check_exact=True)
+
+
+@pytest.mark.parametrize("n_days", [3, 7])
+def test_a_large_newcomer_does_not_inflate_the_others(n_days):
+    values = np.random.default_rng(0).normal(10, 0.1, (24 * (30 + n_days) + 1, 4))
+    values[: 24 * 30, 0] = np.nan
+    model = ContinuousCP(1, "1h", modes=["meter"], value="value").partial_fit(readings(values))
+    # The stream's total takes some days to rise, so all may be a little low.
+    assert model.forecast(24).groupby("meter")["forecast"].mean().between(8.5, 10.5).all()
+
+
+@pytest.mark.parametrize("cycle", [3, 4])
+def test_multiples_of_a_fractional_period_keep_their_places_in_the_season(cycle):
+    values = np.where(np.arange(156) % cycle, 1.0, 10.0)
+    rows = {"meter": [0] * 152, "time": np.arange(152) * 0.1, "value": values[:152]}
+    model = ContinuousCP(1, 0.1, modes=["meter"], value="value", season=cycle / 10).partial_fit(rows)
+    np.testing.assert_allclose(model.forecast(4)["forecast"], values[152:], atol=0.5)

@@ -13,7 +13,7 @@ from tensorly_stream._core.codec import named_zone
 from tensorly_stream._core.limits import MAX_CYCLES
 from tensorly_stream._inputs.durations import DAY, SECOND
 from tensorly_stream._inputs.times import NAIVE, NUMBER, Timeline
-from tensorly_stream.continuous.scoring.constants import MOST_BINS, MOST_SLOTS
+from tensorly_stream.continuous.scoring.constants import MOST_BINS, MOST_SLOTS, ROUNDING
 
 # Columns of `Calendar.shifts`.
 _LAP, _PHASE, _SHIFT_LAPS, _SHIFT_PHASE, _LEAD = range(5)
@@ -87,7 +87,7 @@ class Calendar(State):
             day, week = DAY / timeline.period, 7 * DAY / timeline.period
             if day in cycles and week in cycles:
                 self.day, self.week = cycles.index(day), cycles.index(week)
-        self.n_slots = self.cycles.clip(2, MOST_SLOTS).astype(np.int64)
+        self.n_slots = (self.cycles + ROUNDING).clip(2, MOST_SLOTS).astype(np.int64)
         self.n_bins = (self.cycles / [1, *cycles][:-1]).clip(2, MOST_BINS).astype(np.int64)
         self.first_slots = np.cumsum([0, *self.n_slots * (1 + (np.arange(len(cycles)) == self.day))])
         self.first_bins = np.cumsum([0, *self.n_bins])
@@ -113,7 +113,10 @@ class Calendar(State):
     def locate(self, lap: int, phase: int) -> None:
         """Find the step of a time, and its position there from 0 to 1."""
         if self.is_numeric:
-            self.step, self.position = lap, np.int64(phase).view(np.float64) / self.length
+            # Multiples of a period such as 0.1 fall on either side of a step's start.
+            position = np.int64(phase).view(np.float64) / self.length
+            self.step = lap + (position > 1.0 - ROUNDING)
+            self.position = position if ROUNDING < position <= 1.0 - ROUNDING else 0.0
             return
         shift = self.shifts[self.seek(lap, phase)]
         past = phase - (self.period - shift[_SHIFT_PHASE])

@@ -9,6 +9,9 @@ from tensorly_stream.continuous.scoring import moments as m
 from tensorly_stream.continuous.scoring import tables as t
 from tensorly_stream.continuous.scoring.constants import JOIN_EVIDENCE
 
+#: For each kind: the recent rows of series that have joined, and those of them that the stream's history accounts for.
+ROWS, KNOWN, WIDTH = range(3)
+
 
 @inlined
 def level_of(row: np.ndarray, moment: np.ndarray) -> float:
@@ -32,3 +35,11 @@ def learn_joining(row: np.ndarray, moment: np.ndarray, fade: float, mass: float)
     may_have = -n_visits * row[t.BEFORE] > JOIN_EVIDENCE * since > 0 and row[t.BEFORE] < 0 < row[t.MASS]
     if may_have and n_visits * math.log(mass / since) > JOIN_EVIDENCE:
         row[t.BEFORE], row[t.EXPOSURE] = -row[t.BEFORE], row[t.RECENT] * since / row[t.MASS]
+
+
+@inlined
+def room_for(row: np.ndarray, newcomers: np.ndarray, recent: float) -> float:
+    """Return how much of its share is left to a series beside the `newcomers` of its kind."""
+    if newcomers[ROWS] <= 0 or row[t.BEFORE] > 0 or recent <= newcomers[ROWS]:
+        return 1.0
+    return (recent - newcomers[ROWS]) / (recent - min(newcomers[KNOWN], newcomers[ROWS]))

@@ -152,7 +152,7 @@ def _early_share(
             )
         if share >= 0:
             part += pool[TRUST + source] * (own * share - part)
-    return min(part / visit[t.USUAL_SHARE], 1.0)
+    return min(part * visit[t.ROOM] / visit[t.USUAL_SHARE], 1.0)
 
 
 @inlined

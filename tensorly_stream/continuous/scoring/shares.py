@@ -14,11 +14,11 @@ from tensorly_stream._compiled.lanes import LANES, load, store
 from tensorly_stream._compiled.state import Floats, Ints, Matrix, State, compiled, expanded
 from tensorly_stream._core.limits import MAX_CYCLES
 from tensorly_stream.continuous.scoring import constants as c
+from tensorly_stream.continuous.scoring import joining, pools
 from tensorly_stream.continuous.scoring import moments as m
-from tensorly_stream.continuous.scoring import pools
 from tensorly_stream.continuous.scoring import tables as t
 from tensorly_stream.continuous.scoring.calendar import Calendar
-from tensorly_stream.continuous.scoring.joining import learn_joining, level_of
+from tensorly_stream.continuous.scoring.joining import learn_joining, level_of, room_for
 from tensorly_stream.continuous.scoring.patterns import Patterns
 from tensorly_stream.continuous.scoring.pools import (
     FIRST_BUSY,
@@ -60,6 +60,7 @@ class Shares(State):
     slot_fades: Floats
     pools: Matrix
     stream_slots: Matrix
+    newcomers: Matrix
     #: For each kind: the tail that it has shown, that with the doubt of a short history, and the limit for that.
     learnt_tails: Floats
     tails: Floats
@@ -82,7 +83,7 @@ class Shares(State):
         self.patience = max(c.PATIENCE_STEPS, np.round(c.PATIENCE_TURNS * longest))
         self.slot_fades = -1 / np.where(calendar.cycles < longest, c.SHORT_TURNS, c.MEMORY_TURNS)
         self.pools = np.zeros((n_kinds * N_POOLS, pools.WIDTH))
-        self.pools[:, TRUST] = 0.5
+        self.pools[:, TRUST], self.newcomers = 0.5, np.zeros((n_kinds, joining.WIDTH))
         self.stream_slots = np.zeros((calendar.first_slots[-1], _TURN_MASS + 1))
         self.learnt_tails, self.tails, self.limits = np.zeros(n_kinds), np.ones(n_kinds), np.zeros(n_kinds)
         self.places, self.n_flagged = np.zeros(n_cycles, np.int64), np.zeros(n_kinds)
@@ -187,7 +188,8 @@ class Shares(State):
         for source in range(t.N_SOURCES):
             if visit[t.SOURCES + source] >= 0:
                 share += pool[TRUST + source] * (visit[t.SOURCES + source] - share)
-        visit[t.USUAL_SHARE] = share
+        high, visit[t.ROOM] = max(high, share), room_for(row, self.newcomers[kind], self.recent)
+        visit[t.USUAL_SHARE] = share = share * visit[t.ROOM]
 
         excess = scatter(row, pool, t.NEAR_EXCESS, t.EXCESS_WEIGHT, 0.0)
         due = level * max(row[t.EXPOSURE], 0.0) + 1.0
@@ -200,7 +202,7 @@ class Shares(State):
         visit[t.EXPECTED] = near * moment[m.NEAR]
 
         # A return to what is usual is no excess, and neither is what the series always does at this time.
-        visit[t.USUAL] = usual = max(near, share, high) * moment[m.HIGH]
+        visit[t.USUAL] = usual = max(near, high) * moment[m.HIGH]
         if not is_opening:
             return
         visit[t.DISPERSION] = dispersion = dispersion_at(excess, usual)
@@ -282,11 +284,12 @@ class Shares(State):
             if not 0 < row[t.RUN] < self.patience:
                 self.learn_scatter(row, visit, moment, pool // N_POOLS)
             if teaches and pool % N_POOLS:
-                expected, trusts = level * total, self.pools[pool]
+                left, trusts = total * visit[t.ROOM], self.pools[pool]
+                expected = level * left
                 for source in range(t.N_SOURCES):
                     target = visit[t.SOURCES + source]
                     if target >= 0:
-                        expected = learn_trust(trusts, source, count, expected, target * total, is_busy)
+                        expected = learn_trust(trusts, source, count, expected, target * left, is_busy)
                 recent = expected * visit[t.RATIO]
                 expected += visit[t.SIGNIFICANCE] * (recent - expected)
                 learn_trust(trusts, signed(t.N_SOURCES), count, expected, recent, is_busy)
@@ -297,6 +300,10 @@ class Shares(State):
             visit[t.USUAL_SHARE] / level if is_busy else 1.0
         )
         row[t.TICK], row[t.STREAM_RECENT] = self.tick, self.recent
+        if row[t.BEFORE] > 0:
+            newcomers = self.newcomers[pool // N_POOLS]
+            newcomers[joining.ROWS] += count
+            newcomers[joining.KNOWN] += count * max(1.0 - row[t.BEFORE] * moment[m.PER_MASS], 0.0)
         learn_joining(row, moment, self.fade, self.mass)
 
     @expanded
@@ -330,6 +337,9 @@ class Shares(State):
                 slot[_MASS] *= math.exp(self.slot_fades[cycle])
             slot[_MASS] += total
             slot[_TURN_MASS] += total
+        for kind in range(len(self.newcomers)):
+            for column in range(joining.WIDTH):
+                self.newcomers[kind, column] *= _QUICK
         mask = 0
         while visits.sizes[at] > c.TRUST_SAMPLE * (mask + 1):
             mask = 2 * mask + 1

@@ -124,7 +124,7 @@ def _floats(predictor: Predictor) -> list[tuple[str, Any, str]]:
 def _arrays(predictor: Predictor) -> list[tuple[str, np.ndarray]]:
     fields = [
         ("", predictor, "positions"),
-        ("shares.", predictor.shares, "pools stream_slots learnt_tails tails limits"),
+        ("shares.", predictor.shares, "pools newcomers stream_slots learnt_tails tails limits"),
         ("patterns.", predictor.shares.patterns, "sums bins"),
         ("volume.", predictor.volume, "track means"),
         ("amounts.", predictor.amounts, "every"),

@@ -56,9 +56,9 @@ FIRST, BOUND, QUOTA = range(N_TALLIES, 18)
 USUAL, DISPERSION, BURST_USUAL, BURST_DISPERSION = range(18, 22)
 #: The rows expected, the value expected of each, and the tail of the count.
 EXPECTED, EXPECTED_VALUE, TAIL = 22, 23, 24
-#: How EXPECTED came about: its pool; its usual share; its recent share over that, and how sure that is; and
-#: the share by each source, or -1.
-POOL, USUAL_SHARE, RATIO, SIGNIFICANCE, SOURCES = range(25, 30)
+#: How EXPECTED came about: its pool; its usual share, and the part of it that newcomers have left; its recent
+#: share over that, and how sure that is; and the share by each source, or -1.
+POOL, USUAL_SHARE, ROOM, RATIO, SIGNIFICANCE, SOURCES = range(25, 31)
 VISIT_WIDTH = SOURCES + N_SOURCES
 
 # Columns of a slot's entry, after its key: the slot's number of turns with rows, as of which SLOT_MASS is faded; the
