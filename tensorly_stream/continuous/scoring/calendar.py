@@ -115,7 +115,7 @@ class Calendar(State):
         if self.is_numeric:
             # Multiples of a period such as 0.1 fall on either side of a step's start.
             position = np.int64(phase).view(np.float64) / self.length
-            self.step = lap + (position > 1.0 - ROUNDING)
+            self.step = lap + 1 if position > 1.0 - ROUNDING else lap
             self.position = position if ROUNDING < position <= 1.0 - ROUNDING else 0.0
             return
         shift = self.shifts[self.seek(lap, phase)]
