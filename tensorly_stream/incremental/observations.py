@@ -12,7 +12,7 @@ from tensorly_stream.incremental.ledger import Ledger, Written
 from tensorly_stream.incremental.model import Settings
 from tensorly_stream.losses import engine
 from tensorly_stream.losses.cells import Cells, spans
-from tensorly_stream.losses.missing import START_SPREAD, MissingFit, near_one, placed, publish
+from tensorly_stream.losses.missing import START_SPREAD, MissingFit, placed, publish
 from tensorly_stream.losses.normal_equations import group_sums, n_sums
 from tensorly_stream.losses.posterior import LEVEL, Posterior
 from tensorly_stream.losses.scores import negative_rmse
@@ -25,7 +25,11 @@ _FADED = 0.5
 
 @dataclass(frozen=True)
 class ObservationLedger(Ledger):
-    """A record is a row's level (0 if it has had no cell), means, variances and sums: see `losses.posterior`."""
+    """A record is a row's level (0 if it has had no cell), means, variances and sums: see `losses.posterior`.
+
+    One batch may be too small to show a pattern. So a lane without a live component keeps a scout, whose sums gather
+    the residuals of many batches, and which takes a step of its power iteration in each review.
+    """
 
     kind = MISSING
 
@@ -46,7 +50,8 @@ class ObservationLedger(Ledger):
 
     def _known_rows(self, mode: int, rows: np.ndarray) -> np.ndarray:
         records = self.read(mode, rows, slice(1 + self.settings.rank))[0]
-        return np.where(records[:, :1] > 0, records[:, 1:], self.shared["centres"][mode])
+        known = np.where(records[:, :1] > 0, records[:, 1:], self.shared["centres"][mode])
+        return known * self.shared["alive"]
 
     def _first(self, fit: MissingFit, cells: Cells, rng: np.random.Generator) -> Written:
         records, shared = _written(fit, np.zeros((len(fit.posterior.means), 0)), fit.lanes)
@@ -54,28 +59,47 @@ class ObservationLedger(Ledger):
         return np.column_stack([records, sums]), shared
 
     def _next(self, cells: Cells, rng: np.random.Generator, review: bool) -> Written:
-        settings, head = self.settings, 1 + 2 * self.settings.rank
-        records = self._stacked(cells.used)
+        settings, rank, head = self.settings, self.settings.rank, 1 + 2 * self.settings.rank
+        records, was_alive = self._stacked(cells.used), self.shared["alive"] > 0
         fit = self._resumed(cells.used, records, self.shared, rng)
-        fit.past = records[:, head:]
+        scouts, past = fit.posterior.means.copy(), records[:, head:]
+        fit.past = past * _for_sums(was_alive)
+        if not review:  # A new component changes every record.
+            fit.rank = int(was_alive.sum())
         for _ in range(min(_LEAST_SWEEPS, settings.most_sweeps) - 1):
             fit.sweep(cells)
         engine.converge(fit, cells, max(settings.most_sweeps - _LEAST_SWEEPS + 1, 1), settings.fine_tol)
-        sums = fit.sums(cells)
+        sums = fit.sums(cells, scouts)
         fit.posterior.n_cells += sums[fit.spans[0], -1].sum()
-        records, shared = _written(fit, sums + fit.past, np.arange(settings.rank))
+        is_kept = was_alive == (fit.posterior.alive[0, :rank] > 0)
+        records, shared = _written(fit, sums + past * _for_sums(is_kept), np.arange(rank))
         if not review:
-            return records, shared
-        everywhere, whole = spans(self.all_rows()), self._stacked(self.all_rows())
+            return records, shared | {"centres": self.shared["centres"]}
+        whole = self._stacked(self.all_rows())
+        whole[:, 1:] *= np.concatenate([is_kept, is_kept, _for_sums(is_kept)])
         whole[self.among_all(cells.used)] = records
+        return self._reviewed(whole, shared, rng)
+
+    def _reviewed(
+        self, whole: np.ndarray, shared: dict[str, np.ndarray], rng: np.random.Generator
+    ) -> Written:
+        """Solve for all rows from their sums, learn the priors, and let a component come or go."""
+        rank = self.settings.rank
         # A row whose cells have faded away becomes an average one again.
         is_seen = whole[:, -1] > _FADED
-        records, used = whole[is_seen], [np.flatnonzero(is_seen[span]) for span in everywhere]
+        records, used = whole[is_seen], [np.flatnonzero(is_seen[span]) for span in spans(self.all_rows())]
         fit = self._resumed(used, records, shared, rng)
-        fit.review(sums := np.ascontiguousarray(records[:, head:]))
-        records, shared = _written(fit, sums, np.arange(settings.rank))
-        _sow(records, shared, fit, rng)
+        fit.review(sums := np.ascontiguousarray(records[:, 1 + 2 * rank :]))
+        is_alive, largest = fit.posterior.alive[0, :rank] > 0, fit.spans[fit.modes[0]]
+        # The other modes' sums have a scout at the size of the noise, and a new component has taken its own.
+        squares = fit.posterior.noise[largest, [LEVEL]] * fit.posterior.means[largest, :rank] ** 2
+        scales = _for_sums(np.where(is_alive > shared["alive"], np.sqrt(squares.mean(axis=0)), 1.0))
+        for mode in fit.modes[1:]:
+            sums[fit.spans[mode]] *= scales
+        records, shared = _written(fit, sums, np.arange(rank))
         _balance(records, shared, fit.spans)
+        for centre, span in zip(shared["centres"], fit.spans, strict=True):
+            centre[~is_alive] = records[span, 1 : 1 + rank][:, ~is_alive].mean(axis=0)
         whole[is_seen], whole[~is_seen] = records, 0.0
         return whole, shared
 
@@ -134,38 +158,26 @@ class ObservationLedger(Ledger):
 
 def _balance(records: np.ndarray, shared: dict[str, np.ndarray], places: list[slice]) -> None:
     """Make the modes alike in scale and in noise. Only products matter, so under forgetting they would drift apart."""
-    rank, centres, covariances = len(shared["alive"]), shared["centres"], shared["covariances"]
+    centres, covariances = shared["centres"], shared["covariances"]
     squares = np.maximum(centres**2 + covariances.diagonal(axis1=1, axis2=2), VANISHED)
     logs = np.log(np.column_stack([np.sqrt(squares), np.divide(*shared["noise_priors"].T)]))
     for mode, (*lanes, unit) in enumerate(np.exp(logs.mean(axis=0) - logs)):
-        scales, others = np.array(lanes), 1 / np.append(lanes, 1.0)
-        sums = np.append(np.outer(others, others)[np.tril_indices(rank + 1)], others[:-1] ** 2) / unit
+        scales = np.array(lanes)
+        sums = _for_sums(1 / scales)[:-1] / unit
         records[places[mode], :-1] *= np.concatenate([[unit], scales, scales**2, sums])
         centres[mode] *= scales
         covariances[mode] *= np.outer(scales, scales)
         shared["noise_priors"][mode, 1] /= unit
 
 
-def _sow(
-    records: np.ndarray, shared: dict[str, np.ndarray], fit: MissingFit, rng: np.random.Generator
-) -> None:
-    """Start the dead components, as zero in the largest mode and nearly constant in the others.
-
-    One batch may be too small to show a pattern, but a live component gathers the evidence of many.
-    """
-    lanes = np.flatnonzero(shared["alive"] == 0)
-    shared["alive"][lanes] = 1.0
-    for mode, span in enumerate(fit.spans):
-        variance, is_largest = 1 / np.divide(*shared["noise_priors"][mode]), mode == fit.modes[0]
-        shared["centres"][mode, lanes] = centre = 0.0 if is_largest else np.sqrt(variance)
-        shared["covariances"][mode, lanes, lanes] = variance * (
-            1 / len(shared["alive"]) if is_largest else START_SPREAD**2
-        )
-        records[span, 1 + lanes] = centre * near_one((span.stop - span.start, len(lanes)), rng)
+def _for_sums(scales: np.ndarray) -> np.ndarray:
+    """Return what multiplies a row's sums when `scales` multiply the lanes that its cells send."""
+    lanes = np.append(scales, 1.0)
+    return np.append(np.outer(lanes, lanes)[np.tri(len(lanes), dtype=bool)], lanes**2)
 
 
 def _written(fit: MissingFit, sums: np.ndarray, lanes: np.ndarray) -> Written:
-    """Return a fit's records and shared arrays, without its scouts."""
+    """Return a fit's records and shared arrays."""
     posterior = fit.posterior
     alive, width = posterior.alive[0, lanes], posterior.means.shape[1]
     covariances = posterior.covariances.reshape(-1, width, width)[:, lanes[:, None], lanes]
@@ -176,5 +188,5 @@ def _written(fit: MissingFit, sums: np.ndarray, lanes: np.ndarray) -> Written:
         "noise_priors": posterior.noise_priors,
         "n_cells": np.array(posterior.n_cells),
     }
-    rows = posterior.means[:, lanes] * alive, posterior.variances[:, lanes] * alive
+    rows = posterior.means[:, lanes], posterior.variances[:, lanes] * alive
     return np.column_stack([posterior.noise[:, LEVEL], *rows, sums]), shared

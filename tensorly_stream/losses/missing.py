@@ -68,7 +68,8 @@ class MissingFit:
         size = rank if init is not None else rank - min(int(_SCOUTED * rank), n_sweeps // 4)
         means, first = posterior.means[:, :size], self.spans[self.modes[0]]
         if init is None:
-            means[:] = near_one(means.shape, rng)
+            # Components start nearly constant, since few cells can show little else.
+            means[:] = np.abs(1 + START_SPREAD * rng.standard_normal(means.shape))
             means[:, 0] = 1.0
             means /= np.sqrt(posterior.noise[:, [LEVEL]])
             means[first] /= np.sqrt(size)
@@ -113,10 +114,10 @@ class MissingFit:
             tally.totals += totals
         finish(posterior, mode, span.start, span.stop, tally, self.past is None, may_change)
 
-    def sums(self, cells: Cells) -> np.ndarray:
-        """Return what the cells add to each row's sums under the model as it is, without the scouts."""
+    def sums(self, cells: Cells, scouts: np.ndarray | float = 0.0) -> np.ndarray:
+        """Return what the cells add to each row's sums under the model as it is, with `scouts` in the free lanes."""
         posterior = self.posterior
-        posterior.means *= posterior.alive
+        posterior.means[:] = np.where(posterior.alive, posterior.means, scouts)
         publish(posterior)
         task = partial(group_sums, posterior.n_lanes)
         parts = (
@@ -125,12 +126,14 @@ class MissingFit:
         return np.concatenate(list(chain.from_iterable(parts)))
 
     def review(self, sums: np.ndarray) -> None:
-        """Solve for all rows from their sums, and learn the priors from them."""
+        """Solve for all rows from their sums, and learn the priors. A component may come or go in the largest mode."""
         posterior, tally = self.posterior, Tally(self.posterior.n_lanes)
-        for mode, span in enumerate(self.spans):
+        posterior.ages[:] = 2 * len(self.modes)  # Scouts are old enough to be judged, and never start again.
+        for mode in self.modes[::-1]:
+            span = self.spans[mode]
             begin(posterior, mode, tally)
             solve_rows(posterior, mode, span.start, sums[span], tally)
-            finish(posterior, mode, span.start, span.stop, tally, True, False)
+            finish(posterior, mode, span.start, span.stop, tally, True, mode == self.modes[0])
 
     @property
     def lanes(self) -> np.ndarray:
@@ -147,11 +150,6 @@ class MissingFit:
 def n_lanes_for(rank: int) -> int:
     """Return the lanes of a fit: at least one scout's more than `rank`, and with the values' own, whole vectors."""
     return padded(rank + 2) - 1
-
-
-def near_one(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
-    """Return the rows of components that start nearly constant, since few cells can show little else."""
-    return np.abs(1 + START_SPREAD * rng.standard_normal(shape))
 
 
 def placed(known: Posterior, mode: int, sums: np.ndarray) -> np.ndarray:

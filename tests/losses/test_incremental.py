@@ -1,6 +1,7 @@
 """`IncrementalParafac` under both losses, and `score` under all three."""
 
 import pickle
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -136,3 +137,16 @@ def test_a_grid_search_picks_the_planted_rank(kind):
     assert scores[0] < scores[1] < scores[2]
     # Surplus components of missing cells die, and then the two highest ranks are one model.
     assert scores[3] == pytest.approx(scores[2], rel=0.02) if kind == MISSING else scores[3] < scores[2]
+
+
+@pytest.mark.parametrize("batch", [200, 10_000])
+def test_patterns_that_the_first_readings_cannot_show_are_found_later(batch):
+    rng = np.random.default_rng(0)
+    truth = 3 + rng.normal(size=(100, 2)) @ rng.normal(size=(2, 80)) / 2
+    i, j = (rng.integers(0, size, 21_000) for size in truth.shape)
+    rows = pd.DataFrame({"i": i, "j": j, "value": rng.normal(truth[i, j], 0.1)})
+    model = IncrementalParafac(6, modes=["i", "j"], value="value", absent="missing", random_state=0)
+    cuts = [0, 100, 200, 300, *range(400, 20_000, batch), 20_000]
+    for first, last in pairwise(cuts):
+        model.partial_fit(rows[first:last])
+    assert -model.score(rows[20_000:]) < truth.std() / 3
