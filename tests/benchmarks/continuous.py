@@ -125,7 +125,7 @@ def plot(streams, args, periods=8, n_checkpoints=8):
             where = point(Run(run.us_per_event, np.array(run.fitness)))
             color = f"C{SOLVERS.index(solver) + 1}"
             ax.plot(*where, "s", color=color, fillstyle="none", label=f"authors' C++, {solver}")
-        ax.set(xscale="log", xlabel="µs per event", title=stream.name, xlim=(0.1, 1000))
+        ax.set(xscale="log", xlabel="µs per event", title=stream.name, xlim=(0.05, 500))
         ax.spines[["top", "right"]].set_visible(False)
     axes[0, 0].set_ylabel("fitness relative to a fresh ALS")
     axes[0, 0].legend(loc="lower left", frameon=False, fontsize=9)

@@ -23,6 +23,10 @@ MODELS = {
         for solver in ("refresh", "sns_vec+")
     },
     "summary-non_negative": incremental(non_negative=True),
+    "refresh-poisson": continuous(loss="poisson"),
+    "refresh-missing": continuous(absent="missing", value="six"),
+    "summary-poisson": incremental(loss="poisson"),
+    "summary-missing": incremental(absent="missing", value="six"),
 }
 
 
@@ -31,7 +35,9 @@ def events(first, last):
     n = np.arange(first, last)
     time = pd.Timestamp("2024-01-01", tz="Europe/Paris") + pd.to_timedelta(20 * n, "min")
     user = [f"u{user}" for user in n % 6]
-    return pd.DataFrame({"user": user, "item": n % 3 * 10 + n // 6 % 2, "time": time, "day": n // 72})
+    return pd.DataFrame(
+        {"user": user, "item": n % 3 * 10 + n // 6 % 2, "time": time, "day": n // 72, "six": 6}
+    )
 
 
 @pytest.mark.parametrize(
@@ -47,10 +53,10 @@ def test_a_committed_file_loads_and_goes_on(path):
     for part, saved in zip(parts(model.decomposition_), expected, strict=True):
         np.testing.assert_allclose(part, saved, atol=1e-9)
     if isinstance(model, ContinuousCP):
-        fresh = continuous(rank=1).fit(events(0, 576))
+        fresh = ContinuousCP(**model.get_params()).fit(events(0, 576))
         assert (model.time_, model.labels_) == (fresh.time_, fresh.labels_)
         np.testing.assert_array_equal(model.window_.todense(), fresh.window_.todense())
-    # Each cell in use gets six events a day.
+    # Each cell in use gets six events a day, each with a reading of six.
     later = events(576, 720)
     np.testing.assert_allclose(model.partial_fit(later).predict(later[-12:]), 6, rtol=0.2)
 
