@@ -87,10 +87,12 @@ class CountLedger(Ledger):
         settings, kept, strengths = self.settings, self.settings.summary_rank, self.shared["strengths"]
         places, size = spans(cells.used), padded(kept + kept // 10 + 1) if review else kept
         weights = pad(self._weights[None, settings.rank :], padded(size))[0]
-        past, start = (
-            (self._summary(cells.used, padded(size)), weights),
-            _START * random_shares(cells, size, rng),
-        )
+        past = self._summary(cells.used, padded(size)), weights
+        start = _START * random_shares(cells, size, rng)
+        # An old component's start never outweighs its past, or one huge count would take over them all.
+        drawn = start[places[0]].sum(axis=0)
+        is_swamped = (weights > 0) & (weights < drawn)
+        start[:, is_swamped] *= weights[is_swamped] / drawn[is_swamped]
         if review:
             trial = PoissonFit(places, start, size, strengths, past)
             for _ in range(_SPARE_SWEEPS):

@@ -150,3 +150,15 @@ def test_patterns_that_the_first_readings_cannot_show_are_found_later(batch):
     for first, last in pairwise(cuts):
         model.partial_fit(rows[first:last])
     assert -model.score(rows[20_000:]) < truth.std() / 3
+
+
+@pytest.mark.parametrize("huge", [1e7, 1e9])
+def test_one_huge_count_leaves_the_other_cells_as_they_were(huge):
+    rng = np.random.default_rng(0)
+    rates = np.einsum("ir,jr,kr->ijk", *(rng.uniform(1, 2, (size, 2)) for size in (12, 10, 9)))
+    counts = rng.poisson(rates).astype(float)
+    counts[0, 0, 4] += huge
+    model = IncrementalParafac(3, loss="poisson", random_state=0).fit(counts[:, :, :4])
+    for step in range(4, 9):
+        model.partial_fit(counts[:, :, step], append=2)
+    assert np.median(abs(model.decomposition_.to_tensor() / rates - 1)) < 0.15
