@@ -20,6 +20,8 @@ class Transformer(IncrementalParafac):
     """`predict` takes the indices of cells, where the checks would pass it samples."""
 
     predict = property()
+    # Early releases of Python 3.11 give a class that inherits both the signature of __new__.
+    __init__ = IncrementalParafac.__init__
 
 
 @pytest.mark.parametrize(
