@@ -112,7 +112,9 @@ def _grouped(sizes: Sequence[int], n_entries: int) -> list[list[int]]:
     groups = [[mode] for mode in range(len(sizes))]
     while len(groups) > 2:
         n_rows = [math.prod(sizes[mode] for mode in group) for group in groups]
-        joined, second = min((n_rows[at - 1] * n_rows[at], at) for at in range(len(groups)))
+        # Joining the last mode to the first comes last among equals, as entries in order would need sorting.
+        pairs = [(n_rows[at - 1] * n_rows[at], at) for at in (*range(1, len(groups)), 0)]
+        joined, second = min(pairs, key=lambda pair: pair[0])
         largest_other = max((n_rows[second:] + n_rows[:second])[1:-1])
         if not 0 < joined * _ENTRIES_PER_ROW <= n_entries or min(joined, largest_other) > _CACHED_ROWS:
             break
