@@ -34,6 +34,7 @@ from tensorly_stream._compiled.lanes import aligned_zeros
 
 Floats = Annotated[np.ndarray, types.float64[::1]]
 Matrix = Annotated[np.ndarray, types.float64[:, ::1]]
+SingleMatrix = Annotated[np.ndarray, types.float32[:, ::1]]
 Ints = Annotated[np.ndarray, types.int64[::1]]
 IntMatrix = Annotated[np.ndarray, types.int64[:, ::1]]
 # Unsigned, so that indexing with them needs no test for negative values.

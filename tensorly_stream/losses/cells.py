@@ -119,10 +119,6 @@ class PackedCells:
         in_parallel(work, range(n_threads))
         return [results[first] for first in cuts[:-1]]
 
-    def row_sums(self, task: GroupTask, rows: np.ndarray, mode: int) -> np.ndarray:
-        """Return the sums of all rows of a mode."""
-        return task(self.grouped(mode), rows)
-
     def reaches_into(self, block: Sequence[int]) -> bool:
         """Tell whether some cell has all its indices below those of `block`."""
         inside = np.concatenate([used < size for used, size in zip(self.used, block, strict=True)])

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorly_stream._compiled.calls import compiled_for
 from tensorly_stream._compiled.lanes import aligned_zeros
 from tensorly_stream._core.checks import check_real
 from tensorly_stream._core.interrupts import uninterrupted
@@ -24,8 +25,7 @@ _NO_RESULTS = np.empty((0, 0))
 
 @cache
 def _kernel() -> Callable[[Predictor], int]:
-    """Return `run` without the dispatch that costs as much as a row."""
-    return run.compile((Predictor._numba_type_,))  # type: ignore[attr-defined]
+    return compiled_for(run, Predictor)
 
 
 class Scorer:

@@ -4,15 +4,22 @@ A series is a cell, the total of one label, or the stream's total, which is seri
 in which it has rows. Tables only fill in kernels; Python makes room by building new ones.
 """
 
-from typing import Annotated
-
 import numpy as np
-from numba import types
 
 from tensorly_stream._compiled.hints import prefetch
 from tensorly_stream._compiled.jit import entry, inlined, signed
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros
-from tensorly_stream._compiled.state import IdMatrix, Ids, Ints, Keys, Matrix, State, compiled, expanded
+from tensorly_stream._compiled.state import (
+    IdMatrix,
+    Ids,
+    Ints,
+    Keys,
+    Matrix,
+    SingleMatrix,
+    State,
+    compiled,
+    expanded,
+)
 from tensorly_stream._core.limits import MAX_CYCLES
 from tensorly_stream.continuous.scoring import delays, track
 
@@ -71,7 +78,6 @@ LATE_SERIAL = 1
 _WORDS = SLOT_WIDTH // 2
 
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
-_Singles = Annotated[np.ndarray, types.float32[:, ::1]]
 
 
 @inlined
@@ -177,7 +183,7 @@ class Slots(State):
 
     size: int
     limit: int
-    entries: _Singles
+    entries: SingleMatrix
     words: Keys
     means: Matrix
 
