@@ -96,6 +96,12 @@ def blaming(path: str | os.PathLike[str]) -> Iterator[None]:
         ) from error
 
 
+def require(condition: Any, problem: str) -> None:
+    """Refuse a saved file unless `condition` holds. `blaming` puts the `problem` into a message about that file."""
+    if not condition:
+        raise ValueError(problem)
+
+
 def take_array(
     arrays: Mapping[str, np.ndarray],
     name: str,

@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorly_stream._compiled.cache import fingerprint
 from tensorly_stream._core import limits
-from tensorly_stream._core.archive import take_array
+from tensorly_stream._core.archive import require, take_array
 from tensorly_stream._core.checks import check_int
 from tensorly_stream._core.kinds import MISSING
 from tensorly_stream._inputs.labels import Labels
@@ -21,7 +21,7 @@ from tensorly_stream.continuous import version_1, version_2
 from tensorly_stream.continuous.engine import Engine
 from tensorly_stream.continuous.feeder import Feeder
 from tensorly_stream.continuous.settings import Method
-from tensorly_stream.continuous.solvers.cache import Cache, require
+from tensorly_stream.continuous.solvers.cache import Cache
 from tensorly_stream.continuous.window.cells import COUNT, RESIDUE
 from tensorly_stream.continuous.window.modes import LAP
 from tensorly_stream.continuous.window.window import Arrivals

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorly_stream._core.archive import take_array
+from tensorly_stream._core.archive import require, take_array
 from tensorly_stream._core.checks import check_int, check_real
 from tensorly_stream._core.limits import MAX_CYCLES, MAX_REGULAR, MAX_SERIES
 from tensorly_stream._inputs.times import Timeline
@@ -69,7 +69,7 @@ def export(monitor: Monitor) -> tuple[dict[str, Any], Arrays]:
 
 def check_cycles(saved: list[Any]) -> list[float]:
     cycles = [check_real(length, "a cycle", 1.0, _LARGEST, above_low=True) for length in saved]
-    _require(
+    require(
         len(cycles) <= MAX_CYCLES and cycles == sorted(set(cycles)), "the cycles are not those of a season"
     )
     return cycles
@@ -98,21 +98,21 @@ def restore(
     _fill(_scorer_tables(scorer), arrays)
     active = scorer.active[: scorer.n_active]
     tallies = scorer.log.tallies[: scorer.log.size]
-    _require(
+    require(
         _is_within(active, 0, series.size) and _is_within(tallies["cell"], 0, series.size),
         "a series is unknown",
     )
     is_open = (scorer.visits["step"][: series.size] == scorer.step) & (
         scorer.visits["count"][: series.size] > 0
     )
-    _require(
+    require(
         np.array_equal(np.sort(active), np.flatnonzero(is_open)), "the open step does not match its visits"
     )
-    _require(
+    require(
         (tallies["count"] > 0).all() and (series.kinds[tallies["cell"]] == CELL).all(),
         "a tally is of no cell",
     )
-    _require((tallies["step"] < scorer.step).all(), "a tally is not of a closed step")
+    require((tallies["step"] < scorer.step).all(), "a tally is not of a closed step")
     _check_flags(scorer.flags, series)
 
     workspace = Workspace(series.limit)
@@ -125,11 +125,11 @@ def restore(
 
 
 def checked_series(indices: np.ndarray, totals: np.ndarray, sizes: list[int], limit: Any) -> Series:
-    _require(len(indices) > 0 and (indices[0] == ALL).all(), "the stream's total is missing")
-    _require(not ((indices >= sizes) & (indices < FORGOTTEN)).any(), "a series has no label")
+    require(len(indices) > 0 and (indices[0] == ALL).all(), "the stream's total is missing")
+    require(not ((indices >= sizes) & (indices < FORGOTTEN)).any(), "a series has no label")
     series = Series.of(indices, totals, check_int(limit, "the limit of series", len(indices), MAX_SERIES))
     kinds = series.kinds[totals[series.cells()]]
-    _require(
+    require(
         (kinds[:, :-1] == np.arange(1, totals.shape[1])).all() and not totals[:, -1].any(), "a total is wrong"
     )
     return series
@@ -160,7 +160,7 @@ def _learner(
         track.flags.n_flags = check_int(numbers["n_flags"], "n_flags", 0, 2**62)
         track.shares.n_ticks = check_int(numbers["n_ticks"], "n_ticks", 0, 2**62)
         check_int(track.n_free, "n_free", 0, n_slots)
-        _require(bool(n_slots) == bool(learner.is_started), "the stream has no slot")
+        require(bool(n_slots) == bool(learner.is_started), "the stream has no slot")
         _fill({f"{name}.{quantity}.{part}": table for part, table in tables_of(track).items()}, arrays)
         _check_slots(track)
         _check_flags(track.flags, series)
@@ -172,23 +172,23 @@ def _check_slots(track: Track) -> None:
     regulars = track.regulars[: track.n_slots]
     slots = track.shares.table["slot"][: track.series.size]
     owners = np.flatnonzero(slots)
-    _require(_is_within(slots, 0, track.n_slots + 1), "a series has no such slot")
-    _require(np.array_equal(regulars["series"][slots[owners] - 1], owners), "a slot has another series")
+    require(_is_within(slots, 0, track.n_slots + 1), "a series has no such slot")
+    require(np.array_equal(regulars["series"][slots[owners] - 1], owners), "a slot has another series")
     free = np.flatnonzero(regulars["series"] == -1)
-    _require(
+    require(
         len(owners) + len(free) == track.n_slots and (slots[0] == 1 or not track.n_slots), "a slot is lost"
     )
-    _require(np.array_equal(np.sort(track.free_slots[: track.n_free]), free), "a free slot is in use")
-    _require(
+    require(np.array_equal(np.sort(track.free_slots[: track.n_free]), free), "a free slot is in use")
+    require(
         _is_within(track.peers.peers["slot"], 0, max(min(track.n_slots, track.peers.capacity), 1)),
         "a peer is unknown",
     )
-    _require(_is_within(regulars["pool"], 0, len(track.seasons.pools)), "a series is in no pool")
+    require(_is_within(regulars["pool"], 0, len(track.seasons.pools)), "a series is in no pool")
 
 
 def _check_flags(flags: Flags, series: Series) -> None:
     kept = flags.kept()
-    _require(
+    require(
         _is_within(kept["series"], -1, series.size) and _is_within(kept["reason"], 0, len(REASONS)),
         "a flag is wrong",
     )
@@ -246,8 +246,3 @@ def _set_numbers(state: Any, saved: dict[str, Any], names: tuple[str, ...]) -> N
 
 def _is_within(numbers: np.ndarray, low: int, high: int) -> bool:
     return bool(((numbers >= low) & (numbers < high)).all())
-
-
-def _require(is_true: Any, problem: str) -> None:
-    if not is_true:
-        raise ValueError(problem)

@@ -15,12 +15,6 @@ NATURAL = (0, math.inf)
 FLAG = (0, 2)
 
 
-def require(condition: Any, problem: str) -> None:
-    """Refuse a file."""
-    if not condition:
-        raise ValueError(problem)
-
-
 class Cache:
     """Collects what a solver names in `arrays` or, given `saved` ones, checks those and writes them into it.
 

@@ -7,11 +7,12 @@ import numpy as np
 
 from tensorly_stream._compiled.jit import entry
 from tensorly_stream._compiled.state import Floats, IdMatrix, Ids, Matrix, compiled, expanded, resized
+from tensorly_stream._core.archive import require
 from tensorly_stream._numerics.products import Entries
 from tensorly_stream._numerics.randomness import Random
 from tensorly_stream._numerics.scans import row_products
 from tensorly_stream._numerics.tolerances import VANISHED
-from tensorly_stream.continuous.solvers.cache import ANY, NATURAL, Cache, require
+from tensorly_stream.continuous.solvers.cache import ANY, NATURAL, Cache
 from tensorly_stream.continuous.solvers.losses.kalman import Kalman
 from tensorly_stream.continuous.solvers.losses.passes import CLEAR, GATHER, IDLE, RUN, SEND, SOLVE, Passes
 from tensorly_stream.continuous.solvers.losses.periods import PeriodChains

@@ -6,12 +6,13 @@ import numpy as np
 
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, maximum, splat, store
 from tensorly_stream._compiled.state import Floats, Ints, Matrix, State, compiled
+from tensorly_stream._core.archive import require
 from tensorly_stream._numerics.block_solver import SEEN
 from tensorly_stream._numerics.grams import Grams
 from tensorly_stream._numerics.products import Entries
 from tensorly_stream._numerics.randomness import Random
 from tensorly_stream._numerics.tolerances import ROUNDING, TIE, VANISHED
-from tensorly_stream.continuous.solvers.cache import NATURAL, Cache, require
+from tensorly_stream.continuous.solvers.cache import NATURAL, Cache
 from tensorly_stream.continuous.solvers.refresh.constants import MARGIN, N_CANDIDATES
 from tensorly_stream.continuous.solvers.refresh.periods import Periods
 from tensorly_stream.continuous.solvers.refresh.sweep import Sweep

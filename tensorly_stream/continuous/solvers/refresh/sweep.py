@@ -17,12 +17,13 @@ import numpy as np
 from tensorly_stream._compiled.hints import keep_rolled
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, splat, store, total
 from tensorly_stream._compiled.state import Floats, Matrix, State, compiled, expanded
+from tensorly_stream._core.archive import require
 from tensorly_stream._numerics.block_solver import BLOCK, PENALTY, SCALE, SEEN, WARM, BlockSolver
 from tensorly_stream._numerics.grams import Grams
 from tensorly_stream._numerics.inverse_solver import InverseSolver
 from tensorly_stream._numerics.products import Entries, Factors, copy_rows
 from tensorly_stream._numerics.tolerances import NEGLIGIBLE, ROUNDING, TIE, VANISHED
-from tensorly_stream.continuous.solvers.cache import ANY, NATURAL, Cache, require
+from tensorly_stream.continuous.solvers.cache import ANY, NATURAL, Cache
 from tensorly_stream.continuous.solvers.refresh.constants import MOST_RIDGE, N_PASSES, RIDGE
 from tensorly_stream.continuous.window.modes import SUPPORT
 from tensorly_stream.continuous.window.window import Window
