@@ -14,10 +14,10 @@ from tensorly_stream._inputs.coordinates import Labelled
 from tensorly_stream._inputs.remote import remote_reader
 from tensorly_stream._inputs.tables import is_table
 from tensorly_stream._inputs.tensors import is_spark, is_tensor, is_xarray
-from tensorly_stream.incremental import queries, samples
 from tensorly_stream.incremental.growth import check_mode
-from tensorly_stream.incremental.projection import Projection, project
-from tensorly_stream.incremental.rankable import RankableState
+from tensorly_stream.incremental.reading import queries, samples
+from tensorly_stream.incremental.reading.projection import Projection, project
+from tensorly_stream.incremental.reading.rankable import RankableState
 from tensorly_stream.incremental.state import FittedState
 from tensorly_stream.models.squared.algebra import reciprocal
 from tensorly_stream.ranking.recommender import Rankable, Recommender

@@ -12,16 +12,16 @@ from tensorly_stream._core.kinds import SQUARED, check_has_values
 from tensorly_stream._inputs.tensors import Schema, is_xarray, new_schema
 from tensorly_stream.incremental import growth
 from tensorly_stream.incremental.calls import Call
-from tensorly_stream.incremental.model import Model
 from tensorly_stream.incremental.patterns import PatternNumbers
-from tensorly_stream.incremental.projection import rows_for
-from tensorly_stream.incremental.queries import opened_as
+from tensorly_stream.incremental.reading.projection import rows_for
+from tensorly_stream.incremental.reading.queries import opened_as
 from tensorly_stream.incremental.settings import Settings
-from tensorly_stream.incremental.slices import HeldSlices
+from tensorly_stream.incremental.squared.model import Model
+from tensorly_stream.incremental.squared.update import model_of_factors, starter
 from tensorly_stream.incremental.state import AnyModel, FittedState, model_class
 from tensorly_stream.incremental.steps import Outcome, following, learn, read_locally
-from tensorly_stream.incremental.update import model_of_factors, starter
-from tensorly_stream.incremental.window import WindowModel
+from tensorly_stream.incremental.window.model import WindowModel
+from tensorly_stream.incremental.window.slices import HeldSlices
 from tensorly_stream.models.squared.options import Init, check_init
 
 

@@ -14,14 +14,14 @@ from tensorly_stream._inputs.coordinates import Coordinates, unnamed
 from tensorly_stream._inputs.labels import Labels
 from tensorly_stream._inputs.tensors import Schema, new_schema
 from tensorly_stream.incremental.components import balanced
-from tensorly_stream.incremental.counts import CountLedger
-from tensorly_stream.incremental.ledger import Ledger
-from tensorly_stream.incremental.model import Model
-from tensorly_stream.incremental.observations import ObservationLedger
+from tensorly_stream.incremental.ledgers.counts import CountLedger
+from tensorly_stream.incremental.ledgers.ledger import Ledger
+from tensorly_stream.incremental.ledgers.observations import ObservationLedger
 from tensorly_stream.incremental.patterns import PatternNumbers
 from tensorly_stream.incremental.settings import Settings
-from tensorly_stream.incremental.slices import HeldSlices
-from tensorly_stream.incremental.window import WindowModel
+from tensorly_stream.incremental.squared.model import Model
+from tensorly_stream.incremental.window.model import WindowModel
+from tensorly_stream.incremental.window.slices import HeldSlices
 from tensorly_stream.models.squared.algebra import normalize, reciprocal
 
 AnyModel = Model | WindowModel | Ledger

@@ -16,14 +16,14 @@ from tensorly_stream._inputs.tensors import Entries, Schema, is_spark, read_tabl
 from tensorly_stream._inputs.values import check_scale
 from tensorly_stream.incremental.calls import Call
 from tensorly_stream.incremental.growth import grown_shape, overlap_error
-from tensorly_stream.incremental.ledger import Ledger
-from tensorly_stream.incremental.model import Model
-from tensorly_stream.incremental.outliers import guarded
-from tensorly_stream.incremental.queries import opened_as
-from tensorly_stream.incremental.slices import HeldSlices
+from tensorly_stream.incremental.ledgers.ledger import Ledger
+from tensorly_stream.incremental.reading.queries import opened_as
+from tensorly_stream.incremental.squared.model import Model
+from tensorly_stream.incremental.squared.outliers import guarded
+from tensorly_stream.incremental.squared.update import Step, next_step
 from tensorly_stream.incremental.state import AnyModel, FittedState
-from tensorly_stream.incremental.update import Step, next_step
-from tensorly_stream.incremental.window import WindowModel
+from tensorly_stream.incremental.window.model import WindowModel
+from tensorly_stream.incremental.window.slices import HeldSlices
 from tensorly_stream.models.squared.loop import Tensor
 
 

@@ -19,7 +19,7 @@ from sklearn.pipeline import make_pipeline
 from tensorly.tenalg import khatri_rao
 
 from tensorly_stream import IncrementalParafac, metrics
-from tensorly_stream.incremental.factor import Change
+from tensorly_stream.incremental.squared.factor import Change
 from tests.estimators.common import assert_same
 from tests.incremental.test_updates import both_solvers, dense
 from tests.reference.incremental import low_rank, outside

@@ -10,7 +10,7 @@ from tensorly.decomposition import parafac
 from tensorly.metrics import congruence_coefficient
 
 from tensorly_stream import IncrementalParafac, load, metrics, sparse_parafac
-from tensorly_stream.incremental import view
+from tensorly_stream.incremental.squared import view
 from tests.reference.incremental import low_rank, outside
 from tests.reference.planted import spectra
 

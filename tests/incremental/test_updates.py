@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from tensorly.tenalg import khatri_rao
 
 from tensorly_stream import IncrementalParafac, datasets, metrics, sparse_parafac
-from tensorly_stream.incremental import update
-from tensorly_stream.incremental.factor import Factor
+from tensorly_stream.incremental.squared import update
+from tensorly_stream.incremental.squared.factor import Factor
 from tensorly_stream.models.squared.loop import ALS
 from tensorly_stream.models.squared.pruning import least_missed
 from tests.reference.incremental import block, inparten2, low_rank, outside

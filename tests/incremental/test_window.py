@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tensorly_stream import IncrementalParafac, load, metrics, sparse_parafac
 from tensorly_stream._core.archive import read_archive, write_archive
 from tensorly_stream._inputs.tensors import Entries
-from tensorly_stream.incremental.slices import HeldSlices
+from tensorly_stream.incremental.window.slices import HeldSlices
 from tests.estimators.common import assert_same
 from tests.reference.incremental import low_rank
 

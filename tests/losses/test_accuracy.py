@@ -6,7 +6,7 @@ import pytest
 from tensorly.decomposition import parafac
 
 from tensorly_stream import ContinuousCP, IncrementalParafac, load, sparse_parafac
-from tensorly_stream.incremental import ledger
+from tensorly_stream.incremental.ledgers import ledger
 from tests.losses.common import COLUMNS, MISSING, POISSON, both, counts, events_of, readings, rmse, rows_of
 from tests.reference.losses import components
 

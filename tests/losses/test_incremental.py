@@ -9,7 +9,7 @@ import pytest
 from sklearn.model_selection import GridSearchCV, KFold
 
 from tensorly_stream import IncrementalParafac, load, sparse_parafac
-from tensorly_stream.incremental import ledger
+from tensorly_stream.incremental.ledgers import ledger
 from tests.losses.common import (
     COLUMNS,
     MISSING,

@@ -9,8 +9,8 @@ import numpy as np
 from tensorly_stream._core.checks import check_dense_size
 from tensorly_stream._core.kinds import MISSING, POISSON
 from tensorly_stream._inputs.tensors import is_sparse, read_tensor
-from tensorly_stream.incremental.ledger import Ledger
-from tensorly_stream.incremental.projection import Projection
+from tensorly_stream.incremental.ledgers.ledger import Ledger
+from tensorly_stream.incremental.reading.projection import Projection
 from tensorly_stream.incremental.state import AnyModel
 from tensorly_stream.models.cells import spans
 from tensorly_stream.models.scores import cosine, gain

@@ -13,8 +13,8 @@ from tensorly_stream._core.kinds import SQUARED
 from tensorly_stream._core.limits import MAX_MODES
 from tensorly_stream.incremental.components import balanced, rows_of, upright_signs
 from tensorly_stream.incremental.settings import Settings
-from tensorly_stream.incremental.slices import HeldSlices
-from tensorly_stream.incremental.sliding import Watch, follow
+from tensorly_stream.incremental.window.slices import HeldSlices
+from tensorly_stream.incremental.window.sliding import Watch, follow
 from tensorly_stream.models.squared.algebra import inner, pad, reciprocal
 from tensorly_stream.models.squared.loop import ALS, Tensor
 from tensorly_stream.models.squared.options import Init

@@ -9,9 +9,9 @@ from tensorly_stream._compiled.lanes import padded
 from tensorly_stream._core.archive import take_array
 from tensorly_stream._core.kinds import POISSON
 from tensorly_stream._numerics.tolerances import NEGLIGIBLE
-from tensorly_stream.incremental.ledger import Learnt, Ledger
-from tensorly_stream.incremental.ledger_files import Arrays, Saved
-from tensorly_stream.incremental.records import Records, take_rows
+from tensorly_stream.incremental.ledgers.files import Arrays, Saved
+from tensorly_stream.incremental.ledgers.ledger import Learnt, Ledger
+from tensorly_stream.incremental.ledgers.records import Records, take_rows
 from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.models.cells import Cells, PackedCells, spans
 from tensorly_stream.models.poisson.fit import EarlierCounts, PoissonFit, learn_strengths, random_shares

@@ -24,11 +24,11 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from tensorly_stream._core.kinds import MISSING
-from tensorly_stream.incremental import ledger_files
-from tensorly_stream.incremental.ledger_files import Arrays, Saved
-from tensorly_stream.incremental.records import Records, Write, by_mode, take_rows
+from tensorly_stream.incremental.ledgers import files
+from tensorly_stream.incremental.ledgers.files import Arrays, Saved
+from tensorly_stream.incremental.ledgers.records import Records, Write, by_mode, take_rows
+from tensorly_stream.incremental.ledgers.store import EntryStore
 from tensorly_stream.incremental.settings import Settings
-from tensorly_stream.incremental.store import EntryStore
 from tensorly_stream.models import engine
 from tensorly_stream.models.cells import Cells, PackedCells, spans
 from tensorly_stream.models.progress import Sweeper
@@ -397,9 +397,9 @@ class Ledger(ABC):
 
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """Return what to save."""
-        return ledger_files.export(self)
+        return files.export(self)
 
     @classmethod
     def restore(cls, meta: Mapping[str, Any], arrays: Arrays) -> Self:
         """Rebuild an exported model, trusting none of it."""
-        return ledger_files.restore(cls, meta, arrays)
+        return files.restore(cls, meta, arrays)

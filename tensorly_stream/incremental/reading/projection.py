@@ -20,11 +20,11 @@ from tensorly_stream._inputs.labels import Labels
 from tensorly_stream._inputs.tensors import Entries, Schema, is_tensor, is_xarray
 from tensorly_stream._numerics.tolerances import VANISHED
 from tensorly_stream.incremental.calls import only_new_mode
-from tensorly_stream.incremental.ledger import Ledger
-from tensorly_stream.incremental.model import Model
-from tensorly_stream.incremental.queries import opened_as
+from tensorly_stream.incremental.ledgers.ledger import Ledger
+from tensorly_stream.incremental.reading.queries import opened_as
+from tensorly_stream.incremental.squared.model import Model
 from tensorly_stream.incremental.state import AnyModel, FittedState
-from tensorly_stream.incremental.window import WindowModel
+from tensorly_stream.incremental.window.model import WindowModel
 from tensorly_stream.models.squared.algebra import EXACT, hadamard, pad, reciprocal, solve
 
 

@@ -11,7 +11,7 @@ from tensorly_stream._core.kinds import SQUARED
 from tensorly_stream._inputs.tables import Table, is_table
 from tensorly_stream._inputs.tensors import Schema, is_tensor
 from tensorly_stream._inputs.values import read_indices
-from tensorly_stream.incremental.ledger import Ledger
+from tensorly_stream.incremental.ledgers.ledger import Ledger
 from tensorly_stream.incremental.state import AnyModel
 from tensorly_stream.models.scores import cosine
 from tensorly_stream.models.sources import opened_cells

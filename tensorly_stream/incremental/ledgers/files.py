@@ -11,12 +11,12 @@ from tensorly_stream._core.archive import take_array
 from tensorly_stream._core.checks import check_int, check_real
 from tensorly_stream._core.kinds import POISSON
 from tensorly_stream._core.limits import MAX_MODES
-from tensorly_stream.incremental.records import Records
+from tensorly_stream.incremental.ledgers.records import Records
+from tensorly_stream.incremental.ledgers.store import EntryStore
 from tensorly_stream.incremental.settings import Settings
-from tensorly_stream.incremental.store import EntryStore
 
 if TYPE_CHECKING:
-    from tensorly_stream.incremental.ledger import Ledger
+    from tensorly_stream.incremental.ledgers.ledger import Ledger
 
 Arrays = Mapping[str, np.ndarray]
 Model = TypeVar("Model", bound="Ledger")

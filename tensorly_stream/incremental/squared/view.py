@@ -13,8 +13,8 @@ from scipy.optimize import linear_sum_assignment
 from tensorly_stream._compiled.lanes import padded
 from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.incremental.components import least_loss, rows_of, upright_signs
-from tensorly_stream.incremental.model import Model, View
 from tensorly_stream.incremental.settings import Settings
+from tensorly_stream.incremental.squared.model import Model, View
 from tensorly_stream.models.squared.algebra import (
     hadamard,
     inner,

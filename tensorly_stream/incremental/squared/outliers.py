@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorly_stream._numerics.tolerances import ROUNDING
-from tensorly_stream.incremental.model import Model, Outliers
-from tensorly_stream.incremental.update import Step, next_step
+from tensorly_stream.incremental.squared.model import Model, Outliers
+from tensorly_stream.incremental.squared.update import Step, next_step
 from tensorly_stream.models.squared.algebra import squared_norm
 from tensorly_stream.models.squared.loop import Tensor
 from tensorly_stream.models.squared.packing import N_LARGEST

@@ -13,8 +13,8 @@ from tensorly_stream._core.checks import check_int, check_real
 from tensorly_stream._core.kinds import SQUARED
 from tensorly_stream._core.limits import MAX_MODES
 from tensorly_stream.incremental.components import rows_of
-from tensorly_stream.incremental.factor import Factor
 from tensorly_stream.incremental.settings import Settings
+from tensorly_stream.incremental.squared.factor import Factor
 from tensorly_stream.models.squared.algebra import inner, pad
 
 

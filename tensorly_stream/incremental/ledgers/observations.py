@@ -10,9 +10,9 @@ from tensorly_stream._core.archive import take_array
 from tensorly_stream._core.kinds import MISSING
 from tensorly_stream._numerics.randomness import Random
 from tensorly_stream._numerics.tolerances import VANISHED
-from tensorly_stream.incremental.ledger import Learnt, Ledger
-from tensorly_stream.incremental.ledger_files import Arrays, Saved
-from tensorly_stream.incremental.records import Records, take_rows
+from tensorly_stream.incremental.ledgers.files import Arrays, Saved
+from tensorly_stream.incremental.ledgers.ledger import Learnt, Ledger
+from tensorly_stream.incremental.ledgers.records import Records, take_rows
 from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.models.cells import Cells, spans
 from tensorly_stream.models.missing.fit import MissingFit

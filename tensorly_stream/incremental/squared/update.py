@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorly_stream._compiled.lanes import aligned_zeros, padded
-from tensorly_stream.incremental import summary
 from tensorly_stream.incremental.components import least_loss
-from tensorly_stream.incremental.factor import Change, Factor
-from tensorly_stream.incremental.inparten2 import InParTen2
-from tensorly_stream.incremental.model import Model
 from tensorly_stream.incremental.settings import Settings
-from tensorly_stream.incremental.view import compress, modes_to_hold, showing, upright
+from tensorly_stream.incremental.squared import summary
+from tensorly_stream.incremental.squared.factor import Change, Factor
+from tensorly_stream.incremental.squared.inparten2 import InParTen2
+from tensorly_stream.incremental.squared.model import Model
+from tensorly_stream.incremental.squared.view import compress, modes_to_hold, showing, upright
 from tensorly_stream.models.squared.algebra import THOROUGH, inner, pad, reciprocal, squared_norm
 from tensorly_stream.models.squared.loop import ALS, Past, Tensor, overlap
 from tensorly_stream.models.squared.options import Init

@@ -1,0 +1,1 @@
+"""The Poisson and missing-cells models as they grow. Each keeps a record for every slice."""
