@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy.optimize import nnls
 
 from tensorly_stream._core import threads
-from tensorly_stream.models.squared import algebra, kernels
+from tensorly_stream.models.squared import algebra, fibres, kernels, packing
 from tensorly_stream.models.squared.algebra import pad
 from tensorly_stream.models.squared.dense import DenseTensor
 from tensorly_stream.models.squared.packing import sorted_cells
@@ -38,7 +38,12 @@ def three_threads(monkeypatch):
         ((1, 1, 1), 1.0, 2),
     ],
 )
-def test_mttkrp(shape, density, rank, monkeypatch):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_mttkrp(shape, density, rank, is_large, monkeypatch):
+    if is_large:  # Dense ones are then stored as fibres.
+        monkeypatch.setattr(fibres, "_LEAST_ENTRIES", 0)
+        monkeypatch.setattr(fibres, "_COST_OF_COMPARING", 0)
+        monkeypatch.setattr(packing, "_MANY_ENTRIES", 0)
     monkeypatch.setattr("tensorly_stream.models.squared.runs._MANY_ENTRIES", 400)
     rng = np.random.default_rng(0)
     X = rng.normal(size=shape) * (rng.random(shape) < density)
@@ -59,6 +64,19 @@ def test_mttkrp(shape, density, rank, monkeypatch):
         cells, values = tensor.largest()
         np.testing.assert_allclose(X[tuple(cells.T)], values)
         assert tensor.without(cells[:1]).squared_norm == pytest.approx((X**2).sum() - values[0] ** 2)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_leaf_is_the_mode_along_which_entries_repeat(seed):
+    rng = np.random.default_rng(seed)
+    order = rng.integers(3, 6)
+    leaf = rng.integers(order)
+    length = rng.integers(5, 50)
+    scattered = rng.integers(0, rng.choice([2_000, 100_000]), (order, 5_000 * length), np.uint32)
+    assert fibres.best_leaf(scattered) is None
+    along = np.repeat(scattered[:, :5_000], length, axis=1)
+    along[leaf] = scattered[leaf]
+    assert fibres.best_leaf(rng.permutation(along, axis=1)) == leaf
 
 
 @pytest.mark.parametrize("last", [3.0, 0.1, 1e60])

@@ -126,6 +126,73 @@ def scatter(width: int, ahead: int) -> Kernel:
 
 
 @inlined
+def _two_terms(
+    values: np.ndarray, leaves: np.ndarray, factor: np.ndarray, at: Any, column: int, width: int
+) -> Any:
+    first = load_as_stored(factor, leaves[at], column, width) * values[at]
+    return (
+        first + load_as_stored(factor, leaves[at + np.uint64(1)], column, width) * values[at + np.uint64(1)]
+    )
+
+
+@cache
+def sum_fibres(width: int) -> Kernel:
+    """Return the kernel that sets rows ``first:last`` of `sums` to those runs times the factor of their one leaf."""
+
+    @_entry_for(width)
+    def sum_fibres(
+        sums: np.ndarray,
+        column: int,
+        first: int,
+        last: int,
+        starts: np.ndarray,
+        values: np.ndarray,
+        leaves: np.ndarray,
+        factor: np.ndarray,
+    ) -> None:
+        for run in range(np.uint64(first), np.uint64(last)):
+            row = zeros_as_stored(sums, width)
+            at = starts[run]
+            end = starts[run + np.uint64(1)]
+            # Four terms at once, or each would wait for the sum of those before it.
+            while at + np.uint64(4) <= end:
+                keep_rolled()
+                terms = _two_terms(values, leaves, factor, at, column, width)
+                row += terms + _two_terms(values, leaves, factor, at + np.uint64(2), column, width)
+                at += np.uint64(4)
+            while at < end:
+                keep_rolled()
+                row += load_as_stored(factor, leaves[at], column, width) * values[at]
+                at += np.uint64(1)
+            store(sums, run, column, row)
+
+    return sum_fibres
+
+
+@cache
+def spread_sums(width: int) -> Kernel:
+    """Return the kernel that adds runs ``first:last`` to the MTTKRP of the first head mode, given their `sums`."""
+
+    @_entry_for(width)
+    def spread_sums(
+        out: np.ndarray,
+        column: int,
+        first: int,
+        last: int,
+        sums: np.ndarray,
+        heads: Arrays,
+        head_factors: Arrays,
+    ) -> None:
+        for run in range(np.uint64(first), np.uint64(last)):
+            row = load_as_stored(sums, run, column, width)
+            for mode in range(1, len(heads)):
+                row *= load_as_stored(head_factors[mode], heads[mode][run], column, width)
+            store(out, heads[0][run], column, load_as_stored(out, heads[0][run], column, width) + row)
+
+    return spread_sums
+
+
+@inlined
 def _four_from(first: int, stop: int) -> tuple[Any, Any, Any, Any]:
     """Return four indices in a row. Those past the end repeat the last."""
     last = stop - 1

@@ -2,12 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import sparse
 
+from tensorly_stream._compiled.jit import entry
+from tensorly_stream._core.threads import in_parallel, n_threads_for
+
 #: How many of its largest cells a tensor can name.
 N_LARGEST = 65
+# Entries from which a sort by counting is worth compiling.
+_MANY_ENTRIES = 2**14
+# Moving an entry takes as long as this many multiply-adds.
+_COST_OF_MOVING = 10
 
 
 def index_type(size: int) -> type[np.unsignedinteger]:
@@ -35,6 +43,14 @@ def renumber(index: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     position = np.empty(size, index_type(len(used)))
     position[used] = np.arange(len(used))
     return used, position[index]
+
+
+def flat_index(indices: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray:
+    """Do what `np.ravel_multi_index` does, in a narrow type."""
+    flat = indices[0].astype(index_type(math.prod(shape) + 1), copy=False)
+    for index, size in zip(indices[1:], shape[1:], strict=True):
+        flat = flat * size + index.astype(flat.dtype, copy=False)
+    return flat
 
 
 def largest_of(values: np.ndarray) -> np.ndarray:
@@ -69,10 +85,7 @@ def sorted_cells(
     `n_keys` promises that entries which agree in that many columns are in order already.
     """
     if not is_sorted(columns[:n_keys]):
-        order = _sorting_order(columns[:n_keys], sizes[:n_keys])
-        columns = [column[order] for column in columns]
-        values = values[order]
-        del order
+        *columns, values = _sorted_by(columns[:n_keys], sizes[:n_keys], [*columns, values])
     first = starts_of_runs(columns)
     if not first.all():
         starts = np.flatnonzero(first)
@@ -105,6 +118,40 @@ def is_sorted(columns: Sequence[np.ndarray]) -> bool:
     return True
 
 
+def _sorted_by(
+    keys: Sequence[np.ndarray], sizes: Sequence[int], arrays: list[np.ndarray]
+) -> list[np.ndarray]:
+    """Return `arrays` in the stable order of `keys`. Where there are fewer possible keys than entries, count them."""
+    n = len(keys[0])
+    n_threads = min(n_threads_for(_COST_OF_MOVING * n), len(arrays))
+    if n >= _MANY_ENTRIES and math.prod(sizes) <= min(n, 2**31):
+        places = flat_index(keys, sizes).astype(np.intp)
+        _place_by_counting(places, np.zeros(math.prod(sizes) + 1, np.intp))
+        move = partial(_put, places)
+    else:
+        move = partial(np.take, indices=_sorting_order(keys, sizes))
+    return list(map(move, arrays)) if n_threads == 1 else in_parallel(move, arrays)
+
+
+def _put(places: np.ndarray, array: np.ndarray) -> np.ndarray:
+    moved = np.empty_like(array)
+    moved[places] = array
+    return moved
+
+
+@entry
+def _place_by_counting(keys: np.ndarray, starts: np.ndarray) -> None:
+    """Replace each key by its place in sorted order. `starts` has a zero for each possible key, and one more."""
+    for key in keys:
+        starts[np.uint64(key + 1)] += 1
+    for key in range(1, len(starts)):
+        starts[key] += starts[key - 1]
+    for at in range(len(keys)):
+        key = np.uint64(keys[at])
+        keys[at] = starts[key]
+        starts[key] += 1
+
+
 def _sorting_order(columns: Sequence[np.ndarray], sizes: Sequence[int]) -> np.ndarray:
     """Do what `np.lexsort` does, about ten times as fast.
 
@@ -112,11 +159,6 @@ def _sorting_order(columns: Sequence[np.ndarray], sizes: Sequence[int]) -> np.nd
     the entry's position.
     """
     n = len(columns[0])
-    if math.prod(sizes) <= 2**16:  # A stable sort of such narrow keys is a radix sort.
-        return np.argsort(
-            np.ravel_multi_index([column.astype(np.intp) for column in columns], sizes).astype(np.uint16),
-            kind="stable",
-        )
     if n.bit_length() + max(sizes).bit_length() > 64:
         return np.lexsort(columns[::-1])
     left = list(zip(columns, sizes, strict=True))

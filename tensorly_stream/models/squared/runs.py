@@ -1,8 +1,9 @@
-"""Entries sorted into runs, and their MTTKRP on several threads."""
+"""Entries sorted into runs, and their MTTKRP on several threads. `kernels` explains runs, heads and leaves."""
 
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -21,152 +22,162 @@ from tensorly_stream.models.squared.packing import (
 _SHORTEST_RUN = 16
 # Adding a number that another core wrote takes as long as this many multiply-adds.
 _COST_OF_ADDING = 10
+# A thread gets its own copy of a mode's rows only for this many entries a row.
+_ENTRIES_PER_COPIED_ROW = 4
 # The rows of a factor of over this size are fetched this many entries early. For a smaller one that only costs time.
 _FAR_BYTES = 2**22
 _AHEAD = 48
 # Entries from which it pays to compile kernels that leave out the padding, or read narrow values.
 _MANY_ENTRIES = 2**18
 
+#: ``task(out, first, last)`` adds runs ``first:last`` to `out`.
+Task = Callable[[np.ndarray, int, int], None]
+
+
+class Layout(NamedTuple):
+    """The modes in which a run's entries agree, and the others. A head costs once a run, and a leaf once an entry."""
+
+    heads: list[int]
+    leaves: list[int]
+
 
 class Runs:
     """One copy of the entries serves every mode. Those of one cell add up.
 
-    They are sorted by the largest mode, so its factor is read in order and only the smaller ones are read at random.
+    Attributes
+    ----------
+    indices : dict
+        For each head mode an index per run, and for each leaf mode one per entry.
+    starts : ndarray
+        Run ``r`` has the entries ``starts[r]:starts[r + 1]``.
     """
 
-    def __init__(self, indices: Sequence[np.ndarray], values: np.ndarray, sizes: Sequence[int]) -> None:
+    def __init__(
+        self, indices: Sequence[np.ndarray], values: np.ndarray, sizes: Sequence[int], layout: Layout
+    ) -> None:
         self.sizes = sizes
-        self._heads, self._leaves = _layout(sizes, len(values))
-        modes = self._heads + sorted(self._leaves)
-        n_heads = len(self._heads)
+        self.heads, self.leaves = layout
+        modes = self.heads + sorted(self.leaves)
+        n_heads = len(self.heads)
         n_keys = n_heads if is_sorted(indices) else None
         columns, values = sorted_cells([indices[m] for m in modes], values, [sizes[m] for m in modes], n_keys)
         starts = np.flatnonzero(starts_of_runs(columns[:n_heads]))
-        leaf_type = index_type(max(sizes[leaf] for leaf in self._leaves))
-        self._indices = {
+        leaf_type = index_type(max(sizes[leaf] for leaf in self.leaves))
+        self.indices = {
             mode: column[starts].astype(np.uint32) if at < n_heads else column.astype(leaf_type, copy=False)
             for at, (mode, column) in enumerate(zip(modes, columns, strict=True))
         }
-        self._starts = np.append(starts, len(values)).astype(np.uint64)
-        self._blank = np.empty(0)
+        self.starts = np.append(starts, len(values)).astype(np.uint64)
         self.squared_norm = _squared_norm(values)
         self.values = narrowed(values) if len(values) >= _MANY_ENTRIES else values
+        #: The mode of whose rows each thread has its own, if there is one.
+        self._root: int | None = self.heads[0]
+        self._blank = np.empty(0)
+        self._cuts: dict[int, list[int]] = {}
 
     def has_entry_among(self, chosen: Sequence[np.ndarray]) -> bool:
         """Tell whether some entry lies in a chosen slice of every mode, given a flag for each slice."""
-        runs = np.logical_and.reduce([chosen[head][self._indices[head]] for head in self._heads])
-        entries = np.repeat(runs, np.diff(self._starts).astype(np.intp))
-        for leaf in self._leaves:
-            entries &= chosen[leaf][self._indices[leaf]]
+        runs = np.logical_and.reduce([chosen[head][self.indices[head]] for head in self.heads])
+        entries = np.repeat(runs, np.diff(self.starts).astype(np.intp))
+        for leaf in self.leaves:
+            entries &= chosen[leaf][self.indices[leaf]]
         return bool(self.values[entries].any())
 
     def indices_of(self, entries: np.ndarray) -> list[np.ndarray]:
         """Return, for each mode, the indices of the entries at these positions of `values`."""
-        runs = np.searchsorted(self._starts, entries.astype(np.uint64), "right") - 1
-        return [self._indices[m][runs if m in self._heads else entries] for m in range(len(self.sizes))]
+        runs = np.searchsorted(self.starts, entries.astype(np.uint64), "right") - 1
+        return [self.indices[m][runs if m in self.heads else entries] for m in range(len(self.sizes))]
 
-    def without(self, entries: np.ndarray) -> "Runs":
+    def without(self, entries: np.ndarray) -> Self:
         """Return a copy in which these positions of `values` are zero."""
-        rest = copy.copy(self)
-        rest.values = self.values.copy()
-        rest.values[entries] = 0.0
-        rest.squared_norm = _squared_norm(rest.values)
-        return rest
+        values = self.values.copy()
+        values[entries] = 0.0
+        return self._with_values(values, _squared_norm(values))
 
-    def in_float32(self, scale: float) -> "Runs":
+    def in_float32(self, scale: float) -> Self:
         """Return a copy for factors of float32, with the values times `scale`."""
-        rough = copy.copy(self)
-        rough.values = np.empty(len(self.values), np.float32)
-        np.multiply(self.values, np.float64(scale), out=rough.values)
-        rough.squared_norm = self.squared_norm * scale**2
-        return rough
+        values = np.empty(len(self.values), np.float32)
+        np.multiply(self.values, np.float64(scale), out=values)
+        return self._with_values(values, self.squared_norm * scale**2)
+
+    def _with_values(self, values: np.ndarray, squared_norm: float) -> Self:
+        other = copy.copy(self)
+        other.values = values
+        other.squared_norm = squared_norm
+        return other
 
     def add_mttkrp(self, out: np.ndarray, factors: Sequence[np.ndarray], mode: int, threaded: bool) -> None:
         """See `loop.Tensor.add_mttkrp`."""
-        n = len(self.values)
+        heads, head_factors = self._arguments(self.heads, factors, mode)
+        leaves, leaf_factors = self._arguments(self.leaves, factors, mode)
+        is_head = mode in self.heads
+        kernel = kernels.gather if is_head else kernels.scatter
+        large = [leaf for leaf, rows in enumerate(leaf_factors) if rows.nbytes > _FAR_BYTES]
+        ahead = _AHEAD if large else 0
+        far = large or [0]
+        far_indices = tuple(leaves[leaf] for leaf in far)
+        n_columns = out.shape[1]
+        if len(self.values) >= _MANY_ENTRIES and out.dtype == np.float64:
+            read = leaf_factors if is_head else head_factors + leaf_factors[1:]
+            if not min(read, key=len)[:, -HALF:].any():
+                n_columns -= HALF
+        arguments = self.starts, self.values, heads, head_factors, leaves, leaf_factors, far_indices
+
+        def task(own: np.ndarray, first: int, last: int) -> None:
+            far_factors = tuple(leaf_factors[leaf] if is_head or leaf else own for leaf in far)
+            for column, width in kernels.strips(n_columns):
+                kernel(width, ahead)(own, column, first, last, *arguments, far_factors)
+
+        self._run(task, out, mode, len(self.values) * threaded)
+
+    def _arguments(
+        self, modes: list[int], factors: Sequence[np.ndarray], first: int
+    ) -> tuple[kernels.Arrays, kernels.Arrays]:
+        """Return the indices and the factors of `modes`, as kernels take them: mode `first` leads."""
+        modes = sorted(modes, key=first.__ne__)
+        return tuple([self.indices[mode] for mode in modes]), tuple([factors[mode] for mode in modes])
+
+    def _run(self, task: Task, out: np.ndarray, mode: int, n_terms: int) -> None:
+        """Run `task` on all runs, with as many threads as `n_terms` products of rows keep busy."""
         n_rows = self.sizes[mode]
-        n_threads = n_threads_for(n * out.shape[1]) if threaded else 1
-        heads, leaves = (
-            [(self._indices[other], factors[other]) for other in sorted(group, key=mode.__ne__)]
-            for group in (self._heads, self._leaves)
-        )
-        # Threads have rows of the first head mode to themselves. For any other, each sums up its own copy.
-        shared = mode == self._heads[0]
-        if not shared and n_threads > 1:
-            n_threads = max(1, min(n_threads, n // (4 * n_rows)))
-        copies = [out] * (n_threads - 1) if shared else self._blanks(n_threads - 1, out[:n_rows])
-        kernel = kernels.gather if mode in self._heads else kernels.scatter
-        _launch(kernel, [out, *copies], self._cuts(n_threads), self._starts, self.values, heads, leaves)
-        if copies and not shared:
-            ends = np.linspace(
-                0, n_rows, n_threads_for(_COST_OF_ADDING * copies[0].size * len(copies)) + 1
-            ).astype(int)
+        n_threads = self._n_threads(n_terms, out)
+        if mode != self._root:
+            n_threads = min(n_threads, n_terms // (_ENTRIES_PER_COPIED_ROW * n_rows))
+        if n_threads <= 1:
+            task(out, 0, len(self.starts) - 1)
+            return
+        copies = [] if mode == self._root else self._blanks(n_threads - 1, out[:n_rows])
+        outs = [out, *copies] if copies else [out] * n_threads
+        cuts = self._cuts_for(n_threads)
+        in_parallel(lambda thread: task(outs[thread], cuts[thread], cuts[thread + 1]), range(n_threads))
+        if copies:
+            n_parts = n_threads_for(_COST_OF_ADDING * copies[0].size * len(copies))
+            ends = [n_rows * part // n_parts for part in range(n_parts + 1)]
             in_parallel(partial(_drain, out, copies), list(map(slice, ends, ends[1:])))
+
+    def _n_threads(self, n_terms: int, out: np.ndarray) -> int:
+        return n_threads_for(n_terms * out.shape[1])
 
     def _blanks(self, count: int, like: np.ndarray) -> list[np.ndarray]:
         """Return matrices of zeros, which the caller must leave so. Fresh memory would cost a page fault per page."""
-        if not count:
-            return []
         if len(self._blank) < count * like.size or self._blank.dtype != like.dtype:
             self._blank = aligned_zeros(count * like.size, like.dtype)
         return list(self._blank[: count * like.size].reshape(count, *like.shape))
 
-    def _cuts(self, n_parts: int) -> list[int]:
-        """Cut the runs into parts of like size that share no row of the first head mode."""
-        root = self._indices[self._heads[0]]
-        if n_parts == 1:
-            return [0, len(root)]
+    def _cuts_for(self, n_parts: int) -> list[int]:
+        if n_parts not in self._cuts:
+            self._cuts[n_parts] = [*self._first_runs(n_parts).tolist(), len(self.starts) - 1]
+        return self._cuts[n_parts]
+
+    def _first_runs(self, n_parts: int) -> np.ndarray:
+        """Return where to cut the runs into parts of like size that share no row of the first head mode."""
+        root = self.indices[self.heads[0]]
         entries = np.arange(n_parts, dtype=np.uint64) * np.uint64(len(self.values) // n_parts)
-        runs = np.searchsorted(self._starts, entries, "right") - 1
-        return [*np.searchsorted(root, root[runs]).tolist(), len(root)]
+        return np.searchsorted(root, root[np.searchsorted(self.starts, entries, "right") - 1])
 
 
-def _drain(out: np.ndarray, copies: Sequence[np.ndarray], rows: slice) -> None:
-    for part in copies:
-        out[rows] += part[rows]
-        part[rows] = 0.0
-
-
-def _squared_norm(values: np.ndarray) -> float:
-    return float(np.einsum("i,i", values, values, dtype=np.float64))
-
-
-def _launch(
-    kernel: Callable[[int, int], kernels.Kernel],
-    outs: Sequence[np.ndarray],
-    cuts: Sequence[int],
-    starts: np.ndarray,
-    values: np.ndarray,
-    heads: Sequence[tuple[np.ndarray, np.ndarray]],
-    leaves: Sequence[tuple[np.ndarray, np.ndarray]],
-) -> None:
-    """Give each of `outs` a thread and the runs between two `cuts`. A mode is indices and a factor."""
-    arguments = starts, values, *zip(*heads, strict=True), *zip(*leaves, strict=True)
-    large = [leaf for leaf, (_, rows) in enumerate(leaves) if rows.nbytes > _FAR_BYTES]
-    far = large or [0]
-    ahead = _AHEAD if large else 0
-    far_indices = tuple(leaves[leaf][0] for leaf in far)
-
-    def task(column: int, width: int, thread: int) -> None:
-        out = outs[thread]
-        first = cuts[thread]
-        last = cuts[thread + 1]
-        far_factors = tuple(
-            out if kernel is kernels.scatter and leaf == 0 else leaves[leaf][1] for leaf in far
-        )
-        kernel(width, ahead)(out, column, first, last, *arguments, far_indices, far_factors)
-
-    n_columns = outs[0].shape[1]
-    read = [*heads, *leaves[1:]] if kernel is kernels.scatter else leaves
-    has_halves = len(values) >= _MANY_ENTRIES and outs[0].dtype == np.float64
-    if has_halves and not min((rows for _, rows in read), key=len)[:, -HALF:].any():
-        n_columns -= HALF
-    for strip in kernels.strips(n_columns):
-        in_parallel(partial(task, *strip), range(len(outs)))
-
-
-def _layout(sizes: Sequence[int], n_entries: int) -> tuple[list[int], list[int]]:
-    """Return the head modes and the leaf modes. A head costs once per run, and a leaf once per entry."""
+def by_largest_mode(sizes: Sequence[int], n_entries: int) -> Layout:
+    """Return the layout in which the largest factor is read in order, and only the smaller ones at random."""
     largest, *leaves = sorted(range(len(sizes)), key=lambda mode: -sizes[mode])
     heads = [largest]
     n_runs = sizes[largest]
@@ -177,4 +188,14 @@ def _layout(sizes: Sequence[int], n_entries: int) -> tuple[list[int], list[int]]
             break
         heads.append(smallest)
         leaves.remove(smallest)
-    return heads, leaves
+    return Layout(heads, leaves)
+
+
+def _drain(out: np.ndarray, copies: Sequence[np.ndarray], rows: slice) -> None:
+    for part in copies:
+        out[rows] += part[rows]
+        part[rows] = 0.0
+
+
+def _squared_norm(values: np.ndarray) -> float:
+    return float(np.einsum("i,i", values, values, dtype=np.float64))

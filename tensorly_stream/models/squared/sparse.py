@@ -9,8 +9,10 @@ import numpy as np
 
 from tensorly_stream._compiled.lanes import aligned_zeros
 from tensorly_stream.models.squared.algebra import contracted, khatri_rao
-from tensorly_stream.models.squared.packing import index_type, largest_of, renumber
-from tensorly_stream.models.squared.runs import Runs
+from tensorly_stream.models.squared.fibres import Fibres, best_leaf
+from tensorly_stream.models.squared.memo import Memo
+from tensorly_stream.models.squared.packing import flat_index, largest_of, renumber
+from tensorly_stream.models.squared.runs import Runs, by_largest_mode
 
 # Dense arithmetic on a factor row is worth it if the row stands for this many entries.
 _ENTRIES_PER_ROW = 64
@@ -32,17 +34,21 @@ class SparseTensor:
             values = values[kept]
         used, local = zip(*map(renumber, indices, shape), strict=True)
         self.used = list(used)
-        self._groups = _grouped([len(rows) for rows in used], len(values))
-        self._shapes = [[len(used[mode]) for mode in group] for group in self._groups]
-        flat = list(
-            map(_flat_index, ([local[mode] for mode in group] for group in self._groups), self._shapes)
-        )
+        sizes = [len(rows) for rows in used]
+        leaf = best_leaf(local)
+        self._groups = _grouped(sizes, len(values)) if leaf is None else [[mode] for mode in range(len(used))]
+        self._shapes = [[sizes[mode] for mode in group] for group in self._groups]
+        indices = [flat_index([local[m] for m in group], [sizes[m] for m in group]) for group in self._groups]
         del local
-        self._runs = Runs(flat, values, list(map(math.prod, self._shapes)))
+        sizes = list(map(math.prod, self._shapes))
+        self._runs = (
+            Runs(indices, values, sizes, by_largest_mode(sizes, len(values)))
+            if leaf is None
+            else Fibres(indices, values, sizes, leaf)
+        )
         self.squared_norm = self._runs.squared_norm
-        # A group's last MTTKRP, and the factors outside the group that gave it.
-        self._product = np.empty(0)
-        self._applied: dict[int, np.ndarray] = {}
+        #: The MTTKRP of the group that was last asked for.
+        self._memo = Memo()
 
     def reaches_into(self, block: Sequence[int]) -> bool:
         return self.has_entry_among([used < size for used, size in zip(self.used, block, strict=True)])
@@ -59,13 +65,8 @@ class SparseTensor:
 
     def without(self, cells: np.ndarray) -> "SparseTensor":
         entries = largest_of(self._runs.values)
-        rest = copy.copy(self)
-        rest._runs = self._runs.without(
-            entries[(self._cells(entries)[:, None] == cells).all(axis=2).any(axis=1)]
-        )
-        rest.squared_norm = rest._runs.squared_norm
-        rest._applied = {}
-        return rest
+        is_gone = (self._cells(entries)[:, None] == cells).all(axis=2).any(axis=1)
+        return self._with_runs(self._runs.without(entries[is_gone]))
 
     @property
     def n_entries(self) -> int:
@@ -74,11 +75,14 @@ class SparseTensor:
 
     def in_float32(self, scale: float) -> "SparseTensor":
         """Return the tensor times `scale`, for factors of float32."""
-        rough = copy.copy(self)
-        rough._runs = self._runs.in_float32(scale)
-        rough.squared_norm = rough._runs.squared_norm
-        rough._applied = {}
-        return rough
+        return self._with_runs(self._runs.in_float32(scale))
+
+    def _with_runs(self, runs: Runs) -> "SparseTensor":
+        other = copy.copy(self)
+        other._runs = runs
+        other.squared_norm = runs.squared_norm
+        other._memo = Memo()
+        return other
 
     def _cells(self, entries: np.ndarray) -> np.ndarray:
         cells = np.empty((len(entries), len(self.used)), np.intp)
@@ -101,15 +105,13 @@ class SparseTensor:
             self._add_for_group(out, rows, own, threaded)
             return
         others = {other: part for other, part in enumerate(rows) if other not in own}
-        if mode == own[0] or not all(np.array_equal(self._applied.get(m, ()), others[m]) for m in others):
-            n_rows = math.prod(len(rows[member]) for member in own)
-            self._product = aligned_zeros((n_rows, out.shape[1]), out.dtype)
-            self._applied = {}
-            self._add_for_group(self._product, rows, own, threaded)
+        if not self._memo.is_for(others):
+            product = aligned_zeros((math.prod(len(rows[member]) for member in own), out.shape[1]), out.dtype)
+            self._add_for_group(product, rows, own, threaded)
             is_worth_copies = sum(map(len, others.values())) * _ENTRIES_PER_ROW <= self.n_entries
-            if mode != own[-1] and is_worth_copies:
-                self._applied = {other: part.copy() for other, part in others.items()}
-        out[: len(rows[mode])] += contracted(self._product, [rows[member] for member in own], own.index(mode))
+            self._memo.keep(product, others if is_worth_copies else None)
+        members = [rows[member] for member in own]
+        out[: len(rows[mode])] += contracted(self._memo.product, members, own.index(mode))
 
     def _add_for_group(self, out: np.ndarray, rows: list[np.ndarray], own: list[int], threaded: bool) -> None:
         factors = [
@@ -132,11 +134,3 @@ def _grouped(sizes: Sequence[int], n_entries: int) -> list[list[int]]:
         groups[second - 1] += groups[second]
         del groups[second]
     return groups
-
-
-def _flat_index(indices: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray:
-    """Do what `np.ravel_multi_index` does, in a narrow type."""
-    flat = indices[0].astype(index_type(math.prod(shape) + 1), copy=False)
-    for index, size in zip(indices[1:], shape[1:], strict=True):
-        flat = flat * size + index
-    return flat

@@ -1,0 +1,120 @@
+"""Entries sorted into fibres: runs that agree in all modes but one, such as all the days of one route.
+
+With the leaf's factor ``C``, a fibre ``(i, j)`` has the sum ``y = sum(x[i, j, k] * C[k] for k)``. The MTTKRPs of the
+other modes are then ``out[i] += y * B[j]`` and ``out[j] += y * A[i]``, which cost by the fibre and not by the entry. So
+a sweep passes over the entries only twice, and reads one row for each.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from tensorly_stream._compiled.lanes import aligned_zeros
+from tensorly_stream._core.threads import n_threads_for
+from tensorly_stream.models.squared import kernels
+from tensorly_stream.models.squared.memo import Memo
+from tensorly_stream.models.squared.runs import Layout, Runs
+
+# A fibre costs about as much as this many entries, so shorter ones save nothing.
+_COST_OF_FIBRE = 3
+# With fewer entries, no layout matters beside the solves.
+_LEAST_ENTRIES = 2**14
+# Fibres are counted among a share of them that holds about this many entries.
+_SAMPLE = 2**13
+# Fibres from this length on need not be in order.
+_LONG = 64
+# The sums are kept only if they take at most this many bytes for each entry.
+_MOST_BYTES_PER_ENTRY = 96
+# Comparing a leaf's row with its copy costs as much as this many entries.
+_COST_OF_COMPARING = 16
+# The bytes of rows that these kernels read in the time of one multiply-add of the general ones.
+_BYTES_PER_WORK = 12
+
+
+class Fibres(Runs):
+    """Fibres lie in order of their length, so that the processor foresees where each one ends."""
+
+    def __init__(
+        self, indices: Sequence[np.ndarray], values: np.ndarray, sizes: Sequence[int], leaf: int
+    ) -> None:
+        heads = [mode for mode in range(len(sizes)) if mode != leaf]
+        super().__init__(indices, values, sizes, Layout(heads, [leaf]))
+        starts = self.starts.view(np.int64)
+        lengths = np.diff(starts)
+        order = np.argsort(np.minimum(lengths, _LONG).astype(np.uint8), kind="stable")
+        lengths = lengths[order]
+        new_starts = np.append(0, np.cumsum(lengths))
+        entries = np.repeat(starts[order] - new_starts[:-1], lengths)
+        entries += np.arange(len(entries))
+        self.starts = new_starts.view(np.uint64)
+        self.values = self.values.take(entries)
+        self.indices = {
+            mode: index.take(entries if mode == leaf else order) for mode, index in self.indices.items()
+        }
+        self._root = None
+        self._sums = Memo()
+
+    def _with_values(self, values: np.ndarray, squared_norm: float) -> Self:
+        other = super()._with_values(values, squared_norm)
+        other._sums = Memo()
+        return other
+
+    def add_mttkrp(self, out: np.ndarray, factors: Sequence[np.ndarray], mode: int, threaded: bool) -> None:
+        (leaf,) = self.leaves
+        n_entries = len(self.values)
+        shape = len(self.starts) - 1, out.shape[1]
+        if mode == leaf or math.prod(shape) * out.itemsize > _MOST_BYTES_PER_ENTRY * n_entries:
+            super().add_mttkrp(out, factors, mode, threaded)
+            return
+        applied = {leaf: factors[leaf][: self.sizes[leaf]]}
+        are_known = self._sums.is_for(applied)
+        sums = self._sums.product
+        if not are_known:
+            if sums.shape != shape or sums.dtype != out.dtype:
+                sums = aligned_zeros(shape, out.dtype)
+            self._sums.keep(sums, None)  # Ctrl-C may leave them half done.
+        heads, head_factors = self._arguments(self.heads, factors, mode)
+        entries = self.starts, self.values, self.indices[leaf], factors[leaf]
+
+        def task(own: np.ndarray, first: int, last: int) -> None:
+            for column, width in kernels.strips(shape[1]):
+                if not are_known:
+                    kernels.sum_fibres(width)(sums, column, first, last, *entries)
+                kernels.spread_sums(width)(own, column, first, last, sums, heads, head_factors)
+
+        self._run(task, out, mode, (_COST_OF_FIBRE * len(sums) if are_known else n_entries) * threaded)
+        if not are_known and self.sizes[leaf] * _COST_OF_COMPARING <= n_entries:
+            self._sums.keep(sums, applied)
+
+    def _n_threads(self, n_terms: int, out: np.ndarray) -> int:
+        return n_threads_for(n_terms * out.shape[1] * out.itemsize / _BYTES_PER_WORK)
+
+    def _first_runs(self, n_parts: int) -> np.ndarray:
+        costs = self.starts.view(np.int64) + _COST_OF_FIBRE * np.arange(len(self.starts))
+        return np.searchsorted(costs, np.arange(n_parts) * (costs[-1] // n_parts))
+
+
+def best_leaf(indices: Sequence[np.ndarray]) -> int | None:
+    """Return the mode along which the entries form the fewest fibres, or None if fibres are not worth it.
+
+    A hash of a fibre's indices decides whether it is counted, so that a fibre is in the sample wholly or not at all.
+    """
+    n_entries = len(indices[0])
+    if len(indices) < 3 or n_entries < _LEAST_ENTRIES:
+        return None
+    multipliers = np.random.default_rng(0).integers(2**63, size=len(indices), dtype=np.uint64) | np.uint64(1)
+    hashes = [
+        index.astype(np.uint16, copy=False) * multiplier
+        for index, multiplier in zip(indices, multipliers.astype(np.uint16), strict=True)
+    ]
+    total = sum(hashes[1:], hashes[0])
+    bound = math.ceil(2**16 * _SAMPLE / n_entries)
+    counts = []
+    for leaf, own in enumerate(hashes):
+        sample = np.flatnonzero(total - own < bound)
+        keys = sum(index[sample] * multipliers[mode] for mode, index in enumerate(indices) if mode != leaf)
+        counts.append(np.count_nonzero(np.diff(np.sort(keys))) * 2**16 / bound)
+    best = int(np.argmin(counts))
+    return best if counts[best] * _COST_OF_FIBRE <= n_entries else None
