@@ -1,15 +1,52 @@
 """Small things to do with the columns of factors, such as to settle their scales and signs, which CP leaves open."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from tensorly_stream._compiled.jit import entry
+from tensorly_stream._compiled.lanes import LANES, load, maximum, minimum, store
 from tensorly_stream._numerics.systems import inverse_of
-from tensorly_stream.models.squared.algebra import hadamard, reciprocal
+from tensorly_stream.models.squared.algebra import hadamard, leanings, reciprocal
 
 # A unit column is upside down if the sum of ``x |x|`` is below this. It is 1 if no entry is negative, and near 0
 # for a column of either sign, which so keeps the one that it has.
 _UPSIDE_DOWN = -0.5
+
+
+class Units(NamedTuple):
+    """What normalises the columns of a CP model's factors."""
+
+    weights: np.ndarray
+    #: Of shape (order, width): one over each column's norm, or 0.
+    scales: np.ndarray
+    #: Of shape (order, width, width): the Gram matrices afterwards.
+    cosines: np.ndarray
+
+    @classmethod
+    def of(cls, grams: np.ndarray) -> "Units":
+        """Find them from the stacked Gram matrices."""
+        units = cls(np.ones(grams.shape[1]), np.empty(grams.shape[:2]), np.empty(grams.shape))
+        _normalise(*units, grams)
+        return units
+
+
+@entry
+def _normalise(weights: np.ndarray, scales: np.ndarray, cosines: np.ndarray, grams: np.ndarray) -> None:
+    width = len(weights)
+    for mode in range(len(grams)):
+        for r in range(width):
+            norm = math.sqrt(grams[mode, r, r]) if grams[mode, r, r] > 0 else 0.0
+            weights[r] *= norm
+            scales[mode, r] = 1.0 / norm if norm else 0.0
+        for r in range(width):
+            for column in range(0, width, LANES):
+                cosine = (
+                    load(grams[mode], r, column, LANES) * load(scales, mode, column, LANES) * scales[mode, r]
+                )
+                store(cosines[mode], r, column, minimum(maximum(cosine, -1.0), 1.0))
 
 
 def balanced(lengths: np.ndarray, fixed_modes: Collection[int]) -> np.ndarray:
@@ -20,23 +57,23 @@ def balanced(lengths: np.ndarray, fixed_modes: Collection[int]) -> np.ndarray:
     return result
 
 
-def upright_signs(units: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
+def upright_signs(units: Mapping[int, np.ndarray], taker: int) -> dict[int, np.ndarray]:
     """Return, for the modes that need it, the signs that turn columns the right way up and change no component.
 
-    `units` has rows of the unit-norm factors that may change sign. The first takes the flips of all others. Rows
-    that are left out can only keep a column as it is.
+    `units` has rows of unit-norm factors, and the mode `taker` takes all of their flips. Rows that are left out can
+    only keep a column as it is.
     """
     signs = {}
-    for mode in list(units)[1:]:
-        is_flipped = np.einsum("ir,ir->r", units[mode], np.abs(units[mode])) < _UPSIDE_DOWN
-        if is_flipped.any():
-            signs[mode] = np.where(is_flipped, -1.0, 1.0)
+    for mode, rows in units.items():
+        leaning = leanings(rows)
+        if leaning.min() < _UPSIDE_DOWN:
+            signs[mode] = np.where(leaning < _UPSIDE_DOWN, -1.0, 1.0)
     if signs:
-        signs[next(iter(units))] = np.prod(list(signs.values()), axis=0)
+        signs[taker] = np.prod(list(signs.values()), axis=0)
     return signs
 
 
-def least_loss(grams: Sequence[np.ndarray], free: int, rank: int) -> float:
+def least_loss(grams: Sequence[np.ndarray] | np.ndarray, free: int, rank: int) -> float:
     """Return the least squared error from leaving one component out and solving for mode `free` again.
 
     For component ``r`` that is ``‖A[:, r]‖² / G⁻¹[r, r]``, where ``A`` is the free factor and ``G`` its system. No

@@ -90,6 +90,7 @@ def _grown(state: FittedState, model: AnyModel, call: Call) -> Outcome:
         changes: Sequence[Any]
         if isinstance(model, Model):
             model, changes = learn(model, tensor, schema, partial(next_step, shape=shape))
+            changes = [change for change in changes if change.writes]
         else:
             model, changes = model.step(tensor, shape)
     time = len(shape) - 1 if append is None else append

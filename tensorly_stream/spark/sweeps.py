@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorly_stream._compiled.lanes import aligned_zeros, padded
+from tensorly_stream.incremental.squared.past import PastALS
 from tensorly_stream.models.squared.algebra import Descent, inner, multiply, solve
 from tensorly_stream.models.squared.loop import ALS
 from tensorly_stream.models.squared.sparse import SparseTensor
@@ -28,7 +29,7 @@ class _Equations(NamedTuple):
 
     gram: np.ndarray
     #: The past's part of a row's target is its old value times this.
-    share: np.ndarray
+    share: np.ndarray | None
     rank: int
     non_negative: bool
     descent: Descent
@@ -51,7 +52,11 @@ def mttkrp(tensor: SparseTensor, rank: int, *factors: np.ndarray | None) -> np.n
 @contextmanager
 def split_als(als: ALS, parts: Partitions, packed: Item) -> Iterator[ALS]:
     """Yield what sweeps in place of `als`, and bring that up to date afterwards."""
-    split = _SplitALS(als, parts, packed)
+    kind = {ALS: _SplitALS, PastALS: _SplitPastALS}.get(type(als))
+    if kind is None:  # It solves its rows in a way of its own.
+        yield als
+        return
+    split = kind(als, parts, packed)
     yield split
     split.fetch()
 
@@ -67,7 +72,6 @@ class _SplitALS(ALS):
         self._width = self.factors[0].shape[1]
         #: The split mode's rows, while the executors' are newer than the driver's.
         self._solved: Item | None = None
-        self._past_rows: Item | None = None
         self._following: dict[int, int] = {}
         self._ahead: dict[int, list[tuple[int, np.ndarray]]] = {}
         self._overlap = 0.0
@@ -88,35 +92,30 @@ class _SplitALS(ALS):
     def _solve(self, mode: int, gram: np.ndarray) -> None:
         if mode != self._split:
             return super()._solve(mode, gram)
-        equations = _Equations(
-            gram, self._share, self.rank, self.is_non_negative(mode), self.descent, self.overshoot
+        self._solve_split(
+            _Equations(gram, None, self.rank, self.is_non_negative(mode), self.descent, self.overshoot)
         )
+
+    def _solve_split(self, equations: _Equations) -> None:
+        total = _added(self._solve_on_executors(equations, None))
+        self._overlap = total.overlap
+        self.grams[self._split] = total.gram
+
+    def _solve_on_executors(self, equations: _Equations, past_rows: Item | None) -> list[_Sums]:
+        """Solve for the split mode's rows that have entries, and return each partition's sums."""
+        mode = self._split
         needs_before = equations.non_negative or self.overshoot > 0
         self._n_solves += 1
         if needs_before and self._n_solves % _LONGEST_HISTORY == 0:
             self.fetch()
-        past = None
-        if self.past is not None:
-            past = self.past.rows[mode]
-            self._past_rows = self._past_rows or self._parts.rows(mode, past)
         before = self._rows(mode) if needs_before else None
-        solved = Call(
-            _solve_part, self._packed, equations, before, self._past_rows, *self._others(mode), keep=True
-        )
+        solved = Call(_solve_part, self._packed, equations, before, past_rows, *self._others(mode), keep=True)
         self._solved = Call(getitem, solved, 0)
         following = self._following[mode]
         product = Call(mttkrp, self._packed, self.rank, *self._others(following))
         results = list(self._parts.run(Call(_together, Call(getitem, solved, 1), product)))
         self._ahead = {following: [(number, share) for number, (_, share) in results]}
-        sums = [part for _, (part, _) in results]
-        if past is not None and len(past) > self._n_used:  # Rows that no entry touches.
-            idle = slice(self._n_used, None)
-            target = _past_target(past[idle], equations)
-            sums.append(_solve_rows(self.factors[mode][idle], target, past[idle], equations))
-        total = _Sums(*map(sum, zip(*sums, strict=True)))
-        self._overlap = total.overlap
-        self._solve_rest(mode, gram)
-        self._measured(mode, total.gram, total.cross)
+        return [part for _, (part, _) in results]
 
     def _add_mttkrp(self, target: np.ndarray, mode: int) -> None:
         shares = self._ahead.pop(mode, None)
@@ -138,6 +137,29 @@ class _SplitALS(ALS):
         return [None if other == mode else self._rows(other) for other in range(len(self.factors))]
 
 
+class _SplitPastALS(_SplitALS, PastALS):
+    _past_rows: Item | None = None
+
+    def _solve_split(self, equations: _Equations) -> None:
+        mode = self._split
+        past = self.past.rows[mode]
+        equations = equations._replace(gram=equations.gram.copy(), share=self.share.copy())
+        self._past_rows = self._past_rows or self._parts.rows(mode, past)
+        sums = self._solve_on_executors(equations, self._past_rows)
+        if len(past) > self._n_used:  # Rows that no entry touches.
+            idle = slice(self._n_used, None)
+            target = _past_target(past[idle], equations)
+            sums.append(_solve_rows(self.factors[mode][idle], target, past[idle], equations))
+        total = _added(sums)
+        self._overlap = total.overlap
+        self._solve_rest(mode, equations.gram)
+        self._add_rest(mode, total.gram, total.cross)
+
+
+def _added(sums: Sequence[_Sums]) -> _Sums:
+    return _Sums(*map(sum, zip(*sums, strict=True)))
+
+
 def _add_mttkrp(
     out: np.ndarray | None, tensor: SparseTensor, width: int, factors: Sequence[np.ndarray | None]
 ) -> np.ndarray:
@@ -151,6 +173,7 @@ def _add_mttkrp(
 
 
 def _past_target(past: np.ndarray, equations: _Equations) -> np.ndarray:
+    assert equations.share is not None
     return multiply(past, equations.share, aligned_zeros((len(past), len(equations.gram))))
 
 

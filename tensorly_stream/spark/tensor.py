@@ -10,7 +10,7 @@ import numpy as np
 from tensorly_stream._compiled.lanes import padded
 from tensorly_stream._inputs.tensors import Entries
 from tensorly_stream.models.squared.loop import ALS
-from tensorly_stream.models.squared.packing import largest_of
+from tensorly_stream.models.squared.packing import largest_of, peak_of
 from tensorly_stream.models.squared.sparse import SparseTensor
 from tensorly_stream.spark.partitions import Partitions
 from tensorly_stream.spark.store import Call, Item, Sent
@@ -53,7 +53,7 @@ class SparkTensor:
 
     def sweeping(self, als: ALS) -> AbstractContextManager[ALS]:
         """See `ALS.sweeping`."""
-        if self._parts.split is None or type(als) is not ALS:
+        if self._parts.split is None:
             return nullcontext(als)
         return split_als(als, self._parts, self._packed)
 
@@ -63,6 +63,9 @@ class SparkTensor:
             return False
         rows = [self._parts.rows(mode, flags[:, None]) for mode, flags in enumerate(inside)]
         return any(reached for _, reached in self._parts.run(Call(_reaches_into, self._packed, *rows)))
+
+    def peak(self) -> float:
+        return peak_of(self.largest()[1])
 
     def largest(self) -> tuple[np.ndarray, np.ndarray]:
         cells = np.concatenate([self._largest_cells(number) for number in self._parts.notes])

@@ -27,6 +27,9 @@ from tests.reference.incremental import low_rank, outside
 X = low_rank((14, 13, 12), 3)
 RATINGS = pd.DataFrame({"user": [*"bbaa"], "item": [*"xyxy"], "week": 1, "stars": [2, 4, 1, 2]})
 
+# Only a long mode has its rows written in place.
+MANY_RATINGS = pd.DataFrame({"user": [*map(str, range(400))], "item": "x", "week": 1, "stars": 2.0})
+
 
 def ratings_model(rank=1, **params):
     return IncrementalParafac(rank, modes=["user", "item", "week"], value="stars", random_state=0, **params)
@@ -184,7 +187,7 @@ def test_tables_cannot_be_appended_nor_fitted_when_empty():
 @pytest.mark.usefixtures("ctrl_c_interrupts")
 def test_ctrl_c_while_rows_are_written_leaves_a_whole_model(monkeypatch):
     later = RATINGS.assign(user=[*"ccaa"], week=2)
-    model, expected = ratings_model().fit(RATINGS), ratings_model().fit(RATINGS).partial_fit(later)
+    model, expected = ratings_model().fit(MANY_RATINGS), ratings_model().fit(MANY_RATINGS).partial_fit(later)
     apply = Change.apply
 
     def interrupted(change):
@@ -201,7 +204,7 @@ def test_ctrl_c_while_rows_are_written_leaves_a_whole_model(monkeypatch):
 
 def test_a_lack_of_memory_at_any_line_of_the_writing_changes_nothing():
     later = RATINGS.assign(user=[*"ccaa"], week=2)
-    first = RATINGS.assign(stars=[2, 4, 1, 1e9])
+    first = pd.concat([MANY_RATINGS, RATINGS.assign(stars=[2, 4, 1, 1e9])])
     model, expected = ratings_model().fit(first), ratings_model().fit(first).partial_fit(later)
     before, countdown = pickle.dumps(model), [0]
 

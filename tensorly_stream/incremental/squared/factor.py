@@ -44,13 +44,21 @@ class Factor:
             0, zeros, aligned_zeros((0, width)), np.zeros(0, np.uint8), zeros[None], [0], [np.arange(0)]
         )
 
+    @classmethod
+    def of_rows(cls, rows: np.ndarray, values: np.ndarray, scale: np.ndarray, gram: np.ndarray) -> Self:
+        """Return the factor ``values * scale``, whose `rows` are all of its indices in any order."""
+        stored = aligned_zeros(values.shape)
+        stored[rows] = values
+        transforms = np.zeros((2, len(scale), len(scale)))
+        transforms[1].flat[:: len(scale) + 1] = scale * (scale >= NEGLIGIBLE)
+        size = len(rows)
+        return cls(size, gram, stored, np.ones(size, np.uint8), transforms, [0, size], [rows[:0], rows])
+
     def take(self, rows: np.ndarray, mix: np.ndarray | None = None) -> np.ndarray:
         """Return some rows, times `mix` if given. Rows past the end are zero."""
         transforms = self.transforms if mix is None else self.transforms @ mix
         out = aligned_zeros((len(rows), transforms.shape[2]))
-        if self.size and len(rows):
-            generation = self.generation.take(rows, mode="clip") * (rows < self.size)
-            _take(out, self.stored, rows, transforms, generation)
+        _take(out, self.stored, self.generation, self.size, rows, transforms)
         return out
 
     def products(self, vector: np.ndarray) -> np.ndarray:
@@ -68,9 +76,11 @@ class Factor:
         gram: np.ndarray,
     ) -> "Change":
         """Plan to set `rows` to `values`, multiply the others by `mix`, and then scale all columns."""
+        if len(rows) == size:
+            return Change(self.of_rows(rows, values, scale, gram), [])
         writes = [(rows, values)]
-        kept = 1 if len(rows) == size else self._n_kept(len(rows))
-        if len(rows) < size and kept < len(self.counts):
+        kept = self._n_kept(len(rows))
+        if kept < len(self.counts):
             merged = np.concatenate([self._still_in(number) for number in range(kept, len(self.counts))])
             merged = np.sort(merged[~np.isin(merged, rows, assume_unique=True)])
             writes.append((merged, self.take(merged, mix)))
@@ -178,11 +188,17 @@ class Change:
 
 @entry
 def _take(
-    out: np.ndarray, stored: np.ndarray, rows: np.ndarray, matrices: np.ndarray, choice: np.ndarray
+    out: np.ndarray,
+    stored: np.ndarray,
+    generation: np.ndarray,
+    size: int,
+    rows: np.ndarray,
+    matrices: np.ndarray,
 ) -> None:
-    """Add ``stored[rows[i]] @ matrices[choice[i]]`` to ``out[i]``, except where `choice` is 0."""
+    """Add ``stored[row] @ matrices[generation[row]]`` to `out`, for those of `rows` that exist and have been set."""
     for at in range(len(rows)):
-        if choice[at]:
-            add_product(out, at, 1.0, stored, rows[at], matrices[choice[at]], stored.shape[1])
+        row = rows[at]
+        if row < size and generation[row]:
+            add_product(out, at, 1.0, stored, row, matrices[generation[row]], stored.shape[1])
             for column in range(0, out.shape[1], LANES):
                 store(out, at, column, flush(load(out, at, column, LANES), NEGLIGIBLE))

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorly_stream._compiled.lanes import aligned_zeros
 from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.incremental.settings import Settings
-from tensorly_stream.models.squared.algebra import QUICK, THOROUGH, hadamard, inner, pad, solve
-from tensorly_stream.models.squared.loop import ALS, Past, Tensor
+from tensorly_stream.incremental.squared.past import Past, PastALS, zero_factors
+from tensorly_stream.models.squared.algebra import QUICK, THOROUGH, hadamard, inner, solve
+from tensorly_stream.models.squared.loop import Tensor
 
 
-class InParTen2(ALS):
+class InParTen2(PastALS):
     """ALS in which the old block's normal equations, P and Q of Eq. 4, stay as they were.
 
     The constructor runs the update. `time` is the paper's mode C, `is_new` flags the rows held that the
@@ -22,25 +22,22 @@ class InParTen2(ALS):
         self,
         tensor: Tensor,
         past: Past,
-        grams: Sequence[np.ndarray],
+        grams: np.ndarray,
         time: int,
         is_new: Sequence[np.ndarray],
         settings: Settings,
         total: float,
     ) -> None:
-        factors = [aligned_zeros(rows.shape) for rows in past.rows]
-        super().__init__(
-            tensor, factors, settings.rank, settings.options.non_negative_modes(len(factors)), past
-        )
+        super().__init__(tensor, zero_factors(past), settings.rank, settings.non_negative, past)
         self.start_at_past(grams, time)
         self._time = time
         self._weights = past.weights
-        self._new = [np.flatnonzero(flags) for flags in is_new]
-        self._first_grams = list(self.grams)
-        self._old_rows_grams = list(self.grams)
+        self._new = [flags.nonzero()[0] for flags in is_new]
+        self._first_grams = self.grams.copy()
+        self._old_rows_grams = self.grams.copy()
         # Eq. 5.1 and 8 keep C1. Entries in old slices, which the paper has only in Eq. 5.2, move it.
         self._keeps_old_slices = bool(is_new[time][: len(tensor.used[time])].all())
-        first, *others = (mode for mode in range(len(factors)) if mode != time)
+        first, *others = (mode for mode in range(len(grams)) if mode != time)
         self.descent = THOROUGH
         if len(self._new[time]):
             self.solve(time)  # Eq. 5.1; otherwise Eq. 5.2 is the start as it stands.
@@ -65,18 +62,18 @@ class InParTen2(ALS):
         """Set a factor to ``(P + P_new)(Q + Q_new)†``, and new slices by Eq. 8."""
         q = hadamard(self._first_grams, mode)
         whole = hadamard(self.grams, mode)
-        self._share = self._weights[:, None] * q if mode == self._time else q
+        self.share = self._weights[:, None] * q if mode == self._time else q
         rows = self.factors[mode]
         new = self._new[mode]
         target = self._target(mode)
         if mode != self._time or not self._keeps_old_slices:
             # Q_new covers the cells outside the old block. Where only time grows, that is Eq. 3.2.
             self._solve_rows(mode, target, q + (whole - hadamard(self._old_rows_grams, mode)))
-        added = pad(rows[new])
+        added = rows.take(new, axis=0)
         if mode == self._time:
-            solve(added, target[new], whole, self.is_non_negative(mode), self.descent)
+            solve(added, target.take(new, axis=0), whole, self.is_non_negative(mode), self.descent)
             rows[new] = added
-        self.measure([mode])
+        self._measure(mode)
         self._old_rows_grams[mode] = self.grams[mode] - inner(added, added, self.rank)
 
     def _seed_empty_slices(self, n_used: int) -> None:

@@ -22,7 +22,8 @@ class View(NamedTuple):
     """The public model. Its factors have unit-norm or zero columns, and are the kept ones times `mixes`."""
 
     weights: np.ndarray
-    mixes: list[np.ndarray]
+    #: Of shape (order, kept components, shown components).
+    mixes: np.ndarray
     #: The factors that are held row by row instead; see `view.modes_to_hold`. Rows past their end are zero.
     held: Mapping[int, np.ndarray] = {}
 
@@ -64,13 +65,13 @@ class Model:
         """Return the model of a tensor without slices."""
         kept = padded(settings.summary_rank)
         shown = padded(settings.rank)
-        view = View(np.zeros(shown), [np.zeros((kept, shown))] * order)
+        view = View(np.zeros(shown), np.zeros((order, kept, shown)))
         return cls(settings, np.zeros(kept), [Factor.empty(kept) for _ in range(order)], view, 0, 0)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The size of each mode."""
-        return tuple(factor.size for factor in self.factors)
+        return tuple([factor.size for factor in self.factors])
 
     @property
     def scales(self) -> np.ndarray:
@@ -142,7 +143,7 @@ class Model:
             for mode in modes
             if (name := f"mode{mode}_view_rows") in arrays
         }
-        mixes = [read(f"mode{mode}_view", [kept, rank]) for mode in modes]
+        mixes = np.array([read(f"mode{mode}_view", [kept, rank]) for mode in modes])
         model = cls(
             settings,
             read("weights", [kept], 0),

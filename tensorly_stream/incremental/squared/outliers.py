@@ -40,11 +40,11 @@ def guarded(model: Model, tensor: Tensor, learn: Callable[[Model, Tensor], Step]
     """Return ``learn(model, tensor)``, with the outliers kept up to date and their corrections made good."""
     old = model.outliers
     forgetting = model.settings.forgetting
-    indices, values = tensor.largest()
     peak = model.peak * (forgetting if tensor.squared_norm else 1.0)
-    if old is None and (highest := np.abs(values).max(initial=peak)) <= _GAP * peak:
+    if old is None and (highest := max(tensor.peak(), peak)) <= _GAP * peak:
         return _with(learn(model, tensor), highest, None)
 
+    indices, values = tensor.largest()
     clean = replace(model if old is None else old.clean, settings=model.settings.silenced())
     is_large = np.abs(values) > peak
     new = dict(zip(map(tuple, indices[is_large].tolist()), values[is_large].tolist(), strict=True))

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorly_stream._compiled.lanes import aligned_zeros
 from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.incremental.settings import Settings
+from tensorly_stream.incremental.squared.past import Past, PastALS, zero_factors
 from tensorly_stream.models.squared.algebra import (
     QUICK,
     THOROUGH,
@@ -15,7 +15,7 @@ from tensorly_stream.models.squared.algebra import (
     pad,
     squared_norm,
 )
-from tensorly_stream.models.squared.loop import ALS, Past, Tensor, overlap
+from tensorly_stream.models.squared.loop import Tensor, overlap
 from tensorly_stream.models.squared.options import Options
 from tensorly_stream.models.squared.pruning import SPARE, least_missed
 from tensorly_stream.models.squared.static import first_state
@@ -40,7 +40,7 @@ def fit_residual(
         return 0.0
     start = [pad(rng.random((len(part), n_extra))) for part in rows]
     start[0].fill(0.0)
-    als = ALS(tensor, start, n_extra, settings.non_negative, past)
+    als = PastALS(tensor, start, n_extra, settings.non_negative, past)
     als.measure(range(len(rows)))
     residual = als.converge(range(len(rows)), total, settings.n_iter_max, settings.fine_tol)
     if not settings.non_negative:
@@ -53,16 +53,16 @@ def fit_residual(
 def refit(
     tensor: Tensor,
     past: Past,
-    grams: Sequence[np.ndarray],
+    grams: np.ndarray,
     time: int,
     grown: Sequence[int],
     settings: Settings,
     total: float,
     rng: np.random.Generator,
-) -> ALS:
+) -> PastALS:
     """Run ALS on the past plus `tensor`, whose squared norm is `total`, starting from the past."""
     kept = settings.summary_rank
-    als = ALS(tensor, [aligned_zeros(rows.shape) for rows in past.rows], kept, settings.non_negative, past)
+    als = PastALS(tensor, zero_factors(past), kept, settings.non_negative, past)
     als.start_at_past(grams, time)
     others = [mode for mode in range(len(grams)) if mode != time]
     # Old components have the first claim on new rows. If the tensor is of low rank, that is the answer.
@@ -83,9 +83,9 @@ def refit(
     else:
         order = [*others, time]
         fresh = least_missed(als.grams, order[0], kept, min(n_usual, most), SPARE * total)
+        als.mixes[:, :, fresh] = 0.0
         for mode, (rows, used) in enumerate(zip(als.factors, tensor.used, strict=True)):
             rows[:, fresh] = 0.0
-            als.mixes[mode][:, fresh] = 0.0
             if mode != order[0]:
                 rows[: len(used), fresh] = rng.random((len(used), len(fresh)))
     if len(fresh):
@@ -97,7 +97,7 @@ def refit(
 
 
 def _merge(
-    als: ALS, tensor: Tensor, count: int, time: int, settings: Settings, rng: np.random.Generator
+    als: PastALS, tensor: Tensor, count: int, time: int, settings: Settings, rng: np.random.Generator
 ) -> np.ndarray:
     """Decompose `tensor` alone, and let its `count` components compete with the old. Return the places they win.
 

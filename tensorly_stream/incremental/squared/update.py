@@ -2,20 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorly_stream._compiled.lanes import aligned_zeros, padded
-from tensorly_stream.incremental.components import least_loss
+from tensorly_stream._compiled.lanes import padded
+from tensorly_stream.incremental.components import Units, least_loss
 from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.incremental.squared import summary
 from tensorly_stream.incremental.squared.factor import Change, Factor
 from tensorly_stream.incremental.squared.inparten2 import InParTen2
 from tensorly_stream.incremental.squared.model import Model
-from tensorly_stream.incremental.squared.view import compress, modes_to_hold, showing, upright
-from tensorly_stream.models.squared.algebra import THOROUGH, inner, pad, reciprocal, squared_norm
-from tensorly_stream.models.squared.loop import ALS, Past, Tensor, overlap
+from tensorly_stream.incremental.squared.past import Past, PastALS, refuse_overflow, zero_factors
+from tensorly_stream.incremental.squared.view import Summary, compress, modes_to_hold, showing, upright
+from tensorly_stream.models.squared.algebra import THOROUGH, inner, pad, squared_norm
+from tensorly_stream.models.squared.loop import Tensor, overlap
 from tensorly_stream.models.squared.options import Init
 from tensorly_stream.models.squared.pruning import SPARE
 from tensorly_stream.models.squared.static import decompose
@@ -84,34 +85,29 @@ def _from_scratch(
     model: Model, shape: Sequence[int], held: Sequence[np.ndarray], rows: Sequence[np.ndarray]
 ) -> Step:
     """Return the step to factors that are zero but for the rows `held`. Their first components are shown."""
-    grams = [inner(part, part, model.settings.summary_rank) for part in rows]
-    step = _step(model, shape, held, rows, [np.zeros_like(gram) for gram in grams], grams)
-    return Step(replace(step.model, view=showing(step.model, np.arange(model.settings.rank))), step.changes)
+    grams = np.array([inner(part, part, model.settings.summary_rank) for part in rows])
+    units = Units.of(grams)
+    changes = _changes(model, shape, held, rows, np.zeros_like(grams), units)
+    view = showing(units.weights, len(shape), np.arange(model.settings.rank))
+    return _step(model, changes, weights=units.weights, view=view)
 
 
-def _refuse_overflow(kind: str, flag: int) -> None:
-    raise ValueError(
-        "The values of X and those before them differ by too many orders of magnitude to compute with. Look for a "
-        "placeholder such as 1e99, and drop or correct it."
-    )
-
-
-@np.errstate(over="call", call=_refuse_overflow)
+@np.errstate(over="call", call=refuse_overflow)
 def next_step(model: Model, tensor: Tensor, shape: Sequence[int]) -> Step:
     """Fit the sum of the old model and `tensor`."""
     settings = model.settings
-    rng = np.random.default_rng([model.seed, model.n_updates])
+    seed = model.seed, model.n_updates
     if settings.options.l2_reg and settings.summary_rank == settings.rank:
         raise ValueError(
             "With solver='inparten2', fixed_modes or summary_rank=rank, l2_reg would shrink the past again at each "
             "update. Leave one of them out, or pass window=."
         )
     if not model.weights.any() and not settings.fixed_modes:
-        return _first_step(model, tensor, shape, "svd", rng)
+        return _first_step(model, tensor, shape, "svd", np.random.default_rng(seed))
     if tensor.squared_norm == 0:
         return _without_entries(model, shape)
     held = [_rows_to_hold(used, size) for used, size in zip(tensor.used, shape, strict=True)]
-    grams = [factor.gram for factor in model.factors]
+    grams = np.array([factor.gram for factor in model.factors])
     rows = [factor.take(part) for factor, part in zip(model.factors, held, strict=True)]
     rest = [
         None if len(part) == size else gram - inner(part, part, settings.summary_rank)
@@ -121,63 +117,62 @@ def next_step(model: Model, tensor: Tensor, shape: Sequence[int]) -> Step:
     weights[weights < _FADED * max(weights.max(), tensor.squared_norm**0.5)] = 0.0
     past = Past(weights, rows, rest)
     total = squared_norm(past.weights, grams) + tensor.squared_norm
-    if overlaps := tensor.reaches_into(model.shape):
+    old_shape = model.shape
+    if overlaps := tensor.reaches_into(old_shape):
         total += 2 * overlap(tensor, rows) @ past.weights
-    is_new = [part >= size for part, size in zip(held, model.shape, strict=True)]
-    grown = [mode for mode, size in enumerate(model.shape) if shape[mode] > size]
+    grown = [mode for mode, size in enumerate(old_shape) if shape[mode] > size]
     time = grown[0] if len(grown) == 1 else len(shape) - 1
 
-    als: ALS | None = None
+    als: PastALS | None = None
     if settings.fixed_modes:
-        als = _fit_free_modes(tensor, past, grams, time, settings, total, rng)
+        als = _fit_free_modes(tensor, past, grams, time, settings, total, np.random.default_rng(seed))
     # The paper's equations need new entries in new cells, and can never part two equal components.
     is_papers = settings.solver == "inparten2" and not overlaps
     if is_papers and not _has_spare(past.weights, grams, settings.rank, total):
+        is_new = [part >= size for part, size in zip(held, old_shape, strict=True)]
         attempt = InParTen2(tensor, past, grams, time, is_new, settings, total)
         als = attempt if attempt.is_sound else None
-    als = als or summary.refit(tensor, past, grams, time, grown, settings, total, rng)
-    following, changes = _step(model, shape, held, als.factors, als.mixes, als.grams)
-    units = reciprocal(_column_norms(als.grams))
+    als = als or summary.refit(tensor, past, grams, time, grown, settings, total, np.random.default_rng(seed))
+    units = Units.of(als.grams)
+    changes = _changes(model, shape, held, als.factors, als.mixes, units)
     if settings.summary_rank == settings.rank:
-        view = model.view._replace(weights=following.weights)
+        view = model.view._replace(weights=units.weights)
         hidden = 0.0
     else:
-        crosses = list(map(np.multiply, als.crosses, units))
         whole = {
             mode: changes[mode].applied_to_copy().take(np.arange(shape[mode]))
             for mode in modes_to_hold(model, shape, tensor.used)
         }
-        view, hidden = compress(following, crosses, whole, time, tensor.squared_norm > _UPSETTING * total)
-    view = upright(view, list(map(np.multiply, als.factors, units)), time, settings)
+        kept = Summary(units.weights, units.cosines, als.crosses * units.scales[:, None], whole)
+        view, hidden = compress(kept, model.view, time, settings, tensor.squared_norm > _UPSETTING * total)
+    view = upright(view, als.factors, units.scales, time, settings)
     # What the summary has left out is nearly orthogonal to what it holds, so the squared errors add up.
     gone = model.unexplained * settings.forgetting**2
     errors = tuple(
         (max(gone + residual + hidden, 0.0) / (gone + total or 1.0)) ** 0.5 for residual in als.residuals
     )
     unexplained = gone + max(als.residuals[-1], 0.0) if als.residuals else gone
-    return Step(replace(following, view=view, unexplained=unexplained, errors=errors), changes)
+    return _step(model, changes, weights=units.weights, view=view, unexplained=unexplained, errors=errors)
 
 
-def _has_spare(weights: np.ndarray, grams: Sequence[np.ndarray], rank: int, total: float) -> bool:
+def _has_spare(weights: np.ndarray, grams: np.ndarray, rank: int, total: float) -> bool:
     """Tell whether a component is negligible beside a squared norm of `total`, or redundant."""
     # As a further mode, the weights are all that may change.
-    return least_loss([*grams, np.outer(weights, weights)], len(grams), rank) <= SPARE * total
+    return least_loss([*grams, weights[:, None] * weights], len(grams), rank) <= SPARE * total
 
 
 def _fit_free_modes(
     tensor: Tensor,
     past: Past,
-    grams: Sequence[np.ndarray],
+    grams: np.ndarray,
     time: int,
     settings: Settings,
     total: float,
     rng: np.random.Generator,
-) -> ALS:
+) -> PastALS:
     """Run ALS on the past plus `tensor`, whose squared norm is `total`, in the modes that are not fixed."""
     free = sorted(settings.options.free_modes(len(grams)), key=lambda mode: mode != time)
-    als = ALS(
-        tensor, [aligned_zeros(rows.shape) for rows in past.rows], settings.rank, settings.non_negative, past
-    )
+    als = PastALS(tensor, zero_factors(past), settings.rank, settings.non_negative, past)
     als.start_at_past(grams, free[0] if free else time)
     if free:
         # A component that has been absent so far needs a start in the other free modes.
@@ -196,30 +191,24 @@ def _rows_to_hold(used: np.ndarray, size: int) -> np.ndarray:
         return used
     others = np.ones(size, bool)
     others[used] = False
-    return np.concatenate([used, np.flatnonzero(others)])
+    return np.concatenate([used, others.nonzero()[0]])
 
 
-def _step(
+def _changes(
     model: Model,
     shape: Sequence[int],
     held: Sequence[np.ndarray],
     factors: Sequence[np.ndarray],
-    mixes: Sequence[np.ndarray],
-    grams: Sequence[np.ndarray],
-) -> Step:
-    """Return the step to the given factors, normalised. Its view is still the old one."""
-    norms = _column_norms(grams)
-    scales = reciprocal(norms)
-    cosines = np.clip(grams * scales[:, None] * scales[:, :, None], -1, 1)
-    changes = list(map(Factor.changed, model.factors, shape, held, factors, mixes, scales, cosines))
-    following = [change.factor for change in changes]
-    weights = norms.prod(axis=0)
-    return Step(replace(model, weights=weights, factors=following, n_updates=model.n_updates + 1), changes)
+    mixes: np.ndarray,
+    units: Units,
+) -> list[Change]:
+    """Plan to give the model these rows, and its other rows these mixes, and to normalise the columns."""
+    return list(map(Factor.changed, model.factors, shape, held, factors, mixes, units.scales, units.cosines))
 
 
-def _column_norms(grams: Sequence[np.ndarray]) -> np.ndarray:
-    """Return a row for each mode."""
-    return np.sqrt(np.maximum([gram.diagonal() for gram in grams], 0.0))
+def _step(model: Model, changes: list[Change], **fields: Any) -> Step:
+    factors = [change.factor for change in changes]
+    return Step(replace(model, factors=factors, n_updates=model.n_updates + 1, **fields), changes)
 
 
 def _without_entries(model: Model, shape: Sequence[int]) -> Step:

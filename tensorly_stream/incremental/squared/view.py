@@ -6,26 +6,25 @@ another. A non-negative factor is therefore held row by row where that is cheap.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from tensorly_stream._compiled.lanes import padded
 from tensorly_stream._numerics.tolerances import ROUNDING
-from tensorly_stream.incremental.components import least_loss, rows_of, upright_signs
+from tensorly_stream.incremental.components import Units, least_loss, rows_of, upright_signs
 from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.incremental.squared.model import Model, View
+from tensorly_stream.incremental.squared.past import Past, PastALS
 from tensorly_stream.models.squared.algebra import (
     hadamard,
     inner,
     multiply,
-    norms_of,
     pad,
-    reciprocal,
     solve,
     squared_norm,
 )
-from tensorly_stream.models.squared.loop import ALS, Past
 from tensorly_stream.models.squared.pruning import SPARE, least_missed, most_missed
 
 # A non-negative factor is held row by row while it has at most this many rows beyond twice those with entries.
@@ -39,33 +38,39 @@ _INVISIBLE = 1e-5
 _FLIPPED = -0.5
 
 
-class _Restrained(ALS):
+class Summary(NamedTuple):
+    """What the public model is fitted to. Its factors have unit-norm or zero columns."""
+
+    weights: np.ndarray
+    #: Of shape (order, width, width).
+    grams: np.ndarray
+    #: The last summary's factors, transposed, times these. Of that shape too.
+    crosses: np.ndarray
+    #: The factors of the `modes_to_hold`.
+    whole: Mapping[int, np.ndarray]
+
+
+class _Restrained(PastALS):
     """ALS that also pays for each component's squared norm, in proportion to the share that it leaves unexplained.
 
     Over many updates, components would otherwise drift into groups that grow without bound and cancel each other.
     """
 
     total: float
-    ridge = 0.0
-    n_sweeps = 0
     #: What the last sweep's result paid, for this and for `l2_reg`.
     penalty = 0.0
 
     def sweep(self, modes: Sequence[int]) -> float:
         explained = super().sweep(modes)
-        self.n_sweeps += 1
         self.ridge = _RIDGE * min(max(1 - explained / self.total, 0.0), 1.0)
-        self.penalty = self.ridge * hadamard(self.grams).trace() + self.l2_penalty(modes)
+        self.penalty = self.ridge * float(hadamard(self.grams).trace()) + self.l2_penalty(modes)
         return explained - self.penalty
 
-    def _solve_rows(self, mode: int, target: np.ndarray, gram: np.ndarray) -> None:
-        super()._solve_rows(mode, target, gram + np.diag(self.ridge * gram.diagonal()))
 
-
-def showing(model: Model, components: np.ndarray) -> View:
-    """Return the view that shows some of the kept components as they are."""
-    mix = pad(np.eye(len(model.weights))[:, components])
-    return View(model.weights @ mix, [mix] * len(model.factors))
+def showing(weights: np.ndarray, order: int, components: np.ndarray) -> View:
+    """Return the view that shows some components of a summary with these weights as they are."""
+    mix = pad(np.eye(len(weights))[:, components])
+    return View(weights @ mix, np.array([mix] * order))
 
 
 def modes_to_hold(model: Model, shape: Sequence[int], used: Sequence[np.ndarray]) -> list[int]:
@@ -75,42 +80,43 @@ def modes_to_hold(model: Model, shape: Sequence[int], used: Sequence[np.ndarray]
 
 
 def compress(
-    model: Model, crosses: Sequence[np.ndarray], whole: Mapping[int, np.ndarray], time: int, is_upset: bool
+    summary: Summary, last: View, time: int, settings: Settings, is_upset: bool
 ) -> tuple[View, float]:
-    """Fit `rank` components to the summary, going on from its view, which is still that of the last one.
+    """Fit `rank` components to the summary, going on from the view of the last one.
 
-    `crosses` are the last summary's factors, transposed, times these. `whole` has the summary's factors for the
-    `modes_to_hold`. If much is new, which `is_upset` tells, the old components would all be drawn to it, so the
-    summary's main ones are tried as a start too. Return the view, and the squared norm of what it leaves out.
+    If much is new, which `is_upset` tells, the old components would all be drawn to it, so the summary's main ones
+    are tried as a start too. Return the view, and the squared norm of what it leaves out.
     """
-    settings = model.settings
-    grams = [factor.gram for factor in model.factors]
+    weights, grams, _, whole = summary
     modes = range(len(grams))
     l2_reg = settings.options.l2_reg
+    no_rows = np.empty((0, len(weights)))
     past = Past(
-        model.weights,
-        [whole.get(mode, np.empty((0, len(model.weights)))) for mode in modes],
+        weights,
+        [whole.get(mode, no_rows) for mode in modes],
         [None if mode in whole else grams[mode] for mode in modes],
     )
-    total = squared_norm(model.weights, grams)
+    total = squared_norm(weights, grams)
     order = [time, *(mode for mode in modes if mode != time)]
 
     def converged(view: View) -> tuple[float, _Restrained]:
         # l2_reg is least where all modes have an equal part of the weights.
-        scales = [view.weights ** (1 / len(modes) if l2_reg else mode == time) for mode in modes]
-        mixes = list(map(np.multiply, view.mixes, scales))
-        rows = [np.empty((0, len(view.weights))) for _ in modes]
+        scales = np.ones((len(modes), len(view.weights)))
+        scales[modes if l2_reg else time] = view.weights ** (1 / len(modes)) if l2_reg else view.weights
+        mixes = view.mixes * scales[:, None]
+        rows = [np.empty((0, len(view.weights)))] * len(modes)
         for mode, factor in whole.items():
             rows[mode] = pad(view.held[mode] * scales[mode] if mode in view.held else factor @ mixes[mode])
-        als = _Restrained(None, rows, settings.rank, settings.non_negative, past, mixes, l2_reg)
+        als = _Restrained(None, rows, settings.rank, settings.non_negative, past, l2_reg)
+        als.mixes = mixes
         als.total = total
         als.measure(order[1:])
         return als.converge(order, total, settings.most_sweeps, settings.fine_tol, _INVISIBLE), als
 
-    old = _carried_over(model, crosses, whole)
+    old = _carried_over(last, summary, settings)
     residual, best = converged(old)
     if is_upset:
-        remainder, rival = converged(showing(model, _main_components(model, time)))
+        remainder, rival = converged(showing(weights, len(modes), _main_components(summary, time, settings)))
         # Beside a huge value, both residuals are lost in rounding.
         if remainder < residual or old.weights @ old.weights < SPARE * total:
             residual = remainder
@@ -122,15 +128,15 @@ def compress(
         if residual < least_loss(best.grams, time, settings.rank):
             break
         weakest = least_missed(best.grams, time, settings.rank, 1, 0.0)[0]
-        missed = (hadamard(grams) @ model.weights - hadamard(best.crosses).sum(axis=1)).argmax()
+        missed = (hadamard(grams) @ weights - hadamard(best.crosses).sum(axis=1)).argmax()
         start = _view_of(best, whole)
         for mix in start.mixes:
             mix[:, weakest] = np.arange(len(mix)) == missed
         for mode, rows in start.held.items():
             rows[:, weakest] = whole[mode][:, missed]
-        start.weights[weakest] = model.weights[missed] if l2_reg else 0.0
+        start.weights[weakest] = weights[missed] if l2_reg else 0.0
         remainder, rival = converged(start)
-        n_sweeps += rival.n_sweeps
+        n_sweeps += len(rival.residuals)
         if remainder >= (1 - _WORTH_A_PLACE) * residual:
             break
         gain = residual**0.5 - max(remainder, 0.0) ** 0.5
@@ -146,15 +152,18 @@ def compress(
     return _aligned(view, old, grams, order, settings), residual - best.penalty
 
 
-def upright(view: View, touched: Sequence[np.ndarray], time: int, settings: Settings) -> View:
-    """Turn columns the right way up, judging by some rows of each kept factor."""
-    signed = _signed_modes(settings, [time, *(mode for mode in range(len(touched)) if mode != time)])
-    signs = upright_signs({mode: multiply(touched[mode], view.mixes[mode]) for mode in signed})
-    return (
-        view._replace(mixes=[mix * signs.get(mode, 1.0) for mode, mix in enumerate(view.mixes)])
-        if signs
-        else view
-    )
+def upright(
+    view: View, rows: Sequence[np.ndarray], scales: np.ndarray, time: int, settings: Settings
+) -> View:
+    """Turn columns the right way up, judging by some `rows` of each kept factor, which `scales` normalise."""
+    signed = _signed_modes(settings, [time, *(mode for mode in range(len(rows)) if mode != time)])
+    if len(signed) < 2:
+        return view
+    mixes = view.mixes * scales[:, :, None]
+    signs = upright_signs({mode: multiply(rows[mode], mixes[mode]) for mode in signed[1:]}, signed[0])
+    if not signs:
+        return view
+    return view._replace(mixes=np.array([mix * signs.get(mode, 1.0) for mode, mix in enumerate(view.mixes)]))
 
 
 def _signed_modes(settings: Settings, order: Sequence[int]) -> list[int]:
@@ -162,16 +171,15 @@ def _signed_modes(settings: Settings, order: Sequence[int]) -> list[int]:
     return [m for m in order if not settings.options.is_non_negative(m) and m not in settings.fixed_modes]
 
 
-def _carried_over(model: Model, crosses: Sequence[np.ndarray], whole: Mapping[int, np.ndarray]) -> View:
+def _carried_over(last: View, summary: Summary, settings: Settings) -> View:
     """Return the last view in terms of the new summary."""
-    last = model.view
-    settings = model.settings
-    mixes = []
-    for mode, (mix, cross, factor) in enumerate(zip(last.mixes, crosses, model.factors, strict=True)):
-        rows = pad(mix.T)
+    whole = summary.whole
+    columns = last.mixes.transpose(0, 2, 1).copy()
+    targets = columns @ summary.crosses
+    for mode, gram in enumerate(summary.grams):
         if mode not in whole or mode not in last.held:
-            solve(rows, mix.T @ cross, factor.gram, settings.options.is_non_negative(mode))
-        mixes.append(np.ascontiguousarray(rows.T))
+            solve(columns[mode], targets[mode], gram, settings.options.is_non_negative(mode))
+    mixes = columns.transpose(0, 2, 1).copy()
     held = {
         mode: rows_of(last.held[mode], np.arange(len(factor))) if mode in last.held else factor @ mixes[mode]
         for mode, factor in whole.items()
@@ -179,40 +187,32 @@ def _carried_over(model: Model, crosses: Sequence[np.ndarray], whole: Mapping[in
     return View(last.weights, mixes, held)
 
 
-def _main_components(model: Model, time: int) -> np.ndarray:
-    rank = model.settings.rank
-    kept = model.settings.summary_rank
-    grams = [factor.gram for factor in model.factors]
-    grams[time] = grams[time] * model.weights * model.weights[:, None]
-    return most_missed(grams, time, kept, rank)
+def _main_components(summary: Summary, time: int, settings: Settings) -> np.ndarray:
+    grams = summary.grams.copy()
+    grams[time] *= summary.weights * summary.weights[:, None]
+    return most_missed(grams, time, settings.summary_rank, settings.rank)
 
 
-def _view_of(als: ALS, whole: Mapping[int, np.ndarray]) -> View:
-    norms = [norms_of(gram) for gram in als.grams]
-    mixes = [mix * reciprocal(norm) for mix, norm in zip(als.mixes, norms, strict=True)]
-    held = {mode: als.factors[mode] * reciprocal(norms[mode]) for mode in whole}
-    return View(np.prod(norms, axis=0), mixes, held)
+def _view_of(als: PastALS, whole: Mapping[int, np.ndarray]) -> View:
+    units = Units.of(als.grams)
+    held = {mode: als.factors[mode] * units.scales[mode] for mode in whole}
+    return View(units.weights, als.mixes * units.scales[:, None], held)
 
 
-def _aligned(
-    new: View, old: View, grams: Sequence[np.ndarray], order: Sequence[int], settings: Settings
-) -> View:
+def _aligned(new: View, old: View, grams: np.ndarray, order: Sequence[int], settings: Settings) -> View:
     """Give each component the position and the signs of its like in `old`. The first of `order` is time."""
     rank = settings.rank
-    cosines = {
-        mode: inner(old.held[mode], new.held[mode])
-        if mode in new.held
-        else old.mixes[mode].T @ grams[mode] @ new.mixes[mode]
-        for mode in order[1:]
-    }
+    cosines = old.mixes.transpose(0, 2, 1) @ grams @ new.mixes
+    for mode, rows in new.held.items():
+        cosines[mode] = inner(old.held[mode], rows)
     places = np.arange(padded(rank))
-    likeness = np.square(hadamard(list(cosines.values()))[:rank, :rank])
+    likeness = np.square(hadamard(cosines, order[0])[:rank, :rank])
     places[:rank] = linear_sum_assignment(likeness, maximize=True)[1]
-    mixes = [mix.take(places, axis=1) for mix in new.mixes]
-    signed = _signed_modes(settings, order)
-    for mode in signed[1:]:
-        signs = np.where(cosines[mode][:, places].diagonal() < _FLIPPED, -1.0, 1.0)
-        mixes[mode] *= signs
-        mixes[signed[0]] *= signs
+    mixes = new.mixes.take(places, axis=2)
+    is_flipped = cosines.take(places, axis=2).diagonal(0, 1, 2) < _FLIPPED
+    if is_flipped.any():
+        signed = _signed_modes(settings, order)
+        for mode in signed[1:]:
+            mixes[[signed[0], mode]] *= np.where(is_flipped[mode], -1.0, 1.0)
     held = {mode: rows.take(places, axis=1) for mode, rows in new.held.items()}
     return View(new.weights[places], mixes, held)

@@ -28,6 +28,7 @@ _LONGEST_CALL = 2**30
 _USUAL_PASSES = 30
 # In float32, entries up to this size count as zero. Their products would be subnormal, which is slow.
 _NEGLIGIBLE_IN_FLOAT32 = 1e-10
+_DOUBLE = np.dtype(np.float64)
 
 
 class Descent(NamedTuple):
@@ -54,9 +55,14 @@ def pad(matrix: np.ndarray, width: int | None = None, dtype: DTypeLike = np.floa
     return rows
 
 
-def hadamard(matrices: Sequence[np.ndarray], skip: int = -1) -> np.ndarray:
+def hadamard(matrices: Sequence[np.ndarray] | np.ndarray, skip: int = -1) -> np.ndarray:
     """Return the element-wise product of `matrices` but for number `skip`. It may be one of them."""
-    return reduce(np.multiply, [matrix for number, matrix in enumerate(matrices) if number != skip])
+    product = None
+    for number in range(len(matrices)):
+        if number != skip:
+            product = matrices[number] if product is None else product * matrices[number]
+    assert product is not None
+    return product
 
 
 def khatri_rao(factors: Sequence[np.ndarray]) -> np.ndarray:
@@ -81,17 +87,22 @@ def contracted(product: np.ndarray, factors: Sequence[np.ndarray], mode: int) ->
 
 def reciprocal(numbers: np.ndarray) -> np.ndarray:
     """Return ``1 / numbers``, and 0 where they are not positive."""
-    return (numbers > 0) / np.where(numbers > 0, numbers, 1.0)
+    return 1.0 / np.where(numbers > 0, numbers, np.inf)
 
 
 def norms_of(gram: np.ndarray) -> np.ndarray:
-    """Return the norms of the columns that have this Gram matrix."""
-    return np.sqrt(np.maximum(gram.diagonal(), 0.0))
+    """Return the norms of the columns that have this Gram matrix; for a stack of such, a row each."""
+    return np.sqrt(np.maximum(gram.diagonal(0, -2, -1), 0.0))
 
 
-def squared_norm(weights: np.ndarray, grams: Sequence[np.ndarray]) -> float:
+def leanings(columns: np.ndarray) -> np.ndarray:
+    """Return each column's sum of ``x * |x|``, which has the sign of its large entries."""
+    return np.einsum("ir,ir->r", columns, np.abs(columns))
+
+
+def squared_norm(weights: np.ndarray, grams: Sequence[np.ndarray] | np.ndarray) -> float:
     """Return the squared norm of a CP model whose factors have these Gram matrices."""
-    return float(weights @ hadamard(grams) @ weights)
+    return float(weights.dot(hadamard(grams)).dot(weights))
 
 
 def relative_error(data: float, overlap: float, model: float) -> float:
@@ -108,10 +119,19 @@ def normalize(factors: Sequence[np.ndarray]) -> tuple[np.ndarray, list[np.ndarra
     return np.prod(norms, axis=0), units
 
 
+def dot(left: np.ndarray, right: np.ndarray) -> float:
+    """Return the sum of the element-wise products of two matrices."""
+    if left.size <= _FEW_NUMBERS and left.dtype is _DOUBLE:
+        return np.vdot(left, right)
+    return np.einsum("ij,ij", left, right, dtype=np.float64)
+
+
 def multiply(left: np.ndarray, matrix: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """Return ``left @ matrix``."""
     if len(left) * matrix.size <= _SMALL:
-        return np.matmul(left, matrix, out=out)
+        # The method takes a third of the time of a small matmul, but converts nothing.
+        is_plain = out is None or (out.dtype is _DOUBLE and out.flags.c_contiguous)
+        return left.dot(matrix, out) if is_plain else np.matmul(left, matrix, out=out)
     product = aligned_zeros((len(left), matrix.shape[1]), left.dtype) if out is None else out
     depth = _depth(matrix)
     matrix = pad(matrix)
@@ -126,9 +146,9 @@ def multiply(left: np.ndarray, matrix: np.ndarray, out: np.ndarray | None = None
 
 def inner(left: np.ndarray, right: np.ndarray, depth: int | None = None) -> np.ndarray:
     """Return ``left.T @ right``, given that `left` is zero from column `depth` on."""
+    if left.size * right.shape[1] <= _SMALL:
+        return left.T.dot(right) if left.dtype is _DOUBLE else np.matmul(left.T, right, dtype=np.float64)
     shape = left.shape[1], right.shape[1]
-    if left.size * shape[1] <= _SMALL:
-        return np.matmul(left.T, right, dtype=np.float64)
 
     def task(rows: slice) -> np.ndarray:
         product = aligned_zeros(shape)
@@ -192,7 +212,7 @@ def apply_inverse(
     is_rough = rows.dtype == np.float32
     if len(rows) * inverse.size <= _SMALL and not is_rough:
         _move(rows, target, inverse, overshoot)
-        return rows.T @ rows
+        return rows.T.dot(rows)
     width = len(inverse)
     kernel = kernels.renew(
         max(strip for strip in range(LANES, kernels.TILE + 1, LANES) if width % strip == 0)
@@ -218,7 +238,7 @@ def solve_mix(
     if non_negative:
         systems.descend_mix(mix, basis, target, gram, QUICK.n_passes)
     else:
-        np.matmul(target, pseudo_inverse(gram), out=mix)
+        target.dot(pseudo_inverse(gram), mix)
 
 
 def _depth(matrix: np.ndarray) -> int:

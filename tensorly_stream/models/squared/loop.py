@@ -1,4 +1,4 @@
-"""The one ALS loop. It fits a tensor, a CP model, or their sum.
+"""The one ALS loop.
 
 The model is ``[[A_1, ..., A_N]]``, the sum of `rank` outer products of the factors' columns; ``A_n`` has a row for each
 slice of mode n. With the other factors held, the best ``A_n`` solves::
@@ -11,7 +11,7 @@ The code calls ``H`` the gram and ``M`` the target. The model then explains ``2 
 
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -20,12 +20,12 @@ from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.models.squared.algebra import (
     QUICK,
     apply_inverse,
+    dot,
     hadamard,
     inner,
-    multiply,
+    leanings,
     pseudo_inverse,
     solve,
-    solve_mix,
 )
 
 # Sweeps end at this share of the squared norm, well inside what counts as an exact fit afterwards.
@@ -50,25 +50,14 @@ class Tensor(Protocol):
     def reaches_into(self, block: Sequence[int]) -> bool:
         """Tell whether some non-zero entry has all its indices below those of `block`."""
 
+    def peak(self) -> float:
+        """Return the largest magnitude of a cell."""
+
     def largest(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the indices, a row each, and values of the `packing.N_LARGEST` cells of largest magnitude."""
 
     def without(self, cells: np.ndarray) -> "Tensor":
         """Return a tensor with the same `used` in which some of the `largest` cells are zero."""
-
-
-class Past(NamedTuple):
-    """A CP model that is part of what ALS fits.
-
-    Rows that no entry touches have a least-squares solution that is their old value times one small
-    matrix, so only their Gram matrix is needed.
-    """
-
-    weights: np.ndarray
-    #: For each mode, the old values of the rows that ALS holds.
-    rows: list[np.ndarray]
-    #: For each mode, the Gram matrix of all other rows, or None if there are none.
-    rest: list[np.ndarray | None]
 
 
 class ALS:
@@ -77,11 +66,9 @@ class ALS:
     Attributes
     ----------
     factors : list of ndarray
-        The rows held one by one. They are changed in place.
-    mixes : list of ndarray
-        With a past: each mode's other rows are their old values times this matrix.
-    grams, crosses : list of ndarray
-        Each whole factor's inner products with itself, and with the past's factor.
+        They are changed in place.
+    grams : list of ndarray
+        Each factor's inner products with itself.
     non_negative_modes : collection of int
         The modes whose factors have no negative entry. The constructor also takes a flag for all or none.
     l2_reg : float
@@ -98,12 +85,9 @@ class ALS:
         factors: list[np.ndarray],
         rank: int,
         non_negative: bool | Collection[int],
-        past: Past | None = None,
-        mixes: Sequence[np.ndarray] = (),
         l2_reg: float = 0.0,
     ) -> None:
         self.tensor = tensor
-        self.past = past
         self.rank = rank
         if isinstance(non_negative, bool):
             non_negative = range(len(factors)) if non_negative else ()
@@ -114,35 +98,19 @@ class ALS:
         self.overshoot = 0.0
         self.descent = QUICK
         self.factors = factors
-        self.mixes = list(mixes)
         self.grams = [np.empty(0)] * len(factors)
-        self.crosses = [np.empty(0)] * len(factors)
         self.residuals: list[float] = []
         self._scratch = aligned_zeros((max(map(len, factors)), factors[0].shape[1]), factors[0].dtype)
-        self._share = np.empty(0)
-        self._held_cross = list(self.crosses)
 
     def is_non_negative(self, mode: int) -> bool:
         """Tell whether a mode's factor may have no negative entry."""
         return mode in self.non_negative_modes
 
-    def start_at_past(self, grams: Sequence[np.ndarray], scaled: int) -> None:
-        """Make the factors those of the past, which has these Gram matrices. `scaled` takes its weights."""
-        assert self.past is not None
-        self.mixes = []
-        for mode, (rows, gram) in enumerate(zip(self.past.rows, grams, strict=True)):
-            scale = self.past.weights if mode == scaled else np.ones(len(gram))
-            np.multiply(rows, scale, out=self.factors[mode])
-            self.mixes.append(np.diag(scale))
-            self.crosses[mode] = gram * scale
-            self.grams[mode] = gram * scale * scale[:, None]
-
     def measure(self, modes: Iterable[int]) -> None:
-        """Bring `grams` and `crosses` up to date for factors that were set or changed."""
+        """Bring `grams` up to date for factors that were set or changed."""
         for mode in modes:
             rows = self.factors[mode]
-            cross = None if self.past is None else inner(self.past.rows[mode], rows)
-            self._measured(mode, inner(rows, rows, self.rank), cross)
+            self.grams[mode] = inner(rows, rows, self.rank)
 
     def sweeping(self) -> AbstractContextManager["ALS"]:
         """Return the context of a series of sweeps. Until it ends, a cluster may hold newer `factors`."""
@@ -184,8 +152,6 @@ class ALS:
 
     def solve(self, mode: int) -> None:
         """Replace one factor by the best one, given the others."""
-        if self.past is not None:
-            self._share = self.past.weights[:, None] * hadamard(self.crosses, mode)
         gram = hadamard(self.grams, mode)
         if self.l2_reg:
             gram = gram + np.diag(self.l2_reg * (np.arange(len(gram)) < self.rank))
@@ -193,11 +159,7 @@ class ALS:
 
     def explained(self, solved: int) -> float:
         """Return the data's squared norm less the residual's, just after mode `solved` was solved for."""
-        overlap = self._held_overlap(solved)
-        if self.past is not None:
-            overlap += self.past.weights @ hadamard(self.crosses).sum(axis=1)
-            overlap -= np.vdot(self._share, self._held_cross[solved])
-        return float(2 * overlap - hadamard(self.grams).sum())
+        return float(2 * self._held_overlap(solved) - hadamard(self.grams).sum())
 
     def l2_penalty(self, modes: Sequence[int]) -> float:
         """Return what `l2_reg` charges for these modes."""
@@ -205,29 +167,29 @@ class ALS:
 
     def orient(self, components: slice | np.ndarray, free: int) -> None:
         """Flip signs in pairs so that the large loadings are positive in all modes but `free`."""
-        signs = np.ones((len(self.factors), self.factors[0].shape[1]))
+        is_flipped = np.zeros((len(self.factors), self.factors[0].shape[1]), bool)
         for mode, rows in enumerate(self.factors):
             if mode != free:
-                part = rows[:, components]
-                signs[mode, components] = np.copysign(1.0, np.einsum("ir,ir->r", part, np.abs(part)))
-        signs[free] = signs.prod(axis=0)
-        for mode in np.flatnonzero((signs < 0).any(axis=1)).tolist():
-            self.factors[mode] *= signs[mode]
-            self.grams[mode] = self.grams[mode] * signs[mode] * signs[mode][:, None]
-            if self.past is not None:
-                self.crosses[mode] = self.crosses[mode] * signs[mode]
-            if self.mixes:
-                self.mixes[mode] *= signs[mode]
+                is_flipped[mode, components] = leanings(rows[:, components]) < 0
+        if is_flipped.any():
+            is_flipped[free] = np.logical_xor.reduce(is_flipped)
+            self._flip(np.where(is_flipped, -1.0, 1.0))
+
+    def _flip(self, signs: np.ndarray) -> None:
+        """Multiply the columns by `signs`, which has a row for each mode."""
+        for mode, own in enumerate(signs):
+            self.factors[mode] *= own
+            self.grams[mode] = self.grams[mode] * own * own[:, None]
 
     def _solve(self, mode: int, gram: np.ndarray) -> None:
         target = self._target(mode)
-        if self.past is None and not self.is_non_negative(mode):
+        if not self.is_non_negative(mode):
             inverse = pseudo_inverse(gram)
             self.grams[mode] = apply_inverse(self.factors[mode], target, inverse, self.rank, self.overshoot)
         else:
-            self._solve_rows(mode, target, gram)
+            solve(self.factors[mode], target, gram, True, self.descent, self.overshoot)
             self.measure([mode])
-            if self.overshoot and self.past is None:
+            if self.overshoot:
                 self._drop_noise(mode, gram)
 
     def _drop_noise(self, mode: int, gram: np.ndarray) -> None:
@@ -239,42 +201,21 @@ class ALS:
             self.factors[mode][:, is_noise] = 0.0
             self.measure([mode])
 
-    def _measured(self, mode: int, held_gram: np.ndarray, held_cross: np.ndarray | None) -> None:
-        """Set a mode's `grams` and `crosses`, given those of the rows held."""
-        self.grams[mode] = held_gram
-        if self.past is not None and held_cross is not None:
-            self.crosses[mode] = self._held_cross[mode] = held_cross
-            if (rest := self.past.rest[mode]) is not None:
-                cross = rest @ self.mixes[mode]
-                self.crosses[mode] = self.crosses[mode] + cross
-                self.grams[mode] += self.mixes[mode].T @ cross
-
     def _held_overlap(self, solved: int) -> float:
         """Return the inner product of the rows just solved for with their target."""
         rows = self.factors[solved]
-        return np.einsum("ij,ij", self._scratch[: len(rows)], rows, dtype=np.float64)
+        return dot(self._scratch[: len(rows)], rows)
 
     def _target(self, mode: int) -> np.ndarray:
-        """Return the MTTKRP of the rows held. The past's part of it is its rows times `_share`."""
+        """Return a mode's MTTKRP."""
         target = self._scratch[: len(self.factors[mode])]
-        if self.past is None:
-            target.fill(0.0)
-        else:
-            multiply(self.past.rows[mode], self._share, target)
+        target.fill(0.0)
         self._add_mttkrp(target, mode)
         return target
 
     def _add_mttkrp(self, target: np.ndarray, mode: int) -> None:
         if self.tensor is not None:
             self.tensor.add_mttkrp(target, self.factors, mode)
-
-    def _solve_rows(self, mode: int, target: np.ndarray, gram: np.ndarray) -> None:
-        solve(self.factors[mode], target, gram, self.is_non_negative(mode), self.descent, self.overshoot)
-        self._solve_rest(mode, gram)
-
-    def _solve_rest(self, mode: int, gram: np.ndarray) -> None:
-        if self.past is not None and (rest := self.past.rest[mode]) is not None:
-            solve_mix(self.mixes[mode], rest, self._share, gram, self.is_non_negative(mode))
 
 
 def overlap(tensor: Tensor, factors: Sequence[np.ndarray]) -> np.ndarray:

@@ -53,6 +53,11 @@ def flat_index(indices: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarra
     return flat
 
 
+def peak_of(values: np.ndarray) -> float:
+    """Return the largest magnitude."""
+    return float(max(values.max(initial=0.0), -values.min(initial=0.0)))
+
+
 def largest_of(values: np.ndarray) -> np.ndarray:
     """Return the positions of the `N_LARGEST` largest magnitudes, or of all if there are fewer."""
     if len(values) <= N_LARGEST:

@@ -128,8 +128,6 @@ def improve(
 
 def _first_sweeper(als: ALS, modes: Sequence[int], options: Options) -> ALS:
     """Return a rough stand-in for `als` where one can serve. Plain sweeps promise TensorLy's digits."""
-    can_be_rough = (
-        options.linesearch and options.n_iter_max >= _SEVERAL and als.past is None and not als.l2_reg
-    )
+    can_be_rough = options.linesearch and options.n_iter_max >= _SEVERAL and not als.l2_reg
     tensor = roughened(als.tensor) if can_be_rough else None
     return als if tensor is None else RoughALS(als, tensor, modes)

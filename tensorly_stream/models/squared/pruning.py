@@ -5,6 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.linalg.lapack import dpstrf
 
+from tensorly_stream._compiled.jit import entry
+from tensorly_stream._compiled.lanes import padded
+from tensorly_stream._numerics.systems import inverse_of
 from tensorly_stream._numerics.tolerances import DEPENDENT, ROUNDING
 from tensorly_stream.models.squared.algebra import hadamard, norms_of, reciprocal
 
@@ -14,7 +17,7 @@ _ILL_CONDITIONED = ROUNDING**-0.5
 
 
 def least_missed(
-    grams: Sequence[np.ndarray], free: int, rank: int, count: int, negligible: float
+    grams: Sequence[np.ndarray] | np.ndarray, free: int, rank: int, count: int, negligible: float
 ) -> np.ndarray:
     """Return the `count` components that would be missed least, and any more whose loss is `negligible`.
 
@@ -24,42 +27,67 @@ def least_missed(
     system = hadamard(grams, free)[:rank, :rank]
     norms = norms_of(system)
     sizes = grams[free][:rank, :rank] * norms * norms[:, None]
-    scale = reciprocal(norms)
-    system = system * scale * scale[:, None] + ROUNDING * np.eye(rank)
     is_left = sizes.diagonal() > negligible
-    inverse = None
-    # One at a time, redundant components would each cost an inversion.
-    n_most = rank if negligible else count - np.count_nonzero(~is_left)
-    if len(redundant := _redundant(system, sizes.diagonal() * is_left)[: max(n_most, 0)]) > 1:
-        is_left[redundant] = False
-        takeover = np.diag(is_left * 1.0)
-        takeover[np.ix_(is_left, redundant)] = np.linalg.solve(
-            system[is_left][:, is_left], system[is_left][:, redundant]
-        )
-        sizes = takeover @ sizes @ takeover.T
-    for n_gone in range(rank - np.count_nonzero(is_left), rank):
-        if inverse is None:
-            inverse = np.linalg.inv(np.where(is_left & is_left[:, None], system, np.eye(rank)))
-        losses = np.where(is_left, sizes.diagonal() * reciprocal(inverse.diagonal()), np.inf)
-        gone = losses.argmin()
-        if n_gone >= count and losses[gone] > negligible:
-            break
-        is_left[gone] = False
-        # The others take over these shares of it.
-        shares = inverse[gone] / -inverse[gone, gone]
-        sizes += shares[:, None] * sizes[gone]
-        sizes += sizes[:, gone, None] * shares
-        # Taking a redundant component out of the inverse would leave little but rounding error.
-        inverse = (
-            inverse + shares[:, None] * inverse[gone] if inverse[gone, gone] < _ILL_CONDITIONED else None
-        )
+    scale = reciprocal(norms) * is_left
+    unit_system = np.zeros((padded(rank), padded(rank)))
+    system = np.multiply(system * scale, scale[:, None], out=unit_system[:rank, :rank])
+    inverse = inverse_of(unit_system)
+    if inverse is None:
+        system += ROUNDING * np.eye(rank)
+        # One at a time, redundant components would each cost an inversion.
+        n_most = rank if negligible else count - np.count_nonzero(~is_left)
+        if len(redundant := _redundant(system, sizes.diagonal() * is_left)[: max(n_most, 0)]) > 1:
+            is_left[redundant] = False
+            takeover = np.diag(is_left * 1.0)
+            takeover[np.ix_(is_left, redundant)] = np.linalg.solve(
+                system[is_left][:, is_left], system[is_left][:, redundant]
+            )
+            sizes = takeover @ sizes @ takeover.T
+    while inverse is None or not _leave(is_left, sizes, inverse, count, float(negligible)):
+        inverse = np.linalg.inv(np.where(is_left & is_left[:, None], system, np.eye(rank)))
     return np.flatnonzero(~is_left)
 
 
-def most_missed(grams: Sequence[np.ndarray], free: int, rank: int, count: int) -> np.ndarray:
+def most_missed(grams: Sequence[np.ndarray] | np.ndarray, free: int, rank: int, count: int) -> np.ndarray:
     """Return the `count` components that `least_missed` would leave."""
     is_minor = np.isin(np.arange(rank), least_missed(grams, free, rank, rank - count, 0.0))
     return np.argsort(is_minor, kind="stable")[:count]
+
+
+@entry
+def _leave(
+    is_left: np.ndarray, sizes: np.ndarray, inverse: np.ndarray, count: int, negligible: float
+) -> bool:
+    """Take components out as `least_missed` says. Return False if that needs a new `inverse` to go on.
+
+    `sizes` is the free factor's Gram matrix and `inverse` that of its system, both as if the system had a unit
+    diagonal. Component r's loss is ``sizes[r, r] / inverse[r, r]``.
+    """
+    rank = len(is_left)
+    while True:
+        n_gone = 0
+        gone = -1
+        least = np.inf
+        for r in range(rank):
+            if not is_left[r]:
+                n_gone += 1
+            elif (loss := sizes[r, r] / inverse[r, r] if inverse[r, r] > 0 else 0.0) < least or gone < 0:
+                gone = r
+                least = loss
+        if gone < 0 or (n_gone >= count and least > negligible):
+            return True
+        is_left[gone] = False
+        # Each other component r takes over the share -inverse[gone, r] / pivot of it.
+        pivot = inverse[gone, gone]
+        for r in range(rank):
+            if is_left[r]:
+                share = -inverse[gone, r] / pivot
+                passed = (sizes[r, gone] + share * sizes[gone, gone]) / pivot
+                for s in range(rank):
+                    sizes[r, s] += share * sizes[gone, s] - passed * inverse[gone, s]
+                    inverse[r, s] += share * inverse[gone, s]
+        if pivot >= _ILL_CONDITIONED:  # What is left of the inverse is little but rounding error.
+            return False
 
 
 def _redundant(system: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from tensorly_stream._compiled.lanes import aligned_zeros
 from tensorly_stream.models.squared.algebra import contracted, khatri_rao
 from tensorly_stream.models.squared.fibres import Fibres, best_leaf
 from tensorly_stream.models.squared.memo import Memo
-from tensorly_stream.models.squared.packing import flat_index, largest_of, renumber
+from tensorly_stream.models.squared.packing import flat_index, largest_of, peak_of, renumber
 from tensorly_stream.models.squared.runs import Runs, by_largest_mode
 
 # Dense arithmetic on a factor row is worth it if the row stands for this many entries.
@@ -58,6 +58,9 @@ class SparseTensor:
         return all(flags.any() for flags in chosen) and self._runs.has_entry_among(
             [reduce(np.outer, [chosen[mode] for mode in group]).ravel() for group in self._groups]
         )
+
+    def peak(self) -> float:
+        return peak_of(self._runs.values)
 
     def largest(self) -> tuple[np.ndarray, np.ndarray]:
         entries = largest_of(self._runs.values)

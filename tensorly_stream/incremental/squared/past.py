@@ -1,0 +1,203 @@
+"""ALS that fits a CP model, the *past*, or the sum of that and a tensor.
+
+With the past ``[[w; B_1, ..., B_N]]``, the equations of `models.squared.loop` gain a term::
+
+    A_n @ H = MTTKRP of the tensor + B_n @ S      S = diag(w) @ (the element-wise product of B_m.T @ A_m over m != n)
+
+The code calls ``B_m.T @ A_m`` a cross and ``S`` the share. Both have a row for each component of the past, and a column
+for each of the model. A row that no entry touches solves to its old value times ``S @ inverse(H)``, its mode's *mix*.
+So only some rows are *held* one by one, and of the *rest* the Gram matrix is enough.
+"""
+
+import math
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from tensorly_stream._compiled.hints import keep_rolled
+from tensorly_stream._compiled.jit import entry, inlined
+from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, splat, store, total
+from tensorly_stream.models.squared.algebra import inner, multiply, solve, solve_mix
+from tensorly_stream.models.squared.loop import ALS, Tensor
+
+
+class Past(NamedTuple):
+    """A CP model whose rows are padded."""
+
+    weights: np.ndarray
+    #: For each mode, the old values of the rows held.
+    rows: list[np.ndarray]
+    #: For each mode, the Gram matrix of all other rows, or None if there are none.
+    rest: list[np.ndarray | None]
+
+
+def zero_factors(past: Past) -> list[np.ndarray]:
+    """Return room for the factors of a model that is to `start_at_past`."""
+    return [aligned_zeros(rows.shape) for rows in past.rows]
+
+
+def refuse_overflow(*_: Any) -> NoReturn:
+    """Refuse an update whose arithmetic has overflowed."""
+    raise ValueError(
+        "The values of X and those before them differ by too many orders of magnitude to compute with. Look for a "
+        "placeholder such as 1e99, and drop or correct it."
+    )
+
+
+class PastALS(ALS):
+    """`factors` are the rows held.
+
+    Attributes
+    ----------
+    grams : ndarray of shape (order, width, width)
+        Of the whole factors.
+    crosses, mixes : ndarray of shape (order, the past's width, width)
+    share : ndarray of shape (the past's width, width)
+        That of the mode which is being solved for, or was last.
+    ridge : float
+        Each component pays this times its squared norm.
+    """
+
+    grams: Any
+
+    def __init__(
+        self,
+        tensor: Tensor | None,
+        factors: list[np.ndarray],
+        rank: int,
+        non_negative: bool | Collection[int],
+        past: Past,
+        l2_reg: float = 0.0,
+    ) -> None:
+        super().__init__(tensor, factors, rank, non_negative, l2_reg=l2_reg)
+        width = factors[0].shape[1]
+        self.past = past
+        self.ridge = 0.0
+        self.grams = np.zeros((len(factors), width, width))
+        self.crosses = np.zeros((len(factors), len(past.weights), width))
+        self.mixes = np.zeros(self.crosses.shape)
+        self.share = np.zeros((len(past.weights), width))
+        self._system = np.zeros((width, width))
+        self._held_cross = self.share
+
+    def start_at_past(self, grams: np.ndarray, scaled: int) -> None:
+        """Make the factors those of the past, which has these Gram matrices. Mode `scaled` takes its weights."""
+        weights = self.past.weights
+        for factor, rows in zip(self.factors, self.past.rows, strict=True):
+            factor[:] = rows
+        self.factors[scaled] *= weights
+        self.mixes[:] = np.eye(len(weights))
+        self.mixes[scaled] *= weights
+        self.crosses[:] = grams
+        self.crosses[scaled] *= weights
+        self.grams[:] = self.crosses
+        self.grams[scaled] *= weights[:, None]
+
+    def measure(self, modes: Iterable[int]) -> None:
+        """Bring `grams` and `crosses` up to date for factors or mixes that were set or changed."""
+        for mode in modes:
+            self._measure(mode)
+
+    def solve(self, mode: int) -> None:
+        penalties = self.rank, self.l2_reg, self.ridge
+        if not _pose(self._system, self.share, self.grams, self.crosses, self.past.weights, mode, *penalties):
+            refuse_overflow()
+        self._solve(mode, self._system)
+
+    def explained(self, solved: int) -> float:
+        explained = _explained_of_past(self.past.weights, self.grams, self.crosses)
+        if self.tensor is not None:
+            explained += 2 * float(self._held_overlap(solved) - np.vdot(self.share, self._held_cross))
+        if not math.isfinite(explained):
+            refuse_overflow()
+        return explained
+
+    def _flip(self, signs: np.ndarray) -> None:
+        super()._flip(signs)
+        self.crosses *= signs[:, None]
+        self.mixes *= signs[:, None]
+
+    def _solve(self, mode: int, gram: np.ndarray) -> None:
+        self._solve_rows(mode, self._target(mode), gram)
+        self._measure(mode)
+
+    def _target(self, mode: int) -> np.ndarray:
+        rows = self.past.rows[mode]
+        target = multiply(rows, self.share, self._scratch[: len(rows)])
+        self._add_mttkrp(target, mode)
+        return target
+
+    def _solve_rows(self, mode: int, target: np.ndarray, gram: np.ndarray) -> None:
+        """Solve for the rows held and for the mix."""
+        if len(target):
+            solve(self.factors[mode], target, gram, mode in self.non_negative_modes, self.descent)
+        self._solve_rest(mode, gram)
+
+    def _solve_rest(self, mode: int, gram: np.ndarray) -> None:
+        if (rest := self.past.rest[mode]) is not None:
+            solve_mix(self.mixes[mode], rest, self.share, gram, mode in self.non_negative_modes)
+
+    def _measure(self, mode: int) -> None:
+        rows = self.factors[mode]
+        self._add_rest(mode, inner(rows, rows, self.rank), inner(self.past.rows[mode], rows))
+
+    def _add_rest(self, mode: int, gram: np.ndarray, cross: np.ndarray) -> None:
+        """Set a mode's `grams` and `crosses`, given those of the rows held."""
+        self._held_cross = cross
+        if (rest := self.past.rest[mode]) is not None:
+            mix = self.mixes[mode]
+            rest_cross = rest.dot(mix)
+            cross = cross + rest_cross
+            gram = gram + mix.T.dot(rest_cross)
+        self.grams[mode] = gram
+        self.crosses[mode] = cross
+
+
+@inlined
+def _product(matrices: np.ndarray, skip: int, row: int, column: int) -> Any:
+    """Return `LANES` numbers of the element-wise product of all `matrices` but number `skip`."""
+    product = splat(1.0, LANES)
+    for mode in range(len(matrices)):
+        keep_rolled()
+        if mode != skip:
+            product *= load(matrices[mode], row, column, LANES)
+    return product
+
+
+@entry
+def _pose(
+    system: np.ndarray,
+    share: np.ndarray,
+    grams: np.ndarray,
+    crosses: np.ndarray,
+    weights: np.ndarray,
+    mode: int,
+    rank: int,
+    l2_reg: float,
+    ridge: float,
+) -> bool:
+    """Write a mode's ``H``, with the penalties, and its ``S``. Tell whether they are finite."""
+    for column in range(0, len(system), LANES):
+        for row in range(len(system)):
+            store(system, row, column, _product(grams, mode, row, column))
+        for row in range(len(share)):
+            store(share, row, column, weights[row] * _product(crosses, mode, row, column))
+    trace = 0.0
+    for k in range(rank):
+        system[k, k] = (system[k, k] + l2_reg) * (1.0 + ridge)
+        trace += system[k, k]
+    return math.isfinite(trace)
+
+
+@entry
+def _explained_of_past(weights: np.ndarray, grams: np.ndarray, crosses: np.ndarray) -> float:
+    """Return ``2 * <past, model> - ‖model‖²``."""
+    sums = splat(0.0, LANES)
+    none = len(grams)
+    for column in range(0, grams.shape[2], LANES):
+        for row in range(len(weights)):
+            sums += 2.0 * weights[row] * _product(crosses, none, row, column)
+        for row in range(grams.shape[1]):
+            sums -= _product(grams, none, row, column)
+    return total(sums)
