@@ -16,7 +16,7 @@ from tensorly_stream._numerics.tolerances import DEPENDENT, VANISHED
 def inverse_of(gram: np.ndarray) -> np.ndarray | None:
     """Return the inverse of a Gram matrix, leaving out its zero columns; or None if it is close to singular."""
     inverse = np.zeros(gram.shape)
-    return inverse if _invert(_row_solver(len(gram), threading.get_ident()), inverse, gram) else None
+    return inverse if invert(row_solver(len(gram), threading.get_ident()), inverse, gram) else None
 
 
 def descend(rows: np.ndarray, target: np.ndarray, gram: np.ndarray, n_passes: int, tol: float) -> None:
@@ -29,13 +29,13 @@ def descend_mix(
 ) -> None:
     """Like `descend`, for rows ``U @ mix`` and a target ``U @ target``, where ``U.T @ U`` is `basis`."""
     columns = mix.T.copy()
-    solver = _row_solver(len(basis), threading.get_ident())
+    solver = row_solver(len(basis), threading.get_ident())
     _descend_columns(solver, columns, basis, target.T.copy(), gram, n_passes)
     mix[:] = columns.T
 
 
 @lru_cache(16)
-def _row_solver(width: int, thread: int) -> RowSolver:
+def row_solver(width: int, thread: int) -> RowSolver:
     return RowSolver(width, width)
 
 
@@ -45,7 +45,8 @@ def _block_solver(width: int, thread: int) -> BlockSolver:
 
 
 @entry
-def _invert(solver: RowSolver, out: np.ndarray, gram: np.ndarray) -> bool:
+def invert(solver: RowSolver, out: np.ndarray, gram: np.ndarray) -> bool:
+    """Write to `out` what `inverse_of` returns, and tell whether there is any."""
     copy_rows(solver.system, 0, 0, gram, 0, 0, gram.shape)
     solver.invert(out)
     for k in range(len(gram)):

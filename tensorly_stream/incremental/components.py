@@ -20,15 +20,17 @@ class Units(NamedTuple):
     """What normalises the columns of a CP model's factors."""
 
     weights: np.ndarray
-    #: Of shape (order, width): one over each column's norm, or 0.
+    #: Of shape (order, width): what each column is multiplied by.
     scales: np.ndarray
     #: Of shape (order, width, width): the Gram matrices afterwards.
     cosines: np.ndarray
 
     @classmethod
-    def of(cls, grams: np.ndarray) -> "Units":
-        """Find them from the stacked Gram matrices."""
-        units = cls(np.ones(grams.shape[1]), np.empty(grams.shape[:2]), np.empty(grams.shape))
+    def of(cls, grams: np.ndarray, signs: np.ndarray | None = None) -> "Units":
+        """Find them from the stacked Gram matrices. `signs`, of the shape of `scales`, also flip columns."""
+        order, width, _ = grams.shape
+        scales = np.zeros((order, width)) if signs is None else signs.copy()
+        units = cls(np.empty(width), scales, np.empty(grams.shape))
         _normalise(*units, grams)
         return units
 
@@ -39,8 +41,8 @@ def _normalise(weights: np.ndarray, scales: np.ndarray, cosines: np.ndarray, gra
     for mode in range(len(grams)):
         for r in range(width):
             norm = math.sqrt(grams[mode, r, r]) if grams[mode, r, r] > 0 else 0.0
-            weights[r] *= norm
-            scales[mode, r] = 1.0 / norm if norm else 0.0
+            weights[r] = weights[r] * norm if mode else norm
+            scales[mode, r] = math.copysign(1.0 / norm, scales[mode, r]) if norm else 0.0
         for r in range(width):
             for column in range(0, width, LANES):
                 cosine = (

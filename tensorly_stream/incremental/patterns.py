@@ -1,5 +1,6 @@
 """A number for each pattern. A position in the factors passes from one pattern to another, and a number never does."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
+from tensorly_stream._compiled.jit import entry
 from tensorly_stream._core.archive import take_array
 from tensorly_stream._core.checks import check_int
 from tensorly_stream.models.squared.algebra import reciprocal
@@ -51,15 +53,19 @@ class PatternNumbers:
         rank = len(self.numbers)
         modes = [mode for mode in range(len(shape)) if mode != time]
         known = {mode: self.landmarks[mode] for mode in modes if mode in self.landmarks}
-        now = {mode: _units(read(mode, marks.rows)[:, :rank]) for mode, marks in known.items()}
-        likeness = np.ones((rank, rank))
+        now = {mode: read(mode, marks.rows) for mode, marks in known.items()}
+        cosines = np.ones(rank)
         for mode, marks in known.items():
-            likeness *= np.abs(now[mode].T @ marks.loadings)
-        is_same = likeness.diagonal() >= _SAME
+            _times_cosines(cosines, now[mode], marks.loadings)
+        is_same = cosines >= _SAME
         outgrown = [mode for mode in modes if mode not in known or shape[mode] > 2 * known[mode].size]
         if is_same.all() and not outgrown and time not in self.landmarks:
             return self
 
+        now = {mode: _units(columns[:, :rank]) for mode, columns in now.items()}
+        likeness = np.ones((rank, rank))
+        for mode, marks in known.items():
+            likeness *= np.abs(now[mode].T @ marks.loadings)
         # A component that is zero, and was, holds no pattern yet.
         is_zero = np.any([~columns.any(axis=0) for columns in now.values()], axis=0)
         was_zero = np.any([~marks.loadings.any(axis=0) for marks in known.values()], axis=0)
@@ -105,6 +111,18 @@ class PatternNumbers:
             loadings = take_array(arrays, f"mode{mode}_landmark_loadings", np.float64, (len(rows), rank))
             landmarks[mode] = Landmarks(rows, loadings, check_int(size, "size", 0))
         return cls(take_array(arrays, "pattern_numbers", np.int64, (rank,), 0, count), count, landmarks)
+
+
+@entry
+def _times_cosines(products: np.ndarray, columns: np.ndarray, units: np.ndarray) -> None:
+    """Multiply `products` by the absolute cosine of each column with the unit column in its place."""
+    for r in range(len(products)):
+        overlap = 0.0
+        square = 0.0
+        for row in range(len(units)):
+            overlap += columns[row, r] * units[row, r]
+            square += columns[row, r] * columns[row, r]
+        products[r] *= abs(overlap) / math.sqrt(square) if square > 0 else 0.0
 
 
 def _units(columns: np.ndarray) -> np.ndarray:

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from tensorly.tenalg import khatri_rao
 
 from tensorly_stream import IncrementalParafac, datasets, metrics, sparse_parafac
-from tensorly_stream.incremental.squared import update
+from tensorly_stream.incremental.squared import past, update
 from tensorly_stream.incremental.squared.factor import Factor
-from tensorly_stream.models.squared.loop import ALS
 from tensorly_stream.models.squared.pruning import least_missed
 from tests.reference.incremental import block, inparten2, low_rank, outside
 
@@ -167,6 +166,23 @@ def test_rows_without_entries_get_the_same_values_as_if_they_were_solved_for(mon
     np.testing.assert_allclose(lazy, run(), atol=1e-9)
 
 
+@pytest.mark.parametrize("shape", [(9, 8, 400), (9, 400), (12, 1, 11, 400), (2, 2, 400)])
+@pytest.mark.parametrize("rank", [2, 9])
+def test_sweeps_in_a_kernel_equal_those_in_python(shape, rank, monkeypatch):
+    X = np.random.default_rng(0).normal(size=shape)
+
+    def run():
+        model = IncrementalParafac(rank, n_iter_max=3, update_tol=0, random_state=0).fit(X[..., :397])
+        model.partial_fit(X[..., 397:], append=-1)
+        return dense(model), model.errors_
+
+    fused, errors = run()
+    monkeypatch.setattr(past, "_SMALL", -1)
+    plain, plain_errors = run()
+    np.testing.assert_allclose(fused, plain, atol=1e-6)
+    np.testing.assert_allclose(errors[-1], plain_errors[-1], atol=1e-6)
+
+
 @given(st.lists(st.tuples(st.integers(0, 20), st.sampled_from([0, 1, 2, 5, 40])), max_size=40))
 def test_a_factor_equals_a_plain_matrix(steps):
     rng = np.random.default_rng(0)
@@ -189,9 +205,9 @@ def test_a_factor_equals_a_plain_matrix(steps):
 
 @pytest.mark.parametrize(("shape", "non_negative"), [((20, 20), True), ((9, 9, 9), False)])
 def test_a_close_view_is_not_polished_for_ever(shape, non_negative, monkeypatch):
-    X, sweeps, sweep = np.random.default_rng(0).random(shape), [], ALS.sweep
+    X, sweeps, sweep = np.random.default_rng(0).random(shape), [], past.PastALS.sweep
     model = IncrementalParafac(64, non_negative=non_negative, random_state=0).fit(X)
-    monkeypatch.setattr(ALS, "sweep", lambda *args: sweeps.append(1) or sweep(*args))
+    monkeypatch.setattr(past.PastALS, "sweep", lambda *args: sweeps.append(1) or sweep(*args))
     assert metrics.fitness(model.partial_fit(X.T, accumulate=True).decomposition_, X + X.T) > 0.995
     assert len(sweeps) < 400
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Self
 
 import numpy as np
@@ -47,12 +48,11 @@ class Factor:
     @classmethod
     def of_rows(cls, rows: np.ndarray, values: np.ndarray, scale: np.ndarray, gram: np.ndarray) -> Self:
         """Return the factor ``values * scale``, whose `rows` are all of its indices in any order."""
+        size, width = values.shape
         stored = aligned_zeros(values.shape)
-        stored[rows] = values
-        transforms = np.zeros((2, len(scale), len(scale)))
-        transforms[1].flat[:: len(scale) + 1] = scale * (scale >= NEGLIGIBLE)
-        size = len(rows)
-        return cls(size, gram, stored, np.ones(size, np.uint8), transforms, [0, size], [rows[:0], rows])
+        generation = np.empty(size, np.uint8)
+        _put(stored, generation, rows, values, scale[None])
+        return cls(size, gram, stored, generation, _first_transforms(width), [0, size], [rows[:0], rows])
 
     def take(self, rows: np.ndarray, mix: np.ndarray | None = None) -> np.ndarray:
         """Return some rows, times `mix` if given. Rows past the end are zero."""
@@ -184,6 +184,24 @@ class Change:
                 generation[rows] = numbers
 
         return undo
+
+
+@cache
+def _first_transforms(width: int) -> np.ndarray:
+    """Return those of a factor whose rows have all just been set. Factors share them."""
+    return np.array([np.zeros((width, width)), np.eye(width)])
+
+
+@entry
+def _put(
+    stored: np.ndarray, generation: np.ndarray, rows: np.ndarray, values: np.ndarray, scale: np.ndarray
+) -> None:
+    """Set `rows` to ``values * scale``, as generation 1."""
+    for at in range(len(rows)):
+        generation[rows[at]] = 1
+        for column in range(0, stored.shape[1], LANES):
+            row = load(values, at, column, LANES) * load(scale, 0, column, LANES)
+            store(stored, rows[at], column, flush(row, NEGLIGIBLE))
 
 
 @entry

@@ -8,7 +8,7 @@ from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.incremental.squared.past import Past, PastALS, zero_factors
 from tensorly_stream.models.squared.algebra import QUICK, THOROUGH, hadamard, inner, solve
-from tensorly_stream.models.squared.loop import Tensor
+from tensorly_stream.models.squared.loop import ALS, Tensor
 
 
 class InParTen2(PastALS):
@@ -54,7 +54,7 @@ class InParTen2(PastALS):
         )
 
     def sweep(self, modes: Sequence[int]) -> float:
-        explained = super().sweep(modes)
+        explained = ALS.sweep(self, modes)  # The kernel has the general equations.
         self._most_explained = max(self._most_explained, explained)
         return explained
 

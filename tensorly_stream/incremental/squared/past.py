@@ -10,16 +10,24 @@ So only some rows are *held* one by one, and of the *rest* the Gram matrix is en
 """
 
 import math
-from collections.abc import Collection, Iterable
+import threading
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from tensorly_stream._compiled.hints import keep_rolled
-from tensorly_stream._compiled.jit import entry, inlined
-from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, splat, store, total
+from tensorly_stream._compiled.lanes import aligned_zeros
+from tensorly_stream._core.limits import MAX_MODES
+from tensorly_stream._numerics.systems import row_solver
+from tensorly_stream.incremental.squared import equations
 from tensorly_stream.models.squared.algebra import inner, multiply, solve, solve_mix
+from tensorly_stream.models.squared.dense import DenseTensor
 from tensorly_stream.models.squared.loop import ALS, Tensor
+
+# Multiply-adds of one product with the rows held, up to which whole sweeps run in a kernel.
+_SMALL = 200_000
+_NO_TENSOR = np.zeros((0, 0)), np.ones(MAX_MODES, np.int64), 0
+_NO_REST = np.zeros((0, 0))
 
 
 class Past(NamedTuple):
@@ -30,6 +38,12 @@ class Past(NamedTuple):
     rows: list[np.ndarray]
     #: For each mode, the Gram matrix of all other rows, or None if there are none.
     rest: list[np.ndarray | None]
+
+
+def _finite(explained: float) -> float:
+    if not math.isfinite(explained):
+        refuse_overflow()
+    return explained
 
 
 def zero_factors(past: Past) -> list[np.ndarray]:
@@ -80,6 +94,7 @@ class PastALS(ALS):
         self.share = np.zeros((len(past.weights), width))
         self._system = np.zeros((width, width))
         self._held_cross = self.share
+        self._small = self._if_small()
 
     def start_at_past(self, grams: np.ndarray, scaled: int) -> None:
         """Make the factors those of the past, which has these Gram matrices. Mode `scaled` takes its weights."""
@@ -99,24 +114,49 @@ class PastALS(ALS):
         for mode in modes:
             self._measure(mode)
 
+    def sweep(self, modes: Sequence[int]) -> float:
+        if self._small is None:
+            return super().sweep(modes)
+        products = self.grams, self.crosses, self.mixes
+        n_done, explained = equations.sweep(
+            np.array(modes),
+            *self._small,
+            tuple(self.factors),
+            products,
+            row_solver(len(self._system), threading.get_ident()),
+            self._penalties(),
+        )
+        return _finite(explained) if n_done == len(modes) else super().sweep(modes[n_done:])
+
     def solve(self, mode: int) -> None:
-        penalties = self.rank, self.l2_reg, self.ridge
-        if not _pose(self._system, self.share, self.grams, self.crosses, self.past.weights, mode, *penalties):
+        if not equations.pose(
+            self._system, self.share, self.past.weights, self.grams, self.crosses, mode, self._penalties()
+        ):
             refuse_overflow()
         self._solve(mode, self._system)
 
     def explained(self, solved: int) -> float:
-        explained = _explained_of_past(self.past.weights, self.grams, self.crosses)
+        explained = equations.explained_of_past(self.past.weights, self.grams, self.crosses)
         if self.tensor is not None:
             explained += 2 * float(self._held_overlap(solved) - np.vdot(self.share, self._held_cross))
-        if not math.isfinite(explained):
-            refuse_overflow()
-        return explained
+        return _finite(explained)
 
-    def _flip(self, signs: np.ndarray) -> None:
-        super()._flip(signs)
-        self.crosses *= signs[:, None]
-        self.mixes *= signs[:, None]
+    def _penalties(self) -> tuple[int, float, float]:
+        return self.rank, self.l2_reg, self.ridge
+
+    def _if_small(self) -> tuple[Any, Any, Any] | None:
+        """Return the arguments of `equations.sweep` that never change, if it can serve."""
+        tensor = self.tensor
+        width = len(self._system)
+        if self.non_negative_modes or len(self._scratch) * self.share.size > _SMALL:
+            return None
+        fibres = tensor.as_fibres(width) if isinstance(tensor, DenseTensor) else None
+        if fibres is None and tensor is not None:
+            return None
+        weights, rows, rests = self.past
+        past = weights, tuple(rows), tuple([_NO_REST if rest is None else rest for rest in rests])
+        room = self._system, np.empty((width, width)), self.share, self._scratch
+        return fibres or _NO_TENSOR, past, room
 
     def _solve(self, mode: int, gram: np.ndarray) -> None:
         self._solve_rows(mode, self._target(mode), gram)
@@ -152,52 +192,3 @@ class PastALS(ALS):
             gram = gram + mix.T.dot(rest_cross)
         self.grams[mode] = gram
         self.crosses[mode] = cross
-
-
-@inlined
-def _product(matrices: np.ndarray, skip: int, row: int, column: int) -> Any:
-    """Return `LANES` numbers of the element-wise product of all `matrices` but number `skip`."""
-    product = splat(1.0, LANES)
-    for mode in range(len(matrices)):
-        keep_rolled()
-        if mode != skip:
-            product *= load(matrices[mode], row, column, LANES)
-    return product
-
-
-@entry
-def _pose(
-    system: np.ndarray,
-    share: np.ndarray,
-    grams: np.ndarray,
-    crosses: np.ndarray,
-    weights: np.ndarray,
-    mode: int,
-    rank: int,
-    l2_reg: float,
-    ridge: float,
-) -> bool:
-    """Write a mode's ``H``, with the penalties, and its ``S``. Tell whether they are finite."""
-    for column in range(0, len(system), LANES):
-        for row in range(len(system)):
-            store(system, row, column, _product(grams, mode, row, column))
-        for row in range(len(share)):
-            store(share, row, column, weights[row] * _product(crosses, mode, row, column))
-    trace = 0.0
-    for k in range(rank):
-        system[k, k] = (system[k, k] + l2_reg) * (1.0 + ridge)
-        trace += system[k, k]
-    return math.isfinite(trace)
-
-
-@entry
-def _explained_of_past(weights: np.ndarray, grams: np.ndarray, crosses: np.ndarray) -> float:
-    """Return ``2 * <past, model> - ‖model‖²``."""
-    sums = splat(0.0, LANES)
-    none = len(grams)
-    for column in range(0, grams.shape[2], LANES):
-        for row in range(len(weights)):
-            sums += 2.0 * weights[row] * _product(crosses, none, row, column)
-        for row in range(grams.shape[1]):
-            sums -= _product(grams, none, row, column)
-    return total(sums)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,12 +16,20 @@ from tensorly_stream.models.squared.algebra import (
     pad,
     squared_norm,
 )
-from tensorly_stream.models.squared.loop import Tensor, overlap
+from tensorly_stream.models.squared.loop import Tensor, orienting_signs, overlap
 from tensorly_stream.models.squared.options import Options
 from tensorly_stream.models.squared.pruning import SPARE, least_missed
 from tensorly_stream.models.squared.static import first_state
 
 N_FRESH = 4
+
+
+class Refit(NamedTuple):
+    """The summary after an update."""
+
+    als: PastALS
+    #: For each mode and column, the sign that turns the fresh components the right way up. None if all are 1.
+    signs: np.ndarray | None
 
 
 def fit_residual(
@@ -59,7 +68,7 @@ def refit(
     settings: Settings,
     total: float,
     rng: np.random.Generator,
-) -> PastALS:
+) -> Refit:
     """Run ALS on the past plus `tensor`, whose squared norm is `total`, starting from the past."""
     kept = settings.summary_rank
     als = PastALS(tensor, zero_factors(past), kept, settings.non_negative, past)
@@ -71,7 +80,7 @@ def refit(
     als.residuals.append(residual)
     als.descent = QUICK
     if residual <= ROUNDING * total:
-        return als
+        return Refit(als, None)
     # A tensor's rank is at most the product of all its sizes but the largest.
     most = math.prod(sorted(map(len, tensor.used))[:-1])
     n_usual = min(N_FRESH, (kept - settings.rank + 1) // 2)
@@ -91,9 +100,7 @@ def refit(
     if len(fresh):
         als.measure(order[1:])
     als.converge(order, total, settings.most_sweeps, settings.update_tol)
-    if not settings.non_negative:
-        als.orient(fresh, time)
-    return als
+    return Refit(als, None if settings.non_negative else orienting_signs(als.factors, fresh, time))
 
 
 def _merge(

@@ -132,8 +132,12 @@ def next_step(model: Model, tensor: Tensor, shape: Sequence[int]) -> Step:
         is_new = [part >= size for part, size in zip(held, old_shape, strict=True)]
         attempt = InParTen2(tensor, past, grams, time, is_new, settings, total)
         als = attempt if attempt.is_sound else None
-    als = als or summary.refit(tensor, past, grams, time, grown, settings, total, np.random.default_rng(seed))
-    units = Units.of(als.grams)
+    signs = None
+    if als is None:
+        als, signs = summary.refit(
+            tensor, past, grams, time, grown, settings, total, np.random.default_rng(seed)
+        )
+    units = Units.of(als.grams, signs)
     changes = _changes(model, shape, held, als.factors, als.mixes, units)
     if settings.summary_rank == settings.rank:
         view = model.view._replace(weights=units.weights)

@@ -6,13 +6,14 @@ another. A non-negative factor is therefore held row by row where that is cheap.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from tensorly_stream._compiled.lanes import padded
-from tensorly_stream._numerics.tolerances import ROUNDING
+from tensorly_stream._numerics.tolerances import DEPENDENT, ROUNDING
 from tensorly_stream.incremental.components import Units, least_loss, rows_of, upright_signs
 from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.incremental.squared.model import Model, View
@@ -22,6 +23,7 @@ from tensorly_stream.models.squared.algebra import (
     inner,
     multiply,
     pad,
+    pseudo_inverse,
     solve,
     squared_norm,
 )
@@ -113,7 +115,7 @@ def compress(
         als.measure(order[1:])
         return als.converge(order, total, settings.most_sweeps, settings.fine_tol, _INVISIBLE), als
 
-    old = _carried_over(last, summary, settings)
+    old = _carried_over(last, summary, time, settings)
     residual, best = converged(old)
     if is_upset:
         remainder, rival = converged(showing(weights, len(modes), _main_components(summary, time, settings)))
@@ -171,20 +173,29 @@ def _signed_modes(settings: Settings, order: Sequence[int]) -> list[int]:
     return [m for m in order if not settings.options.is_non_negative(m) and m not in settings.fixed_modes]
 
 
-def _carried_over(last: View, summary: Summary, settings: Settings) -> View:
-    """Return the last view in terms of the new summary."""
+def _carried_over(last: View, summary: Summary, time: int, settings: Settings) -> View:
+    """Return the last view in terms of the new summary. Time is solved for first, so it needs no signed start."""
     whole = summary.whole
     columns = last.mixes.transpose(0, 2, 1).copy()
     targets = columns @ summary.crosses
     for mode, gram in enumerate(summary.grams):
-        if mode not in whole or mode not in last.held:
-            solve(columns[mode], targets[mode], gram, settings.options.is_non_negative(mode))
+        if settings.options.is_non_negative(mode):
+            if mode not in whole or mode not in last.held:
+                solve(columns[mode], targets[mode], gram, True)
+        elif mode != time:
+            targets[mode].dot(pseudo_inverse(gram + _ridge(len(gram))), columns[mode])
     mixes = columns.transpose(0, 2, 1).copy()
     held = {
         mode: rows_of(last.held[mode], np.arange(len(factor))) if mode in last.held else factor @ mixes[mode]
         for mode, factor in whole.items()
     }
     return View(last.weights, mixes, held)
+
+
+@cache
+def _ridge(width: int) -> np.ndarray:
+    """Return what makes cosines regular. A mode with fewer rows than components would need their eigenvectors."""
+    return 10 * DEPENDENT * np.eye(width)
 
 
 def _main_components(summary: Summary, time: int, settings: Settings) -> np.ndarray:

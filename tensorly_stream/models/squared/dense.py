@@ -4,16 +4,21 @@ import copy
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
-from tensorly_stream._compiled.jit import entry
+from tensorly_stream._compiled.jit import entry, inlined
 from tensorly_stream._compiled.lanes import LANES, load, splat, store
+from tensorly_stream._numerics.products import four_products
 from tensorly_stream.models.squared.algebra import contracted, inner, khatri_rao, multiply
+from tensorly_stream.models.squared.memo import Memo
 from tensorly_stream.models.squared.packing import largest_of, peak_of
 
 # Multiply-adds up to which a plain loop beats the two products and the calls around them.
-_SMALL = 100_000
+_SMALL = 1_000_000
+# What a fibre costs that loop beside its cells, in cells.
+_FIBRE = 10
 
 
 class DenseTensor:
@@ -31,9 +36,7 @@ class DenseTensor:
         self._array = np.ascontiguousarray(array, np.float64)
         self.squared_norm = float(np.vdot(self._array, self._array)) if squared_norm is None else squared_norm
         self._split, self._fibre_mode, self._sizes = _plan(self._array.shape)
-        # The MTTKRP of a whole group, and the side and the factors that gave it.
-        self._partial = np.empty(0)
-        self._applied: tuple[object, ...] = ()
+        self._memo = Memo()
 
     def reaches_into(self, block: Sequence[int]) -> bool:
         if not all(len(used) and used[0] < size for used, size in zip(self.used, block, strict=True)):
@@ -51,29 +54,35 @@ class DenseTensor:
     def without(self, cells: np.ndarray) -> "DenseTensor":
         rest = copy.copy(self)
         rest._array = self._array.copy()
-        rest._applied = ()
+        rest._memo = Memo()
         rest._array[tuple(map(np.searchsorted, self.used, cells.T))] = 0.0
         rest.squared_norm = float(np.vdot(rest._array, rest._array))
         return rest
 
+    def as_fibres(self, width: int) -> tuple[np.ndarray, np.ndarray, int] | None:
+        """Return the last arguments of `add_by_fibres`, if that is the quickest way for factors of this width."""
+        size = self._array.size
+        length = self._array.shape[self._fibre_mode]
+        if not size or (size + _FIBRE * size // length) * width > _SMALL:
+            return None
+        return self._array.reshape(-1, length), self._sizes, self._fibre_mode
+
     def add_mttkrp(self, out: np.ndarray, factors: Sequence[np.ndarray], mode: int) -> None:
         if self._array.size == 0:
             return
-        if self._array.size * out.shape[1] <= _SMALL and out.dtype == np.float64:
-            fibres = self._array.reshape(-1, self._array.shape[self._fibre_mode])
-            _add_by_fibres(out, fibres, tuple(factors), self._sizes, self._fibre_mode, mode)
+        if (small := self.as_fibres(out.shape[1])) and out.dtype == np.float64:
+            add_by_fibres(out, tuple(factors), mode, *small)
             return
         split = self._split
         rows = [factor[:size] for factor, size in zip(factors, self._array.shape, strict=True)]
         is_leading = mode < split
         own = rows[:split] if is_leading else rows[split:]
-        others = rows[split:] if is_leading else rows[:split]
-        applied = is_leading, *(part.tobytes() for part in others)
-        if applied != self._applied:
+        others = {other: part for other, part in enumerate(rows) if (other < split) != is_leading}
+        if not self._memo.is_for(others):
             matrix = self._array.reshape(math.prod(self._array.shape[:split]), -1)
-            self._partial = (multiply if is_leading else inner)(matrix, khatri_rao(others))
-            self._applied = applied
-        out[: len(rows[mode])] += contracted(self._partial, own, mode if is_leading else mode - split)
+            product = (multiply if is_leading else inner)(matrix, khatri_rao(list(others.values())))
+            self._memo.keep(product, others)
+        out[: len(rows[mode])] += contracted(self._memo.product, own, mode if is_leading else mode - split)
 
 
 @lru_cache(64)
@@ -84,37 +93,66 @@ def _plan(shape: tuple[int, ...]) -> tuple[int, int, np.ndarray]:
 
 
 @entry
-def _add_by_fibres(
+def add_by_fibres(
     out: np.ndarray,
+    factors: tuple[np.ndarray, ...],
+    mode: int,
     fibres: np.ndarray,
+    sizes: np.ndarray,
+    fibre_mode: int,
+) -> None:
+    """Add the MTTKRP of a tensor whose fibres along `fibre_mode` are the rows of `fibres`."""
+    along = factors[fibre_mode]
+    length = fibres.shape[1]
+    last = len(fibres) - 1
+    for column in range(0, out.shape[1], LANES):
+        # Four fibres share each row of `along` or of `out`. Those past the end repeat the last, and count for nothing.
+        for top in range(0, len(fibres), 4):
+            four = (
+                np.uint64(top),
+                np.uint64(min(top + 1, last)),
+                np.uint64(min(top + 2, last)),
+                np.uint64(min(top + 3, last)),
+            )
+            i, a = _across(top, last, factors, sizes, fibre_mode, mode, column)
+            j, b = _across(top + 1, last, factors, sizes, fibre_mode, mode, column)
+            k, c = _across(top + 2, last, factors, sizes, fibre_mode, mode, column)
+            n, d = _across(top + 3, last, factors, sizes, fibre_mode, mode, column)
+            if mode == fibre_mode:
+                for at in range(np.uint64(length)):
+                    sums = load(out, at, column, LANES) + fibres[four[0], at] * a + fibres[four[1], at] * b
+                    store(out, at, column, sums + fibres[four[2], at] * c + fibres[four[3], at] * d)
+            else:
+                products = four_products(fibres, four, along, length, column, LANES)
+                terms = a * products[0], b * products[1], c * products[2], d * products[3]
+                for place, row in enumerate((i, j, k, n)):
+                    store(out, row, column, load(out, row, column, LANES) + terms[place])
+
+
+@inlined
+def _across(
+    fibre: int,
+    last: int,
     factors: tuple[np.ndarray, ...],
     sizes: np.ndarray,
     fibre_mode: int,
     mode: int,
-) -> None:
-    """Add the MTTKRP of a tensor whose fibres along `fibre_mode` are the rows of `fibres`."""
-    along = factors[fibre_mode]
-    for column in range(0, out.shape[1], LANES):
-        for fibre in range(np.uint64(len(fibres))):
-            shared = splat(1.0, LANES)
-            row = np.uint32(0)
-            left = np.uint32(fibre)
-            for other in range(len(factors) - 1, -1, -1):
-                size = np.uint32(1 if other == fibre_mode else sizes[other])
-                index = np.uint32(left % size)
-                left = np.uint32(left // size)
-                if other == mode:
-                    row = index
-                elif other != fibre_mode:
-                    shared *= load(factors[other], index, column, LANES)
-            if mode == fibre_mode:
-                for at in range(np.uint64(fibres.shape[1])):
-                    store(out, at, column, load(out, at, column, LANES) + fibres[fibre, at] * shared)
+    column: int,
+) -> tuple[Any, Any]:
+    """Return a fibre's index in `mode`, and the product of its rows in the other modes that it runs across."""
+    product = splat(1.0 if fibre <= last else 0.0, LANES)
+    row = np.uint32(0)
+    left = np.uint32(fibre)
+    for other in range(len(factors) - 1, -1, -1):
+        if other != fibre_mode:
+            size = np.uint32(sizes[other])
+            index = np.uint32(left % size)
+            left = np.uint32(left // size)
+            if other == mode:
+                row = index
             else:
-                sums = splat(0.0, LANES)
-                for at in range(np.uint64(fibres.shape[1])):
-                    sums += fibres[fibre, at] * load(along, at, column, LANES)
-                store(out, row, column, load(out, row, column, LANES) + sums * shared)
+                product *= load(factors[other], index, column, LANES)
+    return row, product
 
 
 def _used_slices(array: np.ndarray) -> list[np.ndarray]:

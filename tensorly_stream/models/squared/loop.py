@@ -167,19 +167,10 @@ class ALS:
 
     def orient(self, components: slice | np.ndarray, free: int) -> None:
         """Flip signs in pairs so that the large loadings are positive in all modes but `free`."""
-        is_flipped = np.zeros((len(self.factors), self.factors[0].shape[1]), bool)
-        for mode, rows in enumerate(self.factors):
-            if mode != free:
-                is_flipped[mode, components] = leanings(rows[:, components]) < 0
-        if is_flipped.any():
-            is_flipped[free] = np.logical_xor.reduce(is_flipped)
-            self._flip(np.where(is_flipped, -1.0, 1.0))
-
-    def _flip(self, signs: np.ndarray) -> None:
-        """Multiply the columns by `signs`, which has a row for each mode."""
-        for mode, own in enumerate(signs):
-            self.factors[mode] *= own
-            self.grams[mode] = self.grams[mode] * own * own[:, None]
+        for mode, signs in enumerate(orienting_signs(self.factors, components, free)):
+            if signs.min() < 0:
+                self.factors[mode] *= signs
+                self.grams[mode] = self.grams[mode] * signs * signs[:, None]
 
     def _solve(self, mode: int, gram: np.ndarray) -> None:
         target = self._target(mode)
@@ -216,6 +207,16 @@ class ALS:
     def _add_mttkrp(self, target: np.ndarray, mode: int) -> None:
         if self.tensor is not None:
             self.tensor.add_mttkrp(target, self.factors, mode)
+
+
+def orienting_signs(factors: Sequence[np.ndarray], components: slice | np.ndarray, free: int) -> np.ndarray:
+    """Return the flips of `ALS.orient`: a sign for each mode and column."""
+    signs = np.ones((len(factors), factors[0].shape[1]))
+    for mode, rows in enumerate(factors):
+        if mode != free:
+            signs[mode, components] = np.copysign(1.0, leanings(rows[:, components]))
+    signs[free] = signs.prod(axis=0)
+    return signs
 
 
 def overlap(tensor: Tensor, factors: Sequence[np.ndarray]) -> np.ndarray:
