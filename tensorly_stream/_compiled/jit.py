@@ -14,12 +14,11 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from numba.core.codegen import get_host_cpu_features
-from numba.core.compiler import Compiler
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 
 from tensorly_stream._compiled.cache import DigestCache
-from tensorly_stream._compiled.linking import InnerCompiler
+from tensorly_stream._compiled.pipeline import EntryCompiler, InnerCompiler
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -47,7 +46,7 @@ def entry(function: Function) -> Function:
 
     It should return scalars only: Ctrl-C during a call that returns arrays becomes a ``SystemError``.
     """
-    dispatcher = _dispatcher(function, Compiler, nogil=True)
+    dispatcher = _dispatcher(function, EntryCompiler, nogil=True)
     dispatcher.compile = _compiling()(dispatcher.compile)
     with suppress(RuntimeError):  # No folder is writable.
         dispatcher._cache = DigestCache(function)

@@ -22,6 +22,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 from numpy.typing import DTypeLike
 
+from tensorly_stream._compiled.pipeline import array_field
+
 LANES = 8
 #: A vector may end in this many lanes, so that a kernel can leave out padding.
 HALF = LANES // 2
@@ -91,16 +93,18 @@ def _pick(builder: Any, left: Any, right: Any, lanes: Sequence[int]) -> Any:
 
 def _addresses(context: Any, builder: Any, signature: Any, args: Any, vector: Vector) -> list[Any]:
     """Point at each part from ``matrix[row, column]``, given as the first three arguments."""
-    matrix = context.make_array(signature.args[0])(context, builder, args[0])
+    data, shape = (
+        array_field(context, builder, signature.args[0], args[0], name) for name in ("data", "shape")
+    )
     row, column = (context.cast(builder, args[i], signature.args[i], types.intp) for i in (1, 2))
-    n_rows, n_columns = cgutils.unpack_tuple(builder, matrix.shape)
+    n_rows, n_columns = cgutils.unpack_tuple(builder, shape)
     if context.enable_boundscheck:
         last = builder.add(column, column.type(vector.width - 1))
         for index, size in (row, n_rows), (column, n_columns), (last, n_columns):
             cgutils.do_boundscheck(context, builder, index, size)
     # Without this, LLVM halves vectors on processors where it prefers 256 bits.
     set.add(builder.function.attributes, '"min-legal-vector-width"="512"')
-    start = builder.gep(builder.gep(matrix.data, [column]), [builder.mul(row, n_columns)])
+    start = builder.gep(builder.gep(data, [column]), [builder.mul(row, n_columns)])
     return [
         builder.bitcast(
             builder.gep(start, [_INT(vector.parts[0].count * at)]),

@@ -9,12 +9,13 @@ Kernels may assign numbers and write into arrays. Only Python replaces an array.
 
 import inspect
 import struct
-from functools import cache
+from functools import cache, reduce
 from typing import Annotated, Any, ClassVar, get_args, get_type_hints
 
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_getattr
 from numba.extending import (
     NativeValue,
@@ -25,7 +26,6 @@ from numba.extending import (
     register_model,
     unbox,
 )
-from numba.np.arrayobj import populate_array
 from numba.np.numpy_support import as_dtype, from_dtype
 
 from tensorly_stream._compiled.cache import fingerprint
@@ -230,12 +230,20 @@ def _get(context: Any, builder: Any, kind: _StateType, state: Any, name: str) ->
 
     if isinstance(field, _StateType):
         return constant(0, _WORD.as_pointer())
-    array = context.make_array(field)(context, builder)
     shape = [constant(1 + axis, _WORD) for axis in range(field.ndim)]
     size = _WORD(field.dtype.bitwidth // 8)
     strides = [*(builder.mul(length, size) for length in shape[1:]), size]
-    populate_array(array, constant(0, array.data.type), shape, strides, size, meminfo=None)
-    return array._getvalue()
+    parts = {
+        "nitems": reduce(builder.mul, shape),
+        "itemsize": size,
+        "data": constant(0, context.get_data_type(field.dtype).as_pointer()),
+        "shape": cgutils.pack_array(builder, shape),
+        "strides": cgutils.pack_array(builder, strides),
+    }
+    array = context.get_constant_null(field)
+    for part, value in parts.items():
+        array = builder.insert_value(array, value, context.data_model_manager[field].get_field_position(part))
+    return array
 
 
 @lower_setattr_generic(_StateType)

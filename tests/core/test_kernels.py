@@ -107,3 +107,26 @@ def test_capacity_is_a_power_of_two_that_settles():
             assert n_used + 2 <= new <= max(16 * n_used, 4096)
             assert new.bit_count() == 1
             assert capacity_for(n_used, new) == new
+
+
+def test_items_of_arrays_are_those_of_numpy():
+    @jit.entry
+    def shuffle(cube, flags, counts, out, row):
+        cube[row, np.uint64(1), -1] = counts[-row] + cube[-2, row, np.uint32(3)]
+        flags[row] = not flags[-1]
+        counts[row] = 2.9
+        out[0] = cube[:, 1][row, 0] + cube[row][2, 1] ** 2
+
+    rng = np.random.default_rng(0)
+    for row in 1, -2:
+        arrays = (
+            rng.random((3, 4, 5)),
+            rng.random(4) < 0.5,
+            np.arange(4, dtype=np.uint32),
+            np.zeros(1, np.float32),
+        )
+        expected = [array.copy() for array in arrays]
+        shuffle(*arrays, row)
+        shuffle.py_func(*expected, row)
+        for pair in zip(arrays, expected, strict=True):
+            np.testing.assert_array_equal(*pair)
