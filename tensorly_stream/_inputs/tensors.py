@@ -126,7 +126,7 @@ def read_tensor(
     if lone_slice is not None and len(tensor.shape) == lone_slice[0] - 1:
         mode = lone_slice[1]
         if isinstance(tensor, np.ndarray):
-            return np.expand_dims(tensor, mode)
+            return tensor.reshape(*tensor.shape[:mode], 1, *tensor.shape[mode:])
         indices = [*tensor.indices[:mode], np.zeros(len(tensor.values), np.intp), *tensor.indices[mode:]]
         return Entries(indices, tensor.values, (*tensor.shape[:mode], 1, *tensor.shape[mode:]))
     if not 2 <= len(tensor.shape) <= MAX_MODES:

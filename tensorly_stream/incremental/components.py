@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorly_stream._compiled.jit import entry
-from tensorly_stream._compiled.lanes import LANES, load, maximum, minimum, store
+from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, maximum, minimum, splat, store
 from tensorly_stream._numerics.systems import inverse_of
-from tensorly_stream.models.squared.algebra import hadamard, leanings, reciprocal
+from tensorly_stream.models.squared.algebra import hadamard, reciprocal
 
 # A unit column is upside down if the sum of ``x |x|`` is below this. It is 1 if no entry is negative, and near 0
 # for a column of either sign, which so keeps the one that it has.
 _UPSIDE_DOWN = -0.5
+_FEW_TO_ALIGN = 64
 
 
 class Units(NamedTuple):
@@ -59,20 +61,42 @@ def balanced(lengths: np.ndarray, fixed_modes: Collection[int]) -> np.ndarray:
     return result
 
 
-def upright_signs(units: Mapping[int, np.ndarray], taker: int) -> dict[int, np.ndarray]:
-    """Return, for the modes that need it, the signs that turn columns the right way up and change no component.
+def upright_signs(
+    factors: Mapping[int, np.ndarray], taker: int, shape: tuple[int, int], least: np.ndarray | None = None
+) -> np.ndarray | None:
+    """Return the signs that turn columns the right way up and change no component, or None if all would be 1.
 
-    `units` has rows of unit-norm factors, and the mode `taker` takes all of their flips. Rows that are left out can
-    only keep a column as it is.
+    They are of this `shape`, (order, width). A column of `factors` is flipped if its sum of ``x * |x|`` is below its
+    number in `least`, and the mode `taker` takes all flips. Without `least`, the columns are to be parts of unit-norm
+    ones: rows that are left out can then only keep a column as it is.
     """
-    signs = {}
-    for mode, rows in units.items():
-        leaning = leanings(rows)
-        if leaning.min() < _UPSIDE_DOWN:
-            signs[mode] = np.where(leaning < _UPSIDE_DOWN, -1.0, 1.0)
-    if signs:
-        signs[taker] = np.prod(list(signs.values()), axis=0)
-    return signs
+    least = _upside_down(shape[1]) if least is None else least
+    signs = np.empty(shape)
+    signs.fill(1.0)
+    n_flips = sum([_flip(signs, mode, taker, rows, least) for mode, rows in factors.items()])
+    return signs if n_flips else None
+
+
+@cache
+def _upside_down(width: int) -> np.ndarray:
+    return np.full(width, _UPSIDE_DOWN)
+
+
+@entry
+def _flip(signs: np.ndarray, mode: int, taker: int, rows: np.ndarray, least: np.ndarray) -> int:
+    n_flips = 0
+    for column in range(0, len(least), LANES):
+        leanings = splat(0.0, LANES)
+        for row in range(len(rows)):
+            loadings = load(rows, row, column, LANES)
+            leanings += loadings * maximum(loadings, 0.0 - loadings)
+        store(signs, mode, column, leanings)
+    for r in range(len(least)):
+        is_flipped = signs[mode, r] < least[r]
+        signs[mode, r] = -1.0 if is_flipped else 1.0
+        signs[taker, r] *= signs[mode, r]
+        n_flips += is_flipped
+    return n_flips
 
 
 def least_loss(grams: Sequence[np.ndarray] | np.ndarray, free: int, rank: int) -> float:
@@ -87,6 +111,11 @@ def least_loss(grams: Sequence[np.ndarray] | np.ndarray, free: int, rank: int) -
         if inverse is None
         else float((grams[free].diagonal() * reciprocal(inverse.diagonal()))[:rank].min())
     )
+
+
+def zero_rows(n_rows: int, width: int) -> np.ndarray:
+    """Return padded rows of zeros, which are aligned unless that would take longer than it saves."""
+    return np.zeros((n_rows, width)) if n_rows <= _FEW_TO_ALIGN else aligned_zeros((n_rows, width))
 
 
 def rows_of(factor: np.ndarray, rows: np.ndarray) -> np.ndarray:

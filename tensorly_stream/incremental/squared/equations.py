@@ -28,6 +28,25 @@ def _hadamard(matrices: np.ndarray, skip: int, row: int, column: int) -> Any:
 
 
 @entry
+def copy_past(
+    grams: np.ndarray,
+    crosses: np.ndarray,
+    mixes: np.ndarray,
+    past_grams: np.ndarray,
+    weights: np.ndarray,
+    scaled: int,
+) -> None:
+    """Write the products of a model that is the past itself, with the weights in mode `scaled`."""
+    for mode in range(len(grams)):
+        for r in range(len(weights)):
+            for s in range(len(weights)):
+                scale = weights[s] if mode == scaled else 1.0
+                mixes[mode, r, s] = scale if r == s else 0.0
+                crosses[mode, r, s] = past_grams[mode, r, s] * scale
+                grams[mode, r, s] = crosses[mode, r, s] * (weights[r] if mode == scaled else 1.0)
+
+
+@entry
 def pose(
     system: np.ndarray,
     share: np.ndarray,

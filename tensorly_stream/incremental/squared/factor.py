@@ -13,6 +13,7 @@ from tensorly_stream._core.archive import take_array
 from tensorly_stream._numerics.products import add_product
 from tensorly_stream._numerics.scans import row_products
 from tensorly_stream._numerics.tolerances import NEGLIGIBLE
+from tensorly_stream.incremental.components import zero_rows
 from tensorly_stream.models.squared.algebra import pad
 
 
@@ -49,7 +50,7 @@ class Factor:
     def of_rows(cls, rows: np.ndarray, values: np.ndarray, scale: np.ndarray, gram: np.ndarray) -> Self:
         """Return the factor ``values * scale``, whose `rows` are all of its indices in any order."""
         size, width = values.shape
-        stored = aligned_zeros(values.shape)
+        stored = zero_rows(size, width)
         generation = np.empty(size, np.uint8)
         _put(stored, generation, rows, values, scale[None])
         return cls(size, gram, stored, generation, _first_transforms(width), [0, size], [rows[:0], rows])
@@ -57,7 +58,7 @@ class Factor:
     def take(self, rows: np.ndarray, mix: np.ndarray | None = None) -> np.ndarray:
         """Return some rows, times `mix` if given. Rows past the end are zero."""
         transforms = self.transforms if mix is None else self.transforms @ mix
-        out = aligned_zeros((len(rows), transforms.shape[2]))
+        out = zero_rows(len(rows), transforms.shape[2])
         _take(out, self.stored, self.generation, self.size, rows, transforms)
         return out
 

@@ -134,4 +134,6 @@ def _plus(step: Step, amounts: dict[Cell, _Amount]) -> Step:
 
 
 def _with(step: Step, peak: float, outliers: Outliers | None) -> Step:
+    if step.model.peak == peak and step.model.outliers is outliers:
+        return step
     return Step(replace(step.model, peak=float(peak), outliers=outliers), step.changes)

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from tensorly_stream._compiled.lanes import aligned_zeros
 from tensorly_stream._core.limits import MAX_MODES
 from tensorly_stream._numerics.systems import row_solver
+from tensorly_stream.incremental.components import zero_rows
 from tensorly_stream.incremental.squared import equations
 from tensorly_stream.models.squared.algebra import inner, multiply, solve, solve_mix
 from tensorly_stream.models.squared.dense import DenseTensor
@@ -48,7 +48,7 @@ def _finite(explained: float) -> float:
 
 def zero_factors(past: Past) -> list[np.ndarray]:
     """Return room for the factors of a model that is to `start_at_past`."""
-    return [aligned_zeros(rows.shape) for rows in past.rows]
+    return [zero_rows(*rows.shape) for rows in past.rows]
 
 
 def refuse_overflow(*_: Any) -> NoReturn:
@@ -102,12 +102,7 @@ class PastALS(ALS):
         for factor, rows in zip(self.factors, self.past.rows, strict=True):
             factor[:] = rows
         self.factors[scaled] *= weights
-        self.mixes[:] = np.eye(len(weights))
-        self.mixes[scaled] *= weights
-        self.crosses[:] = grams
-        self.crosses[scaled] *= weights
-        self.grams[:] = self.crosses
-        self.grams[scaled] *= weights[:, None]
+        equations.copy_past(self.grams, self.crosses, self.mixes, grams, weights, scaled)
 
     def measure(self, modes: Iterable[int]) -> None:
         """Bring `grams` and `crosses` up to date for factors or mixes that were set or changed."""

@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorly_stream._compiled.jit import entry
+from tensorly_stream._numerics.randomness import MULTIPLIER, draw
 from tensorly_stream._numerics.tolerances import ROUNDING
+from tensorly_stream.incremental.components import upright_signs
 from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.incremental.squared.past import Past, PastALS, zero_factors
 from tensorly_stream.models.squared.algebra import (
@@ -16,7 +19,7 @@ from tensorly_stream.models.squared.algebra import (
     pad,
     squared_norm,
 )
-from tensorly_stream.models.squared.loop import Tensor, orienting_signs, overlap
+from tensorly_stream.models.squared.loop import Tensor, overlap
 from tensorly_stream.models.squared.options import Options
 from tensorly_stream.models.squared.pruning import SPARE, least_missed
 from tensorly_stream.models.squared.static import first_state
@@ -67,7 +70,7 @@ def refit(
     grown: Sequence[int],
     settings: Settings,
     total: float,
-    rng: np.random.Generator,
+    seed: tuple[int, int],
 ) -> Refit:
     """Run ALS on the past plus `tensor`, whose squared norm is `total`, starting from the past."""
     kept = settings.summary_rank
@@ -88,19 +91,43 @@ def refit(
     if n_earned > n_usual > 0:
         als.start_at_past(grams, time)
         order = [time, *others]
-        fresh = _merge(als, tensor, min(n_earned, most), time, settings, rng)
+        fresh = _merge(als, tensor, min(n_earned, most), time, settings, np.random.default_rng(seed))
     else:
         order = [*others, time]
         fresh = least_missed(als.grams, order[0], kept, min(n_usual, most), SPARE * total)
-        als.mixes[:, :, fresh] = 0.0
+        # Seeding NumPy's generator would take a twentieth of a small update.
+        position = (seed[0] + seed[1] * int(MULTIPLIER)) % 2**63
         for mode, (rows, used) in enumerate(zip(als.factors, tensor.used, strict=True)):
-            rows[:, fresh] = 0.0
-            if mode != order[0]:
-                rows[: len(used), fresh] = rng.random((len(used), len(fresh)))
+            position = _draw_anew(
+                rows, als.mixes[mode], fresh, 0 if mode == order[0] else len(used), position
+            )
     if len(fresh):
         als.measure(order[1:])
     als.converge(order, total, settings.most_sweeps, settings.update_tol)
-    return Refit(als, None if settings.non_negative else orienting_signs(als.factors, fresh, time))
+    if settings.non_negative:
+        return Refit(als, None)
+    least = np.full(len(past.weights), -np.inf)
+    least[fresh] = 0.0
+    return Refit(
+        als, upright_signs({mode: als.factors[mode] for mode in others}, time, grams.shape[:2], least)
+    )
+
+
+@entry
+def _draw_anew(rows: np.ndarray, mix: np.ndarray, components: np.ndarray, n_drawn: int, position: int) -> int:
+    """Give some components random numbers in their first `n_drawn` rows, and zeros in all others.
+
+    `position` is a generator's. Return its next one.
+    """
+    for r in components:
+        for row in range(len(rows)):
+            rows[row, r] = 0.0
+        for row in range(n_drawn):
+            position, number = draw(position, 2**32)
+            rows[row, r] = number * 2.0**-32
+        for row in range(len(mix)):
+            mix[row, r] = 0.0
+    return position
 
 
 def _merge(

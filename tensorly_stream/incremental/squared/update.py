@@ -134,9 +134,7 @@ def next_step(model: Model, tensor: Tensor, shape: Sequence[int]) -> Step:
         als = attempt if attempt.is_sound else None
     signs = None
     if als is None:
-        als, signs = summary.refit(
-            tensor, past, grams, time, grown, settings, total, np.random.default_rng(seed)
-        )
+        als, signs = summary.refit(tensor, past, grams, time, grown, settings, total, seed)
     units = Units.of(als.grams, signs)
     changes = _changes(model, shape, held, als.factors, als.mixes, units)
     if settings.summary_rank == settings.rank:

@@ -162,10 +162,9 @@ def upright(
     if len(signed) < 2:
         return view
     mixes = view.mixes * scales[:, :, None]
-    signs = upright_signs({mode: multiply(rows[mode], mixes[mode]) for mode in signed[1:]}, signed[0])
-    if not signs:
-        return view
-    return view._replace(mixes=np.array([mix * signs.get(mode, 1.0) for mode, mix in enumerate(view.mixes)]))
+    units = {mode: multiply(rows[mode], mixes[mode]) for mode in signed[1:]}
+    signs = upright_signs(units, signed[0], (len(rows), len(view.weights)))
+    return view if signs is None else view._replace(mixes=view.mixes * signs[:, None])
 
 
 def _signed_modes(settings: Settings, order: Sequence[int]) -> list[int]:

@@ -113,10 +113,9 @@ class WindowModel:
                 factors[modes[at]][tensor.used[at]] = swept.als.factors[at]
         units, lengths = _split(factors)
         signed = [modes[at] for at in free if at not in non_negative]
-        for mode, signs in upright_signs(
-            {mode: units[mode] for mode in signed[1:]}, (signed or modes)[0]
-        ).items():
-            units[mode] *= signs
+        signs = upright_signs({mode: units[mode] for mode in signed[1:]}, (signed or modes)[0], lengths.shape)
+        if signs is not None:
+            units = list(map(np.multiply, units, signs))
         return type(self)(settings, units, lengths, self.seed, self.n_updates + 1, watch, errors)
 
     def _anew(self, slices: HeldSlices) -> Self:
