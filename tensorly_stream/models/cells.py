@@ -15,7 +15,7 @@ import numpy as np
 from tensorly_stream._compiled.jit import entry
 from tensorly_stream._core.threads import in_parallel, n_threads_for
 from tensorly_stream._numerics.randomness import Random
-from tensorly_stream.models.squared.packing import renumber, sorted_cells
+from tensorly_stream.models.squared.packing import renumber_modes, sorted_cells
 
 Result = TypeVar("Result")
 
@@ -86,8 +86,8 @@ class PackedCells:
             kept = np.flatnonzero(values)
             indices = [index[kept] for index in indices]
             values = values[kept]
-        used, local = zip(*map(renumber, indices, shape), strict=True)
-        self.used = list(used)
+        used, local = renumber_modes(indices, shape)
+        self.used = used
         self.threaded = True
         # The largest mode's rows are then read in order.
         modes = largest_first(self.used)

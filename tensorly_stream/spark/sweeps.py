@@ -77,9 +77,9 @@ class _SplitALS(ALS):
         self._overlap = 0.0
         self._n_solves = 0
 
-    def sweep(self, modes: Sequence[int]) -> float:
+    def solve_each(self, modes: Sequence[int]) -> None:
         self._following = dict(zip(modes, [*modes[1:], modes[0]], strict=True))
-        return super().sweep(modes)
+        super().solve_each(modes)
 
     def fetch(self) -> None:
         """Bring the split mode's rows to the driver."""

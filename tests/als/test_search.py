@@ -1,4 +1,4 @@
-"""What the default fit adds to plain sweeps: overshooting, scouts, rough sweeps and its own end."""
+"""What the default fit adds to plain sweeps: overshooting, a search, rough sweeps and its own end."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ import tensorly as tl
 from tensorly_stream import metrics, sparse_parafac
 from tensorly_stream.models.squared import algebra, rough
 from tensorly_stream.models.squared.algebra import pad
+from tensorly_stream.models.squared.condensing import Condensed
 
 
 def errors_of(X, rank, seed=0, **options):
@@ -64,7 +65,7 @@ def test_faint_components_of_an_exact_tensor_are_missed_less_often_than_by_plain
 
 
 @pytest.mark.parametrize("non_negative", [False, True])
-def test_scouts_find_the_largest_patterns_more_often_than_plain_sweeps(non_negative):
+def test_the_search_finds_the_largest_patterns_more_often_than_plain_sweeps(non_negative):
     excess = {False: 0.0, True: 0.0}
     for seed in range(8):
         X, energies = blocks(seed)
@@ -104,14 +105,47 @@ def test_tall_rows_overshoot_and_are_measured_in_one_pass(rank, dtype):
     rows, target = (pad(rng.normal(size=(4001, rank)), dtype=dtype) for _ in range(2))
     inverse = pad(pad(rng.normal(size=(rank, rank))).T)
     expected = 1.5 * target.astype(float) @ inverse - 0.5 * rows
-    gram = algebra.apply_inverse(rows, target, inverse, rank, 0.5)
+    gram = algebra.transform(rows, target, inverse, rank, 0.5)
     np.testing.assert_allclose(rows, expected, atol=1e-5)
     np.testing.assert_allclose(gram, expected.T @ expected, atol=1e-1 if dtype == np.float32 else 1e-7)
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("seed", range(15))
-def test_scouts_with_nothing_to_fit_do_not_overflow(seed):
+def test_spare_components_with_nothing_to_fit_do_not_overflow(seed):
     rng = np.random.default_rng(seed)
     X = 10.0 ** rng.uniform(-99, 99, (6, 5, 4)) * (rng.random((6, 5, 4)) < 0.3)
     assert errors_of(X, 1 + seed % 5, seed, non_negative=True)[-1] < 0.9
+
+
+def condensed(start, factors, rank):
+    model = start([factor.T @ factor for factor in map(pad, factors)], rank)
+    mixed = [pad(factor) @ mix for factor, mix in zip(factors, model.normalized_mixes(0), strict=True)]
+    assert not any(factor[:, rank:].any() for factor in mixed)
+    np.testing.assert_allclose(np.linalg.norm(mixed[-1][:, :rank], axis=0), 1)
+    return tl.cp_to_tensor((None, mixed))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_halves_of_a_pattern_are_joined_whichever_mode_they_differ_in(seed):
+    rng = np.random.default_rng(seed)
+    order = rng.integers(3, 5)
+    factors = [rng.normal(size=(9, 4)) * np.geomspace(1, 0.1, 4) for _ in range(order)]
+    X = tl.cp_to_tensor((None, factors))
+    factors = [np.hstack([factor, factor]) for factor in factors]
+    for component in range(4):
+        half = rng.random(9) * factors[mode := rng.integers(order)][:, component]
+        factors[mode][:, component] -= half
+        factors[mode][:, 4 + component] = half
+    np.testing.assert_allclose(condensed(Condensed.by_pruning, factors, 4), X, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_many_components_that_do_the_work_of_two_are_condensed_from_singular_vectors(seed):
+    rng = np.random.default_rng(seed)
+    bases = [np.linalg.qr(rng.normal(size=(9, 2)))[0] for _ in range(3)]
+    bases[0] *= [1.0, 0.3]
+    X = tl.cp_to_tensor((None, bases))
+    factors = [basis @ rng.normal(size=(2, 8)) for basis in bases]
+    factors[0] = tl.unfold(X, 0) @ np.linalg.pinv(tl.tenalg.khatri_rao(factors[1:])).T
+    np.testing.assert_allclose(condensed(Condensed.from_vectors, factors, 2), X, atol=1e-6)

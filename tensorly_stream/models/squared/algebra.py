@@ -205,10 +205,13 @@ def _move(rows: np.ndarray, target: np.ndarray, inverse: np.ndarray, overshoot: 
         multiply(target, inverse, rows)
 
 
-def apply_inverse(
-    rows: np.ndarray, target: np.ndarray, inverse: np.ndarray, rank: int, overshoot: float
+def transform(
+    rows: np.ndarray, target: np.ndarray, inverse: np.ndarray, rank: int, overshoot: float = 0.0
 ) -> np.ndarray:
-    """Move `rows` to ``target @ inverse``, or past it, and return their Gram matrix. Tall ones are read only once."""
+    """Move `rows` to ``target @ inverse``, or past it, and return their Gram matrix. Tall ones are read only once.
+
+    Without an overshoot, `target` may be `rows`.
+    """
     is_rough = rows.dtype == np.float32
     if len(rows) * inverse.size <= _SMALL and not is_rough:
         _move(rows, target, inverse, overshoot)

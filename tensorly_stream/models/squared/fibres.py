@@ -11,6 +11,8 @@ from typing import Self
 
 import numpy as np
 
+from tensorly_stream._compiled.hints import keep_rolled
+from tensorly_stream._compiled.jit import entry
 from tensorly_stream._compiled.lanes import aligned_zeros
 from tensorly_stream._core.threads import n_threads_for
 from tensorly_stream.models.squared import kernels
@@ -19,6 +21,9 @@ from tensorly_stream.models.squared.runs import Layout, Runs
 
 # A fibre costs about as much as this many entries, so shorter ones save nothing.
 _COST_OF_FIBRE = 3
+# The sums of more fibres than this no longer stay in the cache, and each then costs this many entries.
+_CACHED_FIBRES = 2**18
+_COST_OF_FAR_FIBRE = 12
 # With fewer entries, no layout matters beside the solves.
 _LEAST_ENTRIES = 2**14
 # Fibres are counted among a share of them that holds about this many entries.
@@ -41,18 +46,17 @@ class Fibres(Runs):
     ) -> None:
         heads = [mode for mode in range(len(sizes)) if mode != leaf]
         super().__init__(indices, values, sizes, Layout(heads, [leaf]))
-        starts = self.starts.view(np.int64)
-        lengths = np.diff(starts)
+        lengths = np.diff(self.starts)
         order = np.argsort(np.minimum(lengths, _LONG).astype(np.uint8), kind="stable")
-        lengths = lengths[order]
-        new_starts = np.append(0, np.cumsum(lengths))
-        entries = np.repeat(starts[order] - new_starts[:-1], lengths)
-        entries += np.arange(len(entries))
-        self.starts = new_starts.view(np.uint64)
-        self.values = self.values.take(entries)
-        self.indices = {
-            mode: index.take(entries if mode == leaf else order) for mode, index in self.indices.items()
-        }
+        sources = self.starts[order]
+        self.starts[1:] = np.cumsum(lengths[order])
+        for head in heads:
+            self.indices[head] = self.indices[head][order]
+        values = np.empty_like(self.values)
+        leaves = np.empty_like(self.indices[leaf])
+        _move_fibres(values, leaves, self.starts, self.values, self.indices[leaf], sources)
+        self.values = values
+        self.indices[leaf] = leaves
         self._root = None
         self._sums = Memo()
 
@@ -117,4 +121,24 @@ def best_leaf(indices: Sequence[np.ndarray]) -> int | None:
         keys = sum(index[sample] * multipliers[mode] for mode, index in enumerate(indices) if mode != leaf)
         counts.append(np.count_nonzero(np.diff(np.sort(keys))) * 2**16 / bound)
     best = int(np.argmin(counts))
-    return best if counts[best] * _COST_OF_FIBRE <= n_entries else None
+    cost = _COST_OF_FIBRE if counts[best] <= _CACHED_FIBRES else _COST_OF_FAR_FIBRE
+    return best if counts[best] * cost <= n_entries else None
+
+
+@entry
+def _move_fibres(
+    new_values: np.ndarray,
+    new_leaves: np.ndarray,
+    new_starts: np.ndarray,
+    values: np.ndarray,
+    leaves: np.ndarray,
+    sources: np.ndarray,
+) -> None:
+    """Fill each fibre's new place with the entries from its position in `sources` on."""
+    for fibre in range(len(sources)):
+        source = sources[fibre]
+        for at in range(new_starts[fibre], new_starts[fibre + 1]):
+            keep_rolled()
+            new_values[at] = values[source]
+            new_leaves[at] = leaves[source]
+            source += np.uint64(1)

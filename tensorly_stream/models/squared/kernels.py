@@ -73,7 +73,8 @@ def gather(width: int, ahead: int) -> Kernel:
         far_factors: Arrays,
     ) -> None:
         for run in range(np.uint64(first), np.uint64(last)):
-            row = zeros_as_stored(out, width)
+            # Two sums take turns, so that a term need not wait for the one before it.
+            row = other = zeros_as_stored(out, width)
             for at in range(starts[run], starts[run + np.uint64(1)]):
                 keep_rolled()
                 if ahead:
@@ -81,7 +82,8 @@ def gather(width: int, ahead: int) -> Kernel:
                 term = load_as_stored(leaf_factors[0], leaves[0][at], column, width)
                 for mode in range(1, len(leaves)):
                     term *= load_as_stored(leaf_factors[mode], leaves[mode][at], column, width)
-                row += term * values[at]
+                row, other = other, row + term * values[at]
+            row += other
             for mode in range(1, len(heads)):
                 row *= load_as_stored(head_factors[mode], heads[mode][run], column, width)
             store(out, heads[0][run], column, load_as_stored(out, heads[0][run], column, width) + row)

@@ -19,7 +19,7 @@ from tensorly_stream._compiled.lanes import aligned_zeros
 from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.models.squared.algebra import (
     QUICK,
-    apply_inverse,
+    transform,
     dot,
     hadamard,
     inner,
@@ -121,9 +121,13 @@ class ALS:
 
     def sweep(self, modes: Sequence[int]) -> float:
         """Solve for each of `modes` in turn. Return how much of the squared norm the model explains."""
+        self.solve_each(modes)
+        return self.explained(modes[-1])
+
+    def solve_each(self, modes: Sequence[int]) -> None:
+        """Make a sweep whose result is not measured."""
         for mode in modes:
             self.solve(mode)
-        return self.explained(modes[-1])
 
     def converge(
         self,
@@ -176,7 +180,7 @@ class ALS:
         target = self._target(mode)
         if not self.is_non_negative(mode):
             inverse = pseudo_inverse(gram)
-            self.grams[mode] = apply_inverse(self.factors[mode], target, inverse, self.rank, self.overshoot)
+            self.grams[mode] = transform(self.factors[mode], target, inverse, self.rank, self.overshoot)
         else:
             solve(self.factors[mode], target, gram, True, self.descent, self.overshoot)
             self.measure([mode])

@@ -1,21 +1,21 @@
 """Entries in any order, turned into sorted, distinct cells with narrow indices."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 import sparse
 
 from tensorly_stream._compiled.jit import entry
-from tensorly_stream._core.threads import in_parallel, n_threads_for
+from tensorly_stream._core.threads import Part, Result, in_parallel, n_threads_for
 
 #: How many of its largest cells a tensor can name.
 N_LARGEST = 65
 # Entries from which a sort by counting is worth compiling.
 _MANY_ENTRIES = 2**14
-# Moving an entry takes as long as this many multiply-adds.
-_COST_OF_MOVING = 10
+# In a pass of NumPy at random, an entry takes as long as this many multiply-adds.
+_COST_OF_PASS = 10
 
 
 def index_type(size: int) -> type[np.unsignedinteger]:
@@ -42,7 +42,15 @@ def renumber(index: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
         return used, index.astype(index_type(size))
     position = np.empty(size, index_type(len(used)))
     position[used] = np.arange(len(used))
-    return used, position[index]
+    return used, position.take(index)
+
+
+def renumber_modes(
+    indices: Sequence[np.ndarray], shape: Sequence[int]
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Return the two results of `renumber`, each as a list by mode."""
+    both = _for_each(lambda mode: renumber(indices[mode], shape[mode]), range(len(shape)), len(indices[0]))
+    return [used for used, _ in both], [positions for _, positions in both]
 
 
 def flat_index(indices: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray:
@@ -115,11 +123,11 @@ def to_coo(
 
 def is_sorted(columns: Sequence[np.ndarray]) -> bool:
     """Tell whether entries are in order, the first column foremost."""
-    tied: np.ndarray | bool = True
+    is_tied = np.ones(len(columns[0][1:]), bool)
     for column in columns:
-        if (tied & (column[1:] < column[:-1])).any():
+        if (is_tied & (column[1:] < column[:-1])).any():
             return False
-        tied = tied & (column[1:] == column[:-1])
+        is_tied &= column[1:] == column[:-1]
     return True
 
 
@@ -128,14 +136,18 @@ def _sorted_by(
 ) -> list[np.ndarray]:
     """Return `arrays` in the stable order of `keys`. Where there are fewer possible keys than entries, count them."""
     n = len(keys[0])
-    n_threads = min(n_threads_for(_COST_OF_MOVING * n), len(arrays))
     if n >= _MANY_ENTRIES and math.prod(sizes) <= min(n, 2**31):
         places = flat_index(keys, sizes).astype(np.intp)
         _place_by_counting(places, np.zeros(math.prod(sizes) + 1, np.intp))
         move = partial(_put, places)
     else:
         move = partial(np.take, indices=_sorting_order(keys, sizes))
-    return list(map(move, arrays)) if n_threads == 1 else in_parallel(move, arrays)
+    return _for_each(move, arrays, n)
+
+
+def _for_each(task: Callable[[Part], Result], parts: Sequence[Part], n_entries: int) -> list[Result]:
+    """Return `task` of each part, which is a pass over all entries. Threads share them if that pays."""
+    return in_parallel(task, parts) if n_threads_for(_COST_OF_PASS * n_entries) > 1 else list(map(task, parts))
 
 
 def _put(places: np.ndarray, array: np.ndarray) -> np.ndarray:

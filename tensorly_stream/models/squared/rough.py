@@ -4,6 +4,7 @@ Twice the components then fit in a vector and in the cache. Only storage and the
 solves stay in float64.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,14 +18,14 @@ from tensorly_stream.models.squared.sparse import SparseTensor
 _RESOLUTION = 1e-7
 # Entries from which rough sweeps save more than their copies cost.
 _MANY_ENTRIES = 2**16
-# The norm of a rough tensor. With unit columns in all modes but one, nothing overflows or is flushed to zero.
+# About the norm of a rough tensor. With unit columns in all modes but one, nothing overflows or is flushed to zero.
 _NORM = 2.0**20
 
 
 def roughened(tensor: Tensor | None) -> SparseTensor | None:
     """Return a multiple of `tensor` for factors of float32, or None if that is not worth it."""
     if isinstance(tensor, SparseTensor) and tensor.n_entries >= _MANY_ENTRIES:
-        return tensor.in_float32(_NORM / tensor.squared_norm**0.5)
+        return tensor.in_float32(2.0 ** round(math.log2(_NORM / tensor.squared_norm**0.5)))
     return None
 
 

@@ -29,6 +29,7 @@ _FAR_BYTES = 2**22
 _AHEAD = 48
 # Entries from which it pays to compile kernels that leave out the padding, or read narrow values.
 _MANY_ENTRIES = 2**18
+_FLOAT32 = np.finfo(np.float32)
 
 #: ``task(out, first, last)`` adds runs ``first:last`` to `out`.
 Task = Callable[[np.ndarray, int, int], None]
@@ -95,9 +96,10 @@ class Runs:
         return self._with_values(values, _squared_norm(values))
 
     def in_float32(self, scale: float) -> Self:
-        """Return a copy for factors of float32, with the values times `scale`."""
+        """Return a copy for factors of float32, with the values times `scale`, a power of 2."""
         values = np.empty(len(self.values), np.float32)
-        np.multiply(self.values, np.float64(scale), out=values)
+        is_narrow = self.values.dtype == np.float32 and float(_FLOAT32.tiny) < scale < float(_FLOAT32.max)
+        np.multiply(self.values, np.float32(scale) if is_narrow else np.float64(scale), out=values)
         return self._with_values(values, self.squared_norm * scale**2)
 
     def _with_values(self, values: np.ndarray, squared_norm: float) -> Self:

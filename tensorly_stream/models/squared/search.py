@@ -1,36 +1,28 @@
-"""A start that has looked around: scouts compete for the places of a model's components.
+"""A start that has looked around: a model with spare components is fitted, condensed, and widened again.
 
-ALS keeps the patterns that its start happens to be drawn to, so fits from two starts differ by several per cent.
-Scouts are further components that fit what the model leaves, without acting on it. They share its passes over the
-data. After a round of sweeps, the components that would be missed most form the model, and the others start anew.
-Random positive columns find broad patterns and the residual's singular vectors narrow ones, so rounds take turns.
+ALS keeps the patterns that its start happens to be drawn to, so fits from two starts differ by several per cent. A
+wider model holds more patterns, and its passes over the data cost little more. After a round of sweeps it is condensed
+to the rank, and the spare components start anew. The residual's singular vectors find narrow patterns and random
+positive columns broad ones, so rounds take turns.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
 from tensorly_stream._compiled.lanes import aligned_zeros, padded
-from tensorly_stream.models.squared.algebra import (
-    QUICK,
-    Descent,
-    apply_inverse,
-    hadamard,
-    pseudo_inverse,
-    solve,
-)
+from tensorly_stream.models.squared.algebra import QUICK, Descent, transform
+from tensorly_stream.models.squared.condensing import Condensed
 from tensorly_stream.models.squared.loop import ALS, Tensor
 from tensorly_stream.models.squared.progress import FIRST_OVERSHOOT
-from tensorly_stream.models.squared.pruning import most_missed
 from tensorly_stream.models.squared.rough import roughened
-from tensorly_stream.models.squared.sketch import random_probes, sharpen, singular_vectors
+from tensorly_stream.models.squared.sketch import Columns, random_columns, random_probes, singular_vectors
 
-_SWEEPS_PER_ROUND = 5
-# A further round follows one in which a scout has won a place.
-_LEAST_ROUNDS = 3
-_MOST_ROUNDS = 4
-_LEAST_SCOUTS = 4
-_LEAST_PROBES = 32
+_FIRST_SWEEPS = 2
+_SWEEPS_PER_ROUND = 4
+# The spare components are half the rank, within these bounds, and then fill the rows' padding.
+_LEAST_SPARE = 4
+_MOST_SPARE = 12
 # Non-negative rows start from nothing. After few passes, the first components would have starved the last.
 _CAREFUL = Descent(10, 0.0)
 
@@ -41,82 +33,64 @@ def searched(
     """Return the used rows of a model to start from, for sweeps in the order of `modes`."""
     rough = roughened(tensor)
     data = rough or tensor
-    width = padded(rank + max(rank // 2, _LEAST_SCOUTS))
+    width = padded(rank + min(max(rank // 2, _LEAST_SPARE), _MOST_SPARE))
     dtype = np.float64 if rough is None else np.float32
-    als = _Scouted(
-        data, [aligned_zeros((len(used), width), dtype) for used in data.used], width, non_negative
-    )
-    als.choose(np.arange(rank))
-    probes = random_probes(data, max(width, _LEAST_PROBES), rng, dtype)
-    sharpen(probes, data, width, rng)
-    als.plant(als.model, singular_vectors(data, probes, rank, non_negative, rng), modes)
-    del probes
-    for number in range(_MOST_ROUNDS):
-        als.factors[modes[0]][:, als.scouts] = 0.0
-        n_scouts = width - rank
-        if number % 2:
-            fresh = singular_vectors(
-                data, random_probes(data, width, rng, dtype), n_scouts, non_negative, rng, als
-            )
-        else:
-            fresh = [rng.random((len(used), n_scouts), np.float32) / len(used) ** 0.5 for used in data.used]
-        als.plant(als.scouts, fresh, modes)
-        als.descent = QUICK if number else _CAREFUL
-        for sweep in range(_SWEEPS_PER_ROUND):
-            # The first steps are long, and overshooting them would throw components off their patterns.
-            als.overshoot = FIRST_OVERSHOOT * (1.0 if number else sweep / _SWEEPS_PER_ROUND)
-            als.sweep(modes)
-        has_changed = als.review(modes[-1])
-        if number + 1 >= _LEAST_ROUNDS and not has_changed:
-            break
-    rows = [factor.take(als.model, axis=1).astype(np.float64, copy=False) for factor in als.factors]
+    als = ALS(data, [aligned_zeros((len(used), width), dtype) for used in data.used], width, non_negative)
+
+    # No spare components yet: with them, the large patterns would be shared out in a way that cannot be condensed.
+    _plant(als, range(rank), modes, _narrow_columns, rng)
+    als.descent = _CAREFUL
+    _sweep(als, modes, _FIRST_SWEEPS)
+
+    als.descent = QUICK
+    als.overshoot = FIRST_OVERSHOOT
+    for number, columns in enumerate(_ROUNDS, 1):
+        _plant(als, range(rank, width), modes, columns, rng)
+        _sweep(als, modes, _SWEEPS_PER_ROUND)
+        model = Condensed.by_pruning(als.grams, rank)
+        if number == len(_ROUNDS):  # The second start costs as much as the first, and once is enough.
+            model = max(model, Condensed.from_vectors(als.grams, rank), key=Condensed.explained)
+        _adopt(als, model, modes[0])
+
+    rows = [factor[:, :rank].astype(np.float64) for factor in als.factors]
     rows[modes[0]] *= (tensor.squared_norm / data.squared_norm) ** 0.5
     return rows
 
 
-class _Scouted(ALS):
-    """ALS in which the components of `model` fit the data, and the `scouts` fit its residual."""
+def _narrow_columns(als: ALS, count: int, modes: Sequence[int], rng: np.random.Generator) -> Columns:
+    assert als.tensor is not None
+    probes = random_probes(als.tensor, als.rank, rng, als.factors[0].dtype)
+    return singular_vectors(als.tensor, probes, count, modes, als.non_negative_modes, rng, als.factors)
 
-    def choose(self, model: np.ndarray) -> None:
-        """Make these components the model, and all others scouts."""
-        self._in_model = np.zeros(self.rank, bool)
-        self._in_model[model] = True
-        self.model = np.flatnonzero(self._in_model)
-        self.scouts = np.flatnonzero(~self._in_model)
-        self._alike = self._in_model == self._in_model[:, None]
-        #: Whether a row's component is a scout and a column's is of the model.
-        self._follows = ~self._in_model[:, None] & self._in_model
 
-    def plant(self, components: np.ndarray, columns: Sequence[np.ndarray], modes: Sequence[int]) -> None:
-        """Start some components from these columns, in all `modes` but the one that is solved for first."""
-        for mode in modes[1:]:
-            self.factors[mode][:, components] = columns[mode]
-        self.measure(modes[1:])
+def _broad_columns(als: ALS, count: int, modes: Sequence[int], rng: np.random.Generator) -> Columns:
+    sizes = {mode: len(als.factors[mode]) for mode in modes}
+    return {mode: np.abs(random_columns(size, count, rng, np.float32)) / size**0.5 for mode, size in sizes.items()}
 
-    def review(self, mode: int) -> bool:
-        """Choose the model anew, just after `mode` was solved for. Tell whether a scout has won a place."""
-        before = self.model
-        gram = hadamard(self.grams, mode)
-        target = self._scratch[: len(self.factors[mode])]
-        self.choose(np.arange(self.rank))
-        self._solve_for(mode, target, gram, 0.0)
-        self.choose(most_missed(self.grams, mode, self.rank, len(before)))
-        self._solve_for(mode, target, gram, 0.0)
-        return not np.array_equal(before, self.model)
 
-    def _solve(self, mode: int, gram: np.ndarray) -> None:
-        self._solve_for(mode, self._target(mode), gram, self.overshoot)
+#: How the spare components start in each round.
+_ROUNDS = _narrow_columns, _broad_columns, _narrow_columns
 
-    def _solve_for(self, mode: int, target: np.ndarray, gram: np.ndarray, overshoot: float) -> None:
-        """Solve the block-triangular system in which the model does not see the scouts."""
-        rows = self.factors[mode]
-        within = gram * self._alike
-        across = gram * self._follows
-        if self.is_non_negative(mode):
-            solve(rows, target, within + across, True, self.descent, overshoot)
-            self.measure([mode])
-            self._drop_noise(mode, gram)
-        else:
-            inverse = pseudo_inverse(within)
-            inverse -= inverse @ across.T @ inverse
-            self.grams[mode] = apply_inverse(rows, target, inverse, self.rank, overshoot)
+
+def _plant(
+    als: ALS, components: range, modes: Sequence[int], columns: Callable[..., Columns], rng: np.random.Generator
+) -> None:
+    """Start some components anew. The mode that is solved for first needs no start."""
+    for mode, own in columns(als, len(components), modes[1:], rng).items():
+        als.factors[mode][:, components.start : components.stop] = own
+    als.measure(modes[1:])
+
+
+def _sweep(als: ALS, modes: Sequence[int], n_sweeps: int) -> None:
+    with als.sweeping() as sweeper:
+        for _ in range(n_sweeps):
+            sweeper.solve_each(modes)
+
+
+def _adopt(als: ALS, model: Condensed, scaled: int) -> None:
+    """Put a condensed model into the first columns, and zeros into the others."""
+    for mode, mix in enumerate(model.normalized_mixes(scaled)):
+        rows = als.factors[mode]
+        transform(rows, rows, mix, als.rank)
+        if als.is_non_negative(mode):  # A mix knows no signs, and may have flipped a whole column.
+            np.abs(rows, out=rows)

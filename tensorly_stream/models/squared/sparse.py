@@ -11,7 +11,7 @@ from tensorly_stream._compiled.lanes import aligned_zeros
 from tensorly_stream.models.squared.algebra import contracted, khatri_rao
 from tensorly_stream.models.squared.fibres import Fibres, best_leaf
 from tensorly_stream.models.squared.memo import Memo
-from tensorly_stream.models.squared.packing import flat_index, largest_of, peak_of, renumber
+from tensorly_stream.models.squared.packing import flat_index, largest_of, peak_of, renumber_modes
 from tensorly_stream.models.squared.runs import Runs, by_largest_mode
 
 # Dense arithmetic on a factor row is worth it if the row stands for this many entries.
@@ -32,8 +32,8 @@ class SparseTensor:
             kept = np.flatnonzero(values)
             indices = [index[kept] for index in indices]
             values = values[kept]
-        used, local = zip(*map(renumber, indices, shape), strict=True)
-        self.used = list(used)
+        used, local = renumber_modes(indices, shape)
+        self.used = used
         sizes = [len(rows) for rows in used]
         leaf = best_leaf(local)
         self._groups = _grouped(sizes, len(values)) if leaf is None else [[mode] for mode in range(len(used))]

@@ -77,7 +77,8 @@ def first_state(tensor: Tensor, rank: int, init: Init, options: Options, rng: np
     else:
         if init == "svd":
             probes = random_probes(tensor, rank + rank // 2 + _OVERSAMPLING, rng)
-            rows = singular_vectors(tensor, probes, rank, non_negative, rng)
+            vectors = singular_vectors(tensor, probes, rank, range(order), non_negative, rng)
+            rows = [vectors[mode] for mode in range(order)]
         else:
             rows = [rng.random((len(used), rank)) for used in tensor.used]
         rows = normalize(rows)[1]
