@@ -17,7 +17,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorly_stream._numerics.tolerances import DEPENDENT
+from tensorly_stream._numerics.tolerances import DEPENDENT, TIE
 from tensorly_stream.models.squared.algebra import hadamard, norms_of, pseudo_inverse, reciprocal
 
 # The share of a diagonal that is added to it, so that equal components can be told to be spare.
@@ -72,7 +72,7 @@ class Condensed:
         """Leave out the component that is missed least, and let one mode make up for it."""
         diagonals = np.array([self._inverse(mode).diagonal() for mode in range(len(self.grams))])
         losses = np.where(self._is_left, self.grams.diagonal(0, 1, 2) * reciprocal(diagonals), np.inf)
-        mode, gone = divmod(int(losses.argmin()), len(self._is_left))
+        mode, gone = divmod(int(np.argmax(losses <= TIE * max(losses.min(), 0.0))), len(self._is_left))
         self._is_left[gone] = False
         for matrices in self.mixes, self.crosses, self.grams:
             matrices[:, :, gone] = 0.0

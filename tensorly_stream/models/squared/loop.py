@@ -19,13 +19,13 @@ from tensorly_stream._compiled.lanes import aligned_zeros
 from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.models.squared.algebra import (
     QUICK,
-    transform,
     dot,
     hadamard,
     inner,
     leanings,
     pseudo_inverse,
     solve,
+    transform,
 )
 
 # Sweeps end at this share of the squared norm, well inside what counts as an exact fit afterwards.

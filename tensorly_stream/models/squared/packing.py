@@ -147,7 +147,9 @@ def _sorted_by(
 
 def _for_each(task: Callable[[Part], Result], parts: Sequence[Part], n_entries: int) -> list[Result]:
     """Return `task` of each part, which is a pass over all entries. Threads share them if that pays."""
-    return in_parallel(task, parts) if n_threads_for(_COST_OF_PASS * n_entries) > 1 else list(map(task, parts))
+    return (
+        in_parallel(task, parts) if n_threads_for(_COST_OF_PASS * n_entries) > 1 else list(map(task, parts))
+    )
 
 
 def _put(places: np.ndarray, array: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from tensorly_stream._compiled.lanes import aligned_zeros, padded
+from tensorly_stream._numerics.tolerances import TIE
 from tensorly_stream.models.squared.algebra import QUICK, Descent, transform
 from tensorly_stream.models.squared.condensing import Condensed
 from tensorly_stream.models.squared.loop import ALS, Tensor
@@ -49,7 +50,8 @@ def searched(
         _sweep(als, modes, _SWEEPS_PER_ROUND)
         model = Condensed.by_pruning(als.grams, rank)
         if number == len(_ROUNDS):  # The second start costs as much as the first, and once is enough.
-            model = max(model, Condensed.from_vectors(als.grams, rank), key=Condensed.explained)
+            other = Condensed.from_vectors(als.grams, rank)
+            model = other if other.explained() > TIE * model.explained() else model
         _adopt(als, model, modes[0])
 
     rows = [factor[:, :rank].astype(np.float64) for factor in als.factors]
@@ -65,7 +67,9 @@ def _narrow_columns(als: ALS, count: int, modes: Sequence[int], rng: np.random.G
 
 def _broad_columns(als: ALS, count: int, modes: Sequence[int], rng: np.random.Generator) -> Columns:
     sizes = {mode: len(als.factors[mode]) for mode in modes}
-    return {mode: np.abs(random_columns(size, count, rng, np.float32)) / size**0.5 for mode, size in sizes.items()}
+    return {
+        mode: np.abs(random_columns(size, count, rng, np.float32)) / size**0.5 for mode, size in sizes.items()
+    }
 
 
 #: How the spare components start in each round.
@@ -73,7 +77,11 @@ _ROUNDS = _narrow_columns, _broad_columns, _narrow_columns
 
 
 def _plant(
-    als: ALS, components: range, modes: Sequence[int], columns: Callable[..., Columns], rng: np.random.Generator
+    als: ALS,
+    components: range,
+    modes: Sequence[int],
+    columns: Callable[..., Columns],
+    rng: np.random.Generator,
 ) -> None:
     """Start some components anew. The mode that is solved for first needs no start."""
     for mode, own in columns(als, len(components), modes[1:], rng).items():

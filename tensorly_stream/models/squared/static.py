@@ -70,7 +70,7 @@ def first_state(tensor: Tensor, rank: int, init: Init, options: Options, rng: np
     if not isinstance(init, str):
         init = _revived(init, tensor.used, free, rng)
         rows = [factor[used] for factor, used in zip(init, tensor.used, strict=True)]
-    elif init == "svd" and _is_worth_a_search(order, options):
+    elif init == "svd" and _is_worth_a_search(tensor, options):
         rows = _balanced(searched(tensor, rank, free, non_negative, rng), options)
         rows = _revived(rows, [np.arange(len(part)) for part in rows], free, rng)
         has_scale = True
@@ -98,15 +98,16 @@ def first_state(tensor: Tensor, rank: int, init: Init, options: Options, rng: np
     return als
 
 
-def _is_worth_a_search(order: int, options: Options) -> bool:
+def _is_worth_a_search(tensor: Tensor, options: Options) -> bool:
     """Tell whether ``init="svd"`` should look further than the singular vectors.
 
-    Those are the answer for a matrix. With many modes they are no good: a component's overlap with a pattern is a
-    product over the modes, so nearly all are drawn to the same one.
+    Those are the answer for a matrix, also where further modes have one slice each. With many modes they are no good:
+    a component's overlap with a pattern is a product over the modes, so nearly all are drawn to the same one.
     """
+    order = sum(len(used) > 1 for used in tensor.used)
     if order >= _MANY_MODES:
         return True
-    is_svd = order == 2 and not options.non_negative
+    is_svd = order <= 2 and not options.non_negative
     return options.linesearch and options.n_iter_max >= _MANY_SWEEPS and not is_svd
 
 
