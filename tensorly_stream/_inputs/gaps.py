@@ -1,7 +1,7 @@
 """Tensors in which only some cells are observed: masks, masked arrays, and NaN."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ import sparse
 from tensorly_stream._core.kinds import MISSING
 from tensorly_stream._core.limits import MAX_IMPLIED_CELLS
 from tensorly_stream._inputs.coordinates import mask_like
-from tensorly_stream._inputs.tensors import Entries, is_xarray, read_tensor
+from tensorly_stream._inputs.tensors import Entries, check_dense, is_xarray, read_tensor
 
 
 def marks_gaps(X: Any) -> bool:
@@ -30,31 +30,72 @@ def refuse_mask(mask: Any) -> None:
         )
 
 
+class Observed(NamedTuple):
+    """A dense tensor with gaps."""
+
+    #: Zero in the gaps.
+    values: np.ndarray
+    is_seen: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def entries(self) -> Entries:
+        """Return the observed cells."""
+        shape = self.shape
+        at = np.flatnonzero(self.is_seen)
+        # Only the last index changes within a fibre. This takes a quarter of the time of ``np.nonzero``.
+        counts = np.diff(at.searchsorted(np.arange(math.prod(shape[:-1]) + 1) * shape[-1]))
+        fibres = np.flatnonzero(counts)
+        counts = counts[fibres]
+        indices = (
+            [index.repeat(counts) for index in np.unravel_index(fibres, shape[:-1])]
+            if len(at)
+            else [at] * (len(shape) - 1)
+        )
+        return Entries([*indices, at - (fibres * shape[-1]).repeat(counts)], self.values.take(at), shape)
+
+
 def read_observed(X: Any, lone_slice: tuple[int, int] | None = None, mask: Any = None) -> Entries:
+    """Return the observations of `read_with_gaps` as entries."""
+    data = read_with_gaps(X, lone_slice, mask)
+    return data if isinstance(data, Entries) else data.entries()
+
+
+def read_with_gaps(X: Any, lone_slice: tuple[int, int] | None = None, mask: Any = None) -> Entries | Observed:
     """Return the observations: a sparse tensor's entries or a dense one's cells, but for NaN and masked ones.
 
     As in TensorLy, a `mask` is 1 where a cell is observed. Such a cell is 0 if a sparse tensor has no entry for it,
     unless its fill value is NaN.
     """
-    data = read_tensor(X, lone_slice, MISSING, mask is not None)
-    if mask is not None:
-        mask = mask_like(X, mask)
-        fill = np.nan if marks_gaps(X) else 0.0
-        if isinstance(mask, sparse.SparseArray) and mask.fill_value == 1:
-            data = _without(data, _ones(1 - mask.astype(np.float64), data.shape, lone_slice), fill)
-        else:
-            data = _only(data, _ones(mask, data.shape, lone_slice), fill)
-    observed = _known_cells(data) if isinstance(data, np.ndarray) else data.observed()
-    return observed if mask is None else observed.checked(MISSING)
+    data = read_tensor(X, lone_slice, MISSING, any_values=True)
+    if mask is None:
+        return _checked(data, None)
+    mask = mask_like(X, mask)
+    fill = np.nan if marks_gaps(X) else 0.0
+    if isinstance(mask, sparse.SparseArray) and mask.fill_value == 1:
+        hidden = _read_mask(1 - mask.astype(np.float64), data.shape, lone_slice)
+        return _checked(_without(data, Entries.of(hidden).indices, fill), None)
+    seen = _read_mask(mask, data.shape, lone_slice)
+    if isinstance(seen, Entries):
+        return _checked(_only(data, seen.indices, fill), None)
+    return _checked(data if isinstance(data, np.ndarray) else data.dense(fill), seen)
 
 
-def _known_cells(array: np.ndarray) -> Entries:
-    is_known = ~np.isnan(array)
-    return Entries(list(np.nonzero(is_known)), array[is_known], array.shape)
+def _checked(data: Entries | np.ndarray, is_seen: np.ndarray | None) -> Entries | Observed:
+    """Leave out NaN, and check the values that are left. Only a dense tensor can come with flags."""
+    if isinstance(data, Entries):
+        return data.checked(MISSING).observed()
+    is_seen = data == data if is_seen is None else is_seen & (data == data)
+    # With a mask that has no pattern, ``np.where`` takes several times as long.
+    values = (data.view(np.int64) * is_seen).view(np.float64)
+    check_dense(values, MISSING)
+    return Observed(values, is_seen)
 
 
-def _ones(mask: Any, shape: tuple[int, ...], lone_slice: tuple[int, int] | None) -> list[np.ndarray]:
-    """Return the indices of the cells at which a mask for a tensor of this shape is 1."""
+def _read_mask(mask: Any, shape: tuple[int, ...], lone_slice: tuple[int, int] | None) -> Entries | np.ndarray:
+    """Return the cells at which a mask for a tensor of this shape is 1: as flags if it is dense."""
     shapes = [shape]
     if lone_slice is not None and shape[lone_slice[1] : lone_slice[1] + 1] == (1,):
         shapes.append(shape[: lone_slice[1]] + shape[lone_slice[1] + 1 :])
@@ -62,10 +103,14 @@ def _ones(mask: Any, shape: tuple[int, ...], lone_slice: tuple[int, int] | None)
         raise ValueError(
             f"mask has shape {tuple(mask.shape)}, but X has shape {shapes[-1]}; they must be equal."
         )
-    entries = Entries.of(read_tensor(mask, lone_slice, MISSING, True))
-    if not ((entries.values == 0) | (entries.values == 1)).all():
+    if isinstance(mask, np.ndarray) and mask.dtype == bool and not np.ma.isMaskedArray(mask):
+        return np.asarray(mask).reshape(shape)
+    data = read_tensor(mask, lone_slice, MISSING, any_values=True)
+    values = data.values if isinstance(data, Entries) else data
+    is_one = values == 1
+    if not (is_one | (values == 0)).all():
         raise ValueError("mask must be 1 or True where a cell is observed, and 0 or False elsewhere.")
-    return entries.indices if entries.values.all() else entries.take(entries.values == 1).indices
+    return data.take(is_one) if isinstance(data, Entries) else is_one
 
 
 def _only(data: Entries | np.ndarray, cells: list[np.ndarray], fill: float) -> Entries:
@@ -92,8 +137,7 @@ def _without(data: Entries | np.ndarray, hidden: list[np.ndarray], fill: float) 
                 f"included; the limit is {MAX_IMPLIED_CELLS:,}. If only the entries of X are observed, drop the "
                 "masked ones and pass absent='missing'. If its other cells are zeros, leave the mask out."
             )
-        array = np.zeros(data.shape)
-        np.add.at(array, tuple(data.indices), data.values)
+        array = data.dense()
     array[tuple(hidden)] = np.nan
     return array
 

@@ -1,5 +1,6 @@
 """Sparse arrays, dense tensors and labelled tables, as checked entries."""
 
+import math
 import sys
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -30,6 +31,19 @@ class Entries(NamedTuple):
             return tensor
         indices = np.nonzero(tensor)
         return cls(list(indices), tensor[indices], tensor.shape)
+
+    def dense(self, fill: float = 0.0) -> np.ndarray:
+        """Return the tensor as an array. Entries of one cell add up, and a cell without any is `fill`."""
+        flat = self.indices[0].astype(np.intp)
+        for index, size in zip(self.indices[1:], self.shape[1:], strict=True):
+            flat *= size
+            flat += index
+        array = np.zeros(math.prod(self.shape))
+        if fill != 0:
+            array.fill(fill)
+            array[flat] = 0.0
+        np.add.at(array, flat, self.values)
+        return array.reshape(self.shape)
 
     def take(self, chosen: np.ndarray) -> "Entries":
         """Return some of the entries, given their flags or their positions."""
@@ -122,7 +136,7 @@ def read_tensor(
         X = X.data
     tensor = X if isinstance(X, Entries) else _read_sparse(X, kind) if is_sparse(X) else _read_dense(X)
     if not any_values:
-        _check_dense(tensor, kind) if isinstance(tensor, np.ndarray) else tensor.checked(kind)
+        check_dense(tensor, kind) if isinstance(tensor, np.ndarray) else tensor.checked(kind)
     if lone_slice is not None and len(tensor.shape) == lone_slice[0] - 1:
         mode = lone_slice[1]
         if isinstance(tensor, np.ndarray):
@@ -210,7 +224,8 @@ def _as_floats(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float64, copy=False)
 
 
-def _check_dense(array: np.ndarray, kind: str) -> None:
+def check_dense(array: np.ndarray, kind: str) -> None:
+    """Refuse values that a model of this kind cannot take."""
     # Two reductions take no memory, and settle most cases.
     if (
         array.min(initial=0.0) >= (0.0 if kind == POISSON else -MAX_VALUE)

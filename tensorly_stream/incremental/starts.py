@@ -12,6 +12,7 @@ from tensorly_stream._core.kinds import SQUARED, check_has_values
 from tensorly_stream._inputs.tensors import Schema, is_xarray, new_schema
 from tensorly_stream.incremental import growth
 from tensorly_stream.incremental.calls import Call
+from tensorly_stream.incremental.ledgers import treatments
 from tensorly_stream.incremental.patterns import PatternNumbers
 from tensorly_stream.incremental.reading.projection import rows_for
 from tensorly_stream.incremental.reading.queries import opened_as
@@ -132,15 +133,16 @@ class _Start:
         init = _checked_init(
             self.init, settings, tensor, shape, self._mode_of_any_length(settings, order, time)
         )
+        model: AnyModel
+        changes: Sequence[Any] = []
         if self.kind != SQUARED:
             empty = model_class(self.kind, False).empty(settings, order)
-            model, changes = empty.step(tensor, shape, init, self.rng)
+            model = treatments.started(empty, tensor, shape, init, self.rng)
         elif settings.window is None:
             empty = Model.empty(settings, order)
             model, changes = learn(empty, tensor, self.schema, starter(shape, init, self.rng))
         else:
             model = WindowModel.fitted(settings, tensor, shape, init, self.rng)
-            changes = []
         return self._state(model, init), changes
 
     def _mode_of_any_length(self, settings: Settings, order: int, time: int) -> int | None:
@@ -180,4 +182,4 @@ def _of_factors(settings: Settings, factors: Any, rng: np.random.Generator) -> A
     kind = settings.options.kind
     if kind == SQUARED:
         return model_of_factors(settings, factors, rng)
-    return model_class(kind, False).of_factors(settings, factors, rng)
+    return treatments.of_factors(model_class(kind, False), settings, factors, rng)

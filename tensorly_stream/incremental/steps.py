@@ -16,6 +16,7 @@ from tensorly_stream._inputs.tensors import Entries, Schema, is_spark, read_tabl
 from tensorly_stream._inputs.values import check_scale
 from tensorly_stream.incremental.calls import Call
 from tensorly_stream.incremental.growth import grown_shape, overlap_error
+from tensorly_stream.incremental.ledgers import treatments
 from tensorly_stream.incremental.ledgers.ledger import Ledger
 from tensorly_stream.incremental.reading.queries import opened_as
 from tensorly_stream.incremental.squared.model import Model
@@ -92,7 +93,7 @@ def _grown(state: FittedState, model: AnyModel, call: Call) -> Outcome:
             model, changes = learn(model, tensor, schema, partial(next_step, shape=shape))
             changes = [change for change in changes if change.writes]
         else:
-            model, changes = model.step(tensor, shape)
+            model, changes = treatments.added(model, tensor, shape)
     time = len(shape) - 1 if append is None else append
     return Outcome(
         replace(state, model=model, coordinates=coordinates), changes, new_labels, time, tensor.used
@@ -134,7 +135,7 @@ def _slid(state: FittedState, model: AnyModel, slices: HeldSlices, call: Call) -
         kept = [np.arange(size) + n_gone * (mode == time) for mode, size in enumerate(slices.shape)]
         kept = [np.where(rows < size, rows, -1) for rows, size in zip(kept, old, strict=True)]
         with opened_as(model.kind, slices.data(), None, model.row_size, None, True) as (cells, _, _):
-            model = model.refit(cells, slices.shape, kept)
+            model = treatments.slid(model, cells, slices.shape, kept)
     else:
         assert isinstance(model, WindowModel)
         model = model.refit(slices, n_gone)

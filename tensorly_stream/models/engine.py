@@ -9,7 +9,7 @@ from tensorly_stream.models.cells import Cells, spans
 from tensorly_stream.models.missing import start as missing
 from tensorly_stream.models.poisson import fit as poisson
 from tensorly_stream.models.poisson.deviance import Deviance, sum_log_rates
-from tensorly_stream.models.progress import Sweeper, converge
+from tensorly_stream.models.progress import SETTLING, Sweeper, converge
 from tensorly_stream.models.residuals import relative_norm
 from tensorly_stream.models.squared.options import Init, Options
 
@@ -61,6 +61,7 @@ def improve(
     options: Options,
     fixed: dict[int, np.ndarray],
     return_errors: bool,
+    settling: int = SETTLING,
 ) -> list[float]:
     """Sweep as the options say. If asked for, return the relative error after each sweep."""
     errors: list[float] = []
@@ -74,7 +75,7 @@ def improve(
     if is_watched:  # As in TensorLy, the callback sees the start too.
         options.is_stopped(whole_factors(fit, cells, shape, fixed), fit.error(cells, shape, is_exact=True))
     tol = fit.usual_tol if options.tol is None else options.tol
-    converge(fit, cells, options.n_iter_max - fit.n_sweeps, tol, options.verbose, is_stopped)
+    converge(fit, cells, options.n_iter_max - fit.n_sweeps, tol, options.verbose, is_stopped, settling)
     if errors:
         errors[-1] = fit.error(cells, shape, is_exact=True)
     return errors

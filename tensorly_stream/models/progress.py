@@ -10,8 +10,8 @@ from tqdm import trange
 
 from tensorly_stream.models.cells import Cells
 
-# The gain is taken over this many sweeps, since momentum makes that of a single one pass through zero.
-_SETTLING = 3
+#: The gain is taken over this many sweeps, since momentum makes that of a single one pass through zero.
+SETTLING = 3
 
 
 class Sweeper(Protocol):
@@ -41,12 +41,16 @@ def converge(
     tol: float,
     verbose: bool = False,
     is_stopped: Callable[[], bool] | None = None,
+    settling: int = SETTLING,
 ) -> None:
-    """Sweep until the loss changes by less than `tol` a sweep. `is_stopped` is asked after each."""
-    losses = deque([math.nan], _SETTLING + 1)
+    """Sweep until the loss changes by less than `tol` a sweep, over `settling` sweeps.
+
+    `is_stopped` is asked after each.
+    """
+    losses = deque([math.nan], settling + 1)
     for _ in trange(n_iter_max, unit="sweep") if verbose else range(n_iter_max):
         losses.append(fit.sweep(cells))
         if is_stopped is not None and is_stopped():
             break
-        if not math.isnan(sum(losses)) and max(losses) - min(losses) < _SETTLING * tol:
+        if not math.isnan(sum(losses)) and max(losses) - min(losses) < settling * tol:
             break

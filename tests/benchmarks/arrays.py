@@ -2,7 +2,8 @@
 
     python -m tests.benchmarks.arrays [window] [gaps] [growth] [quality] [calls]
 
-Times are medians in ms, and the libraries take turns on each slice. GOCPT is left out if it cannot be imported.
+Times are in ms: for `gaps` and `quality` means, and else medians with the libraries taking turns on each slice.
+GOCPT is left out if it cannot be imported.
 """
 
 import argparse
@@ -21,6 +22,8 @@ from tensorly.decomposition import parafac
 from tensorly_stream import IncrementalParafac, metrics, select_rank
 
 WARM_SWEEPS = 3
+#: TensorLy's error counts as equal to ours within this factor.
+EQUAL = 1.001
 
 
 def planted(shape, rank, seed=0):
@@ -35,11 +38,11 @@ def timed(call, *args, **options):
     return call(*args, **options), (time.perf_counter() - start) * 1e3
 
 
-def warm(X, cp, n_gone=0, **options):
+def warm(X, cp, n_gone=0, n_sweeps=WARM_SWEEPS, **options):
     """TensorLy's sweeps from the last factors, with the last row repeated for the new slice."""
     weights, (*factors, times) = cp
     start = CPTensor((weights, [*factors, np.vstack([times[n_gone:], times[-1]])]))
-    return parafac(X, len(weights), WARM_SWEEPS, init=start, tol=0, **options)
+    return parafac(X, len(weights), n_sweeps, init=start, tol=0, **options)
 
 
 def window():
@@ -72,21 +75,80 @@ def window():
         }
 
 
+def race(X, rank, length, is_seen=None):
+    """Slide a window over `X`, and return mean times and errors.
+
+    TensorLy makes three warm sweeps a slice, and then the fewest at which its mean error is equal to ours. Only that
+    number is chosen in hindsight. Errors are over that of a fresh ``parafac``, at every third slice.
+    """
+    ends = range(length + 1, X.shape[-1] + 1)
+    masks = [None if is_seen is None else is_seen[..., end - length : end].copy() for end in [length, *ends]]
+    first_mask, *masks = masks
+    windows = [X[..., end - length : end].copy() for end in ends]
+    windows = [last if mask is None else last * mask for last, mask in zip(windows, masks, strict=True)]
+    fresh = {
+        at: metrics.relative_error(
+            parafac(windows[at], rank, mask=masks[at], random_state=0), windows[at], mask=masks[at]
+        )
+        for at in range(0, len(windows), 3)
+    }
+
+    def run(update):
+        times, ratios = [], []
+        for at, (last, mask) in enumerate(zip(windows, masks, strict=True)):
+            cp, milliseconds = update(last, mask)
+            times.append(milliseconds)
+            if at in fresh:
+                ratios.append(metrics.relative_error(cp, last, mask=mask) / fresh[at])
+        return np.mean(times), np.mean(ratios), max(ratios)
+
+    def ours():
+        model = IncrementalParafac(rank, window=length, random_state=0).fit(X[..., :length], mask=first_mask)
+
+        def update(last, mask):
+            milliseconds = timed(
+                model.partial_fit, last[..., -1], append=-1, mask=None if mask is None else mask[..., -1]
+            )[1]
+            return model.decomposition_, milliseconds
+
+        return model.decomposition_, run(update)
+
+    def theirs(n_sweeps):
+        cps = [first]
+
+        def update(last, mask):
+            cps[0], milliseconds = timed(warm, last, cps[0], 1, n_sweeps, mask=mask)
+            return cps[0], milliseconds
+
+        return run(update)
+
+    ours()  # Loads the kernels.
+    first, (our_time, ratio, worst) = ours()
+    warm_time, warm_ratio, _ = theirs(WARM_SWEEPS)
+    for n_sweeps in 1, 2, 3, 5, 8, 12, 20, 30, 50:
+        equal_time, equal_ratio, _ = theirs(n_sweeps)
+        if equal_ratio <= EQUAL * ratio:
+            break
+    return {
+        "ours": our_time,
+        "error": ratio,
+        "worst": worst,
+        "3 sweeps": warm_time,
+        "their error": warm_ratio,
+        "sweeps to equal": n_sweeps if equal_ratio <= EQUAL * ratio else f"> {n_sweeps}",
+        "their time": equal_time,
+    }
+
+
 def gaps(rank=5, length=20):
     """A window with a fifth of its cells missing, beside TensorLy's warm sweeps with a mask."""
-    for size in 30, 100:
-        X = planted((size, size, length + 12), rank)
-        is_seen = np.random.default_rng(1).random(X.shape) < 0.8
-        model = IncrementalParafac(rank, window=length, random_state=0)
-        cp = model.fit(X[..., :length], mask=is_seen[..., :length]).decomposition_
-        rows = []
-        for end in range(length + 1, X.shape[-1] + 1):
-            last, mask = (each[..., end - length : end].copy() for each in (X, is_seen))
-            ours = timed(model.partial_fit, last[..., -1], append=2, mask=mask[..., -1])[1]
-            cp, theirs = timed(warm, last * mask, cp, 1, mask=mask)
-            rows.append({"ours": ours, "TensorLy": theirs})
-        errors = [metrics.relative_error(each, last, mask=mask) for each in (model.decomposition_, cp)]
-        yield {"size": size, **pd.DataFrame(rows).median(), "error ratio": errors[0] / errors[1]}
+    switching = np.dstack([planted((30, 30, 25), rank, seed) for seed in range(2)])
+    for name, X in [
+        ("30 x 30", planted((30, 30, length + 30), rank)),
+        ("100 x 100", planted((100, 100, length + 12), rank)),
+        ("all patterns change", switching),
+    ]:
+        yield {"data": name, **race(X, rank, length, np.random.default_rng(1).random(X.shape) < 0.8)}
 
 
 def online_cpd(first, cp):
@@ -129,10 +191,7 @@ def growth(n_first=30):
 
 
 def quality():
-    """A window's error over that of a fresh ``parafac``, at every third slice of TensorLy's data sets.
-
-    Times are means here. The warm sweeps' own error ratio stands beside ours.
-    """
+    """A window on TensorLy's data sets, and on patterns that change."""
     kinetic = tl.datasets.load_kinetic()
     kinetic = np.moveaxis(kinetic.tensor[~kinetic.missing_values_position.any(axis=(1, 2, 3))], 0, -1)
     pines = tl.datasets.load_indian_pines().tensor[::3, ::3, ::2].astype(float)
@@ -145,19 +204,7 @@ def quality():
         ("COVID", covid, 4, 30),
         ("all patterns change twice", switching, 5, 10),
     ]:
-        model = IncrementalParafac(rank, window=length, random_state=0).fit(X[..., :length])
-        cp, rows = model.decomposition_, []
-        for end in range(length + 1, X.shape[-1] + 1):
-            last = X[..., end - length : end].copy()
-            ours = timed(model.partial_fit, last[..., -1], append=-1)[1]
-            cp, theirs = timed(warm, last, cp, 1)
-            rows.append({"ours": ours, "TensorLy": theirs})
-            if end % 3 == 0:
-                fresh = parafac(last, rank, random_state=0, return_errors=True)[1][-1]
-                rows[-1]["ratio"] = model.errors_[-1] / fresh
-                rows[-1]["TensorLy's ratio"] = metrics.relative_error(cp, last) / fresh
-        table = pd.DataFrame(rows)
-        yield {"data": name, **table.mean(), "worst ratio": table["ratio"].max()}
+        yield {"data": name, **race(X, rank, length)}
 
 
 def calls(rank=5):

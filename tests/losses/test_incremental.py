@@ -9,7 +9,7 @@ import pytest
 from sklearn.model_selection import GridSearchCV, KFold
 
 from tensorly_stream import IncrementalParafac, load, sparse_parafac
-from tensorly_stream.incremental.ledgers import ledger
+from tensorly_stream.incremental.ledgers import treatments
 from tests.losses.common import (
     COLUMNS,
     MISSING,
@@ -58,7 +58,7 @@ def test_poisson_components_keep_their_positions():
 
 
 def test_appended_slices_are_filled_and_the_store_of_entries_is_bounded(monkeypatch):
-    monkeypatch.setattr(ledger, "STORE_SIZE", 1500)
+    monkeypatch.setattr(treatments, "STORE_SIZE", 1500)
     X, truth = readings((30, 25, 24))
     model = IncrementalParafac(4, **MISSING, random_state=0).fit(X[..., :8])
     for k in range(8, 24):

@@ -44,7 +44,7 @@ class CountLedger(Ledger):
         return 0, rank
 
     def score(self, cells: Cells) -> float:
-        column_sums = np.array([factor.sum(axis=0) for factor in self._factors()])
+        column_sums = np.array([factor.sum(axis=0) for factor in self.factors()])
         return gain(cells, [self.rows(mode, rows) for mode, rows in enumerate(cells.used)], column_sums)
 
     @property
@@ -68,7 +68,7 @@ class CountLedger(Ledger):
     def _stacked_rows(self, cells: Cells) -> np.ndarray:
         return pad(np.concatenate([self._known_rows(mode, rows) for mode, rows in enumerate(cells.used)]))
 
-    def _sums_of(self, cells: Cells) -> np.ndarray:
+    def sums_of(self, cells: Cells) -> np.ndarray:
         return cells.total(cell_sums, self._stacked_rows(cells))[0][:, : self.settings.rank]
 
     def _placed(self, cells: Cells, mode: int) -> np.ndarray:
@@ -80,7 +80,7 @@ class CountLedger(Ledger):
             rows[span, :rank] = self._solved(mode, cells.total(cell_sums, rows)[0][span, :rank])
         return rows[span, :rank]
 
-    def _is_swamped_by(self, cells: PackedCells) -> bool:
+    def is_swamped_by(self, cells: PackedCells) -> bool:
         return bool(cells.values.sum() > self._weights.sum())
 
     def _learnt(
@@ -90,33 +90,33 @@ class CountLedger(Ledger):
         shared = {"weights": weights[:rank].copy(), "weights_age": np.array(self.age), "strengths": strengths}
         return Learnt(np.zeros((len(sums), 0)), sums[:, :rank].copy(), shared, errors)
 
-    def _of_factors(self, factors: Sequence[np.ndarray]) -> Learnt:
+    def learnt_from_factors(self, factors: Sequence[np.ndarray]) -> Learnt:
         totals = [factor.sum(axis=0) for factor in factors]
         weights = np.prod(totals, axis=0)
         sums = [factor * (weights * reciprocal(total)) for factor, total in zip(factors, totals, strict=True)]
         return self._learnt(np.concatenate(sums), weights, np.full(len(factors), NEGLIGIBLE), [])
 
-    def _of_fit(self, fit: PoissonFit, cells: Cells, errors: list[float]) -> Learnt:
+    def learnt_from_fit(self, fit: PoissonFit, cells: Cells, errors: list[float]) -> Learnt:
         # A fit that its callback has stopped early may still have spare components.
         fit.merge(self.settings.rank)
         return self._learnt(fit.sums, fit.weights, fit.strengths, errors)
 
-    def _update(self, cells: Cells, rng: np.random.Generator) -> Learnt:
+    def update(self, cells: Cells, rng: np.random.Generator) -> Learnt:
         rank = self.settings.rank
-        past = EarlierCounts(pad(self._sums(cells.used)), pad(self._weights[None])[0])
+        past = EarlierCounts(pad(self.sums(cells.used)), pad(self._weights[None])[0])
         fit = self._fit(cells, self._random_shares(cells, rank, rng), rank, past)
         errors = self._converge(fit, cells, is_thorough=False)
         return self._learnt(fit.sums, fit.weights, fit.strengths, errors)
 
-    def _review(self, cells: Cells, rng: np.random.Generator, is_thorough: bool) -> tuple[Learnt, np.ndarray]:
+    def review(self, cells: Cells, rng: np.random.Generator, is_thorough: bool) -> tuple[Learnt, np.ndarray]:
         rank = self.settings.rank
         has_spares = is_thorough and not self.fixed
         size = padded(rank + 1 + int(_SPARE_SHARE * rank)) if has_spares else rank
         everywhere = spans(self.all_rows())
         at_hand = self._among_all(cells)
-        retired = pad(self._retired_sums(), padded(size))
+        retired = pad(self.retired_sums(), padded(size))
         shares = self._random_shares(cells, size, rng)
-        shares[:, :rank] += np.maximum(self._sums(cells.used) - retired[at_hand, :rank], 0.0)
+        shares[:, :rank] += np.maximum(self.sums(cells.used) - retired[at_hand, :rank], 0.0)
 
         def fit_from(shares: np.ndarray, size: int) -> PoissonFit:
             return self._fit(
@@ -127,12 +127,12 @@ class CountLedger(Ledger):
             trial = fit_from(shares, size)
             for _ in range(_SPARE_SWEEPS):
                 trial.sweep(cells)
-            mix = merging(retired + self._spread(trial.shares, cells), everywhere, size, rank)
+            mix = merging(retired + self.spread(trial.shares, cells), everywhere, size, rank)
             shares = multiply(trial.shares, mix)
             retired = multiply(retired, mix)
         fit = fit_from(shares, rank)
         errors = self._converge(fit, cells, is_thorough)
-        sums = retired + self._spread(fit.shares, cells)
+        sums = retired + self.spread(fit.shares, cells)
         learn_strengths(fit.strengths, sums, everywhere, fit.weights)
         return self._learnt(sums, fit.weights, fit.strengths, errors), retired[:, :rank]
 

@@ -32,7 +32,8 @@ class Saved(NamedTuple):
 def export(model: "Ledger") -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """Return what to save."""
     meta = {
-        name: getattr(model, name) for name in ("kind", "seed", "n_updates", "age", "unreviewed", "unfitted")
+        name: getattr(model, name)
+        for name in ("kind", "seed", "n_updates", "age", "unreviewed", "unfitted", "error")
     }
     meta |= {
         "order": len(model.shape),
@@ -91,6 +92,7 @@ def restore(cls: type[Model], meta: Mapping[str, Any], arrays: Arrays) -> Model:
         },
         unreviewed=check_real(meta["unreviewed"], "unreviewed"),
         unfitted=check_real(meta["unfitted"], "unfitted"),
+        error=check_real(meta["error"], "error"),
     )
 
 

@@ -57,11 +57,11 @@ class ObservationLedger(Ledger):
         products[zeros] = self._known_rows(mode, zeros) @ vector
         return products
 
-    def _sums_of(self, cells: Cells) -> np.ndarray:
-        return self._resumed(cells.used, self._sums(cells.used), self._rng()).sums(cells)
+    def sums_of(self, cells: Cells) -> np.ndarray:
+        return self._resumed(cells.used, self.sums(cells.used), self.rng()).sums(cells)
 
     def _placed(self, cells: Cells, mode: int) -> np.ndarray:
-        fit = self._resumed(cells.used, self._sums(cells.used), self._rng())
+        fit = self._resumed(cells.used, self.sums(cells.used), self.rng())
         for other, rows in enumerate(cells.used):
             if (
                 other != mode and other not in self.fixed
@@ -69,7 +69,7 @@ class ObservationLedger(Ledger):
                 fit.posterior.sent[fit.spans[other]][~self._is_seen(other, rows)] = 0.0
         return fit.place(cells, mode)
 
-    def _of_factors(self, factors: Sequence[np.ndarray]) -> Learnt:
+    def learnt_from_factors(self, factors: Sequence[np.ndarray]) -> Learnt:
         rank = self.settings.rank
         grams = [factor.T @ factor for factor in factors]
         noises = np.ones(len(factors))
@@ -96,20 +96,20 @@ class ObservationLedger(Ledger):
         }
         return Learnt(np.concatenate(factors) * alive, np.concatenate(parts), shared, [])
 
-    def _of_fit(self, fit: MissingFit, cells: Cells, errors: list[float]) -> Learnt:
+    def learnt_from_fit(self, fit: MissingFit, cells: Cells, errors: list[float]) -> Learnt:
         return Learnt(fit.rows(), fit.sums(cells), _shared(fit), errors)
 
-    def _update(self, cells: Cells, rng: np.random.Generator) -> Learnt:
-        past = self._sums(cells.used)
+    def update(self, cells: Cells, rng: np.random.Generator) -> Learnt:
+        past = self.sums(cells.used)
         fit = self._resumed(cells.used, past, rng)
         fit.past = past
         errors = self._converge(fit, cells, is_thorough=False)
         return Learnt(fit.rows(), past + fit.sums(cells), self.shared, errors)
 
-    def _review(self, cells: Cells, rng: np.random.Generator, is_thorough: bool) -> tuple[Learnt, np.ndarray]:
-        retired = self._retired_sums()
+    def review(self, cells: Cells, rng: np.random.Generator, is_thorough: bool) -> tuple[Learnt, np.ndarray]:
+        retired = self.retired_sums()
         at_hand = self._among_all(cells)
-        fit = self._resumed(cells.used, self._sums(cells.used), rng)
+        fit = self._resumed(cells.used, self.sums(cells.used), rng)
         fit.learns = True
         if self.retired:
             fit.past = retired[at_hand]
@@ -119,9 +119,9 @@ class ObservationLedger(Ledger):
         if is_thorough:
             fit.scout()
         errors = self._converge(fit, cells, is_thorough)
-        sums = retired + self._spread(fit.sums(cells), cells)
+        sums = retired + self.spread(fit.sums(cells), cells)
         if not self.retired:
-            return Learnt(self._spread(fit.rows(), cells), sums, _shared(fit), errors), retired
+            return Learnt(self.spread(fit.rows(), cells), sums, _shared(fit), errors), retired
         # The sweeps have learnt the priors from the rows at hand alone.
         means = np.concatenate([self._known_rows(mode, rows) for mode, rows in enumerate(self.all_rows())])
         means[at_hand] = fit.rows()

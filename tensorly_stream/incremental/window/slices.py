@@ -192,11 +192,7 @@ def _suits(data: Entries | np.ndarray, held: DenseSlices, window: int) -> bool:
 
 
 def _as_array(data: Entries | np.ndarray) -> np.ndarray:
-    if isinstance(data, np.ndarray):
-        return data
-    array = np.zeros(data.shape)
-    np.add.at(array, tuple(data.indices), data.values)
-    return array
+    return data if isinstance(data, np.ndarray) else data.dense()
 
 
 def _shifted(entries: Entries, step: int) -> Entries:
