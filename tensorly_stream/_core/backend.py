@@ -29,8 +29,10 @@ def dtype_of(X: Any) -> str:
     return "float32" if str(getattr(dtype, "name", dtype)) in ("float32", "torch.float32") else "float64"
 
 
-def to_backend(array: np.ndarray, dtype: str = "float64") -> Any:
-    """Return a copy of `array` in the active backend."""
+def to_backend(array: np.ndarray, dtype: str = "float64", *, is_fresh: bool = False) -> Any:
+    """Return a copy of `array` in the active backend. One that `is_fresh` has no other owner, and may serve itself."""
+    if is_fresh and tl.get_backend() == "numpy":
+        return np.ascontiguousarray(array, dtype)
     return tl.tensor(np.ascontiguousarray(array), dtype=getattr(tl.backend, dtype))
 
 

@@ -62,6 +62,15 @@ class Entries(NamedTuple):
         return self if kept.all() else self.take(kept)
 
 
+def compact(tensor: Entries | np.ndarray) -> Entries | np.ndarray:
+    """Return entries as an array if that takes less memory. It is then several times as quick, too."""
+    if isinstance(tensor, Entries) and 0 < math.prod(tensor.shape) <= len(tensor.values) * (
+        len(tensor.shape) + 1
+    ):
+        return tensor.dense()
+    return tensor
+
+
 class Schema(NamedTuple):
     """How to read a table: each mode's column and labels so far, and the column of values."""
 

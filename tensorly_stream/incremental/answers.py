@@ -93,7 +93,7 @@ class Answers(Recommender):
                     f"{rows.shape} and type {rows.dtype}."
                 )
             units = rows * reciprocal(state.column_norms()[number])
-            return to_backend(samples.rebuilt(state.model, units, number), dtype_of(rows))
+            return to_backend(samples.rebuilt(state.model, units, number), dtype_of(rows), is_fresh=True)
 
     def score_samples(self, X: Any, mode: Hashable | None = None, *, mask: Any = None) -> np.ndarray:
         """Return minus the norm of what the model leaves of each slice, once that has its best row.

@@ -8,11 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorly_stream._core.checks import check_size
-from tensorly_stream._core.kinds import MISSING, check_kind
+from tensorly_stream._core.kinds import MISSING, SQUARED, check_kind
 from tensorly_stream._core.limits import MAX_LABELS
 from tensorly_stream._inputs.gaps import read_observed
 from tensorly_stream._inputs.tables import Table
-from tensorly_stream._inputs.tensors import Entries, Schema, is_spark, read_table, read_tensor, refuse_tensor
+from tensorly_stream._inputs.tensors import (
+    Entries,
+    Schema,
+    compact,
+    is_spark,
+    read_table,
+    read_tensor,
+    refuse_tensor,
+)
 from tensorly_stream._inputs.values import check_scale
 from tensorly_stream.incremental.calls import Call
 from tensorly_stream.incremental.growth import grown_shape, overlap_error
@@ -62,7 +70,8 @@ def read_locally(
     if schema is None:
         if kind == MISSING:
             return read_observed(call.X, lone_slice, call.mask), []
-        return read_tensor(call.X, lone_slice, kind), []
+        data = read_tensor(call.X, lone_slice, kind)
+        return compact(data) if kind == SQUARED else data, []
     if is_spark(call.X):
         raise TypeError(
             "window holds its slices in this process, so X cannot stay in Spark. Pass X.toArrow()."

@@ -1,6 +1,6 @@
 """Dense slices that arrive one by one, beside TensorLy's warm sweeps and GOCPT's OnlineCPD.
 
-    python -m tests.benchmarks.arrays [window] [gaps] [growth] [quality] [calls]
+    python -m tests.benchmarks.arrays [window] [gaps] [growth] [quality]
 
 Times are in ms: for `gaps` and `quality` means, and else medians with the libraries taking turns on each slice.
 GOCPT is left out if it cannot be imported.
@@ -14,12 +14,11 @@ from importlib.util import find_spec
 
 import numpy as np
 import pandas as pd
-import sparse
 import tensorly as tl
 from tensorly.cp_tensor import CPTensor
 from tensorly.decomposition import parafac
 
-from tensorly_stream import IncrementalParafac, metrics, select_rank
+from tensorly_stream import IncrementalParafac, metrics
 
 WARM_SWEEPS = 3
 #: TensorLy's error counts as equal to ours within this factor.
@@ -207,38 +206,8 @@ def quality():
         yield {"data": name, **race(X, rank, length)}
 
 
-def calls(rank=5):
-    """Each call on arrays, through each kind of input, at sizes that are ten times apart."""
-    import xarray as xr
-
-    def labelled(X):
-        return xr.DataArray(X, {"b": np.arange(40) / 2, "c": np.arange(25) / 2}, [*"abc"])
-
-    for shape in (10, 40, 25), (100, 40, 25), (1000, 40, 25):
-        X = planted(shape, rank)
-        is_seen = np.random.default_rng(1).random(shape) < 0.8
-        for kind, convert in ("dense", np.asarray), ("sparse", sparse.COO), ("xarray", labelled):
-            given, one = convert(X), convert(X[:1])
-            model = IncrementalParafac(rank, sample_mode=0, random_state=0).fit(given)
-            sliding = IncrementalParafac(rank, window=len(X), random_state=0).partial_fit(given, append=0)
-            jobs = {
-                "transform": (model.transform, given, {}),
-                "with a mask": (model.transform, given, {"mask": is_seen}),
-                "score_samples": (model.score_samples, given, {}),
-                "inverse_transform": (model.inverse_transform, model.transform(given), {}),
-                "describe": (model.describe, 3, {}),
-                "a window's slice": (sliding.partial_fit, one, {"append": 0}),
-            }
-            row = {
-                name: min(timed(call, arg, **more)[1] for _ in range(3))
-                for name, (call, arg, more) in jobs.items()
-            }
-            row["select_rank"] = timed(select_rank, given, range(4, 7), random_state=0)[1]
-            yield {"cells": X.size, "input": kind, **row}
-
-
 def main() -> None:
-    jobs = {job.__name__: job for job in (window, gaps, growth, quality, calls)}
+    jobs = {job.__name__: job for job in (window, gaps, growth, quality)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=list(jobs))
     for name in parser.parse_args().jobs:

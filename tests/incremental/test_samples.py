@@ -8,12 +8,14 @@ import pytest
 import sklearn
 import sparse
 import tensorly as tl
+from scipy.optimize import nnls
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from tensorly_stream import IncrementalParafac
+from tensorly_stream.incremental.reading import gaps
 from tests.estimators.common import assert_same
 from tests.reference.incremental import outside
 from tests.reference.planted import spectra
@@ -125,3 +127,25 @@ def test_partial_fit_appends_samples(kind, window):
 def test_a_tensor_of_the_grown_shape_is_not_taken_for_samples():
     X = samples("amounts")
     assert new_model().fit(X[:9]).partial_fit(outside(X, (9,))).shape_ == X.shape
+
+
+@pytest.mark.parametrize("mode", [0, 2])
+@pytest.mark.parametrize("non_negative", [False, True])
+@pytest.mark.parametrize("kind", [np.asarray, sparse.COO])
+def test_slices_with_gaps_get_the_rows_of_least_squares(mode, non_negative, kind, monkeypatch):
+    monkeypatch.setattr(gaps, "_BLOCK", 25)  # Four slices at a time.
+    rng = np.random.default_rng(0)
+    model = IncrementalParafac(3, non_negative=non_negative, random_state=0).fit(rng.random((9, 8, 10)))
+    new = rng.normal(size=model.shape_) * (rng.random(model.shape_) < 0.7)
+    is_seen = rng.random(model.shape_) < 0.5
+    slices, flags = np.moveaxis(new, mode, 0), np.moveaxis(is_seen, mode, 0)
+    slices[1] = flags[2] = flags[5] = 0
+    flags[5, 3, :2] = 1  # Too few cells to decide the row.
+    weights, factors = model.decomposition_
+    design = tl.tenalg.khatri_rao(factors, weights, skip_matrix=mode)
+    rows = model.transform(kind(new), mode, mask=kind(is_seen))
+    assert not rows[[1, 2]].any()
+    for row, values, seen in zip(rows, slices, flags, strict=True):
+        if seen.any():
+            best = (nnls if non_negative else np.linalg.lstsq)(design[seen.ravel()], values[seen])[0]
+            np.testing.assert_allclose(design[seen.ravel()] @ row, design[seen.ravel()] @ best, atol=1e-7)

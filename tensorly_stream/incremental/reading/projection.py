@@ -9,23 +9,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.optimize import nnls
 
 from tensorly_stream._compiled.lanes import aligned_zeros
-from tensorly_stream._core.checks import show
-from tensorly_stream._core.kinds import MISSING, POISSON, SQUARED, check_kind
+from tensorly_stream._core.checks import check_size, show
+from tensorly_stream._core.kinds import MISSING, POISSON, check_kind
 from tensorly_stream._inputs.coordinates import Coordinates, Labelled
-from tensorly_stream._inputs.gaps import marks_gaps, read_observed, refuse_mask
+from tensorly_stream._inputs.gaps import Observed, marks_gaps, read_with_gaps, refuse_mask
 from tensorly_stream._inputs.labels import Labels
-from tensorly_stream._inputs.tensors import Entries, Schema, is_tensor, is_xarray
+from tensorly_stream._inputs.tensors import Entries, Schema, compact, is_tensor, is_xarray, read_tensor
 from tensorly_stream._numerics.tolerances import VANISHED
 from tensorly_stream.incremental.calls import only_new_mode
 from tensorly_stream.incremental.ledgers.ledger import Ledger
+from tensorly_stream.incremental.reading.gaps import rows_despite_gaps, solve_exactly
 from tensorly_stream.incremental.reading.queries import opened_as
-from tensorly_stream.incremental.squared.model import Model
 from tensorly_stream.incremental.state import AnyModel, FittedState
-from tensorly_stream.incremental.window.model import WindowModel
-from tensorly_stream.models.squared.algebra import EXACT, hadamard, pad, reciprocal, solve
+from tensorly_stream.models.sources import opened_cells
+from tensorly_stream.models.squared.algebra import hadamard, pad, reciprocal
+from tensorly_stream.models.squared.dense import DenseTensor
+from tensorly_stream.models.squared.sparse import SparseTensor
 
 
 class Projection(NamedTuple):
@@ -36,9 +37,8 @@ class Projection(NamedTuple):
     mode: int
     #: The slices' labels, if they have any.
     labels: pd.Index | None
-    #: The slices as a plain tensor, or as a table in which `schema` finds each one's row.
+    #: The slices as an array, `Entries` or `Observed`, or as a table in which `schema` finds each one's row.
     X: Any
-    mask: Any
     schema: Schema | None
     #: Whether only the observed cells count.
     has_gaps: bool
@@ -69,10 +69,7 @@ def rows_for(model: AnyModel, tensor: Any, mode: int, n_slices: int, first: int 
     gram = hadamard(model.grams, mode) * is_alive * is_alive[:, None]
     target = target * is_alive
     rows = pad(target)
-    solve(rows, target, gram, False)
-    if model.settings.options.is_non_negative(mode):
-        np.maximum(rows, 0.0, out=rows)
-        solve(rows, target, gram, True, EXACT)
+    solve_exactly(rows, target, gram, model.settings.options.is_non_negative(mode))
     out[tensor.used[mode] - first] = (rows * reciprocal(weights * is_alive))[:, : out.shape[1]]
     return out
 
@@ -88,20 +85,23 @@ def _of_tensor(state: FittedState, X: Any, mode: int | None, mask: Any) -> Proje
     if model.kind == POISSON:
         check_kind("poisson", "zero", mask is not None)
         has_gaps = False
-    if model.kind == SQUARED and has_gaps:
-        assert not isinstance(model, Ledger)
-        entries = read_observed(X, (order, mode), mask)
-        _check_shape(entries.shape, model.shape, mode)
-        rows = _rows_for_observed(model, entries, mode)
+    # The checked data serves later comparisons too.
+    data: Entries | Observed | np.ndarray
+    data = read_with_gaps(X, (order, mode), mask) if has_gaps else read_tensor(X, (order, mode), model.kind)
+    _check_shape(data.shape, model.shape, mode)
+    check_size(data.shape, model.settings.rank)
+    n_slices = data.shape[mode]
+    if isinstance(model, Ledger):
+        data = data.entries() if isinstance(data, Observed) else data
+        with opened_cells(data, None, model.settings.rank, model.kind) as (cells, _, _):
+            rows = rows_for(model, cells, mode, n_slices)
+    elif isinstance(data, Observed) or (has_gaps and isinstance(data, Entries)):
+        rows = rows_despite_gaps(model, data, mode)
+    elif isinstance(data := compact(data), Entries):
+        rows = rows_for(model, SparseTensor(*data), mode, n_slices)
     else:
-        with opened_as(model.kind, X, None, model.settings.rank, (order, mode), True, mask) as (
-            data,
-            shape,
-            _,
-        ):
-            _check_shape(shape, model.shape, mode)
-            rows = rows_for(model, data, mode, shape[mode])
-    return Projection(rows, mode, index, X, mask, None, has_gaps)
+        rows = rows_for(model, DenseTensor(data, float(np.vdot(data, data))), mode, n_slices)
+    return Projection(rows, mode, index, data, None, has_gaps)
 
 
 def _aligned(
@@ -131,24 +131,6 @@ def _check_shape(given: tuple[int, ...], known: tuple[int, ...], mode: int) -> N
         )
 
 
-def _rows_for_observed(model: Model | WindowModel, entries: Entries, mode: int) -> np.ndarray:
-    """Each slice has its own observed cells, and so its own system."""
-    rank = model.settings.rank
-    n_slices = entries.shape[mode]
-    is_alive = model.scales[:rank] > VANISHED
-    others = [other for other in range(len(entries.shape)) if other != mode]
-    factors = [model.rows(other, np.arange(entries.shape[other]))[:, :rank] * is_alive for other in others]
-    order = np.argsort(entries.indices[mode], kind="stable")
-    ends = np.cumsum(np.bincount(entries.indices[mode], minlength=n_slices))
-    rows = np.zeros((n_slices, rank))
-    for row, chosen in zip(rows, np.split(order, ends), strict=False):
-        if len(chosen):
-            design = hadamard([f[entries.indices[m][chosen]] for f, m in zip(factors, others, strict=True)])
-            fit: Any = nnls if model.settings.options.is_non_negative(mode) else np.linalg.lstsq
-            row[:] = fit(design, entries.values[chosen])[0]
-    return rows * reciprocal(model.scales[:rank] * is_alive)
-
-
 def _of_table(model: AnyModel, schema: Schema, X: Any, mode: int | None) -> Projection:
     """There is a slice for each label of one column, by default the column that has only new labels."""
     reading = _with_own_labels(schema, mode)
@@ -157,7 +139,7 @@ def _of_table(model: AnyModel, schema: Schema, X: Any, mode: int | None) -> Proj
             mode = _new_column(schema, data.used, new_labels)
         rows = rows_for(model, data, mode, len(new_labels[mode]), len(reading.labels[mode]))
     index = pd.Index(new_labels[mode], name=schema.names[mode], tupleize_cols=False)
-    return Projection(rows, mode, index, X, None, _with_own_labels(schema, mode), model.kind == MISSING)
+    return Projection(rows, mode, index, X, _with_own_labels(schema, mode), model.kind == MISSING)
 
 
 def _with_own_labels(schema: Schema, mode: int | None) -> Schema:

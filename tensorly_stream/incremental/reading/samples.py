@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorly_stream._core.checks import check_dense_size
 from tensorly_stream._core.kinds import MISSING, POISSON
-from tensorly_stream._inputs.tensors import is_sparse, read_tensor
+from tensorly_stream._inputs.gaps import Observed
 from tensorly_stream.incremental.ledgers.ledger import Ledger
 from tensorly_stream.incremental.reading.projection import Projection
 from tensorly_stream.incremental.state import AnyModel
@@ -40,16 +40,11 @@ def rebuilt(model: AnyModel, rows: np.ndarray, mode: int) -> np.ndarray:
 def compare(model: AnyModel, samples: Projection) -> Comparison:
     """Compare samples with what their rows rebuild."""
     mode = samples.mode
-    order = len(model.shape)
-    if samples.schema is None and not samples.has_gaps and not is_sparse(samples.X):
-        array = np.moveaxis(np.asarray(read_tensor(samples.X, (order, mode))), mode, 0)
-        fitted = np.moveaxis(rebuilt(model, samples.rows, mode), mode, 0)
-        axes = list(range(order))
-        squares = (np.einsum(part, axes, part, axes, [0]) for part in (array - fitted, array, fitted))
-        return Comparison(*squares, n_cells=np.zeros(0))  # type: ignore[misc]
+    if isinstance(samples.X, np.ndarray | Observed) and samples.schema is None:
+        return _compare_dense(samples.X, rebuilt(model, samples.rows, mode), mode)
     kind = MISSING if samples.has_gaps else model.kind
     sums = np.zeros((len(samples.rows), len(Comparison._fields)))
-    with opened_cells(samples.X, samples.schema, 1, kind, (order, mode), samples.mask) as (cells, _, _):
+    with opened_cells(samples.X, samples.schema, 1, kind) as (cells, _, _):
         if len(cells.used[mode]):
             rows = np.concatenate(_used_rows(model, samples, cells.used))
             sums[cells.used[mode]] = cells.total(partial(_sums, mode), rows)[0][spans(cells.used)[mode]]
@@ -63,6 +58,23 @@ def compare(model: AnyModel, samples: Projection) -> Comparison:
     return at_entries._replace(residual=at_entries.residual + at_zeros, rebuilt=whole)
 
 
+def _compare_dense(data: np.ndarray | Observed, fitted: np.ndarray, mode: int) -> Comparison:
+    """It overwrites `fitted`."""
+    axes = list(range(fitted.ndim))
+    n_cells = np.zeros(0)
+    if isinstance(data, Observed):
+        fitted *= data.is_seen
+        n_cells = np.count_nonzero(data.is_seen, axis=(*axes[:mode], *axes[mode + 1 :]))
+        data = data.values
+
+    def squares(array: np.ndarray) -> np.ndarray:
+        return np.einsum(array, axes, array, axes, [mode])
+
+    of_fitted = squares(fitted)
+    fitted -= data
+    return Comparison(squares(fitted), squares(data), of_fitted, n_cells)
+
+
 def residual_norms(model: AnyModel, samples: Projection) -> np.ndarray:
     """Return each sample's distance from what its row rebuilds, or NaN if it has no observed cell."""
     found = compare(model, samples)
@@ -73,9 +85,8 @@ def residual_norms(model: AnyModel, samples: Projection) -> np.ndarray:
 def score(model: AnyModel, samples: Projection) -> float:
     """Return how well the model accounts for samples, once they have their rows, under its own loss."""
     if model.kind == POISSON:
-        lone_slice = len(model.shape), samples.mode
         column_sums = [factor.sum(axis=0) for factor in _factors_with(model, samples.rows, samples.mode)]
-        with opened_cells(samples.X, samples.schema, 1, POISSON, lone_slice) as (cells, _, _):
+        with opened_cells(samples.X, samples.schema, 1, POISSON) as (cells, _, _):
             return gain(cells, _used_rows(model, samples, cells.used), np.array(column_sums))
     residual, data, fitted, n_cells = (float(part.sum()) for part in compare(model, samples))
     if model.kind == MISSING:
