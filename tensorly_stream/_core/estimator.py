@@ -16,6 +16,7 @@ from tensorly_stream._core.archive import write_archive
 from tensorly_stream._core.backend import to_cp
 from tensorly_stream._core.checks import check_choice, check_int, show
 from tensorly_stream._core.locks import new_lock
+from tensorly_stream._core.results import result_table
 
 NO_ROWS = "X has no rows. Pass some, or call partial_fit, which waits for them."
 
@@ -156,20 +157,19 @@ class Estimator(ABC):
         with self._lock:
             self._require_fitted()
             weights, factors = self._cp()
-            names: list[Hashable] = ["weight"]
-            columns: list[Any] = [weights.copy()]
             modes = list(zip(factors, self._axes(), strict=True))
-            for factor, (name, labels) in modes[:-1] if self._ends_with_window else modes:
-                names.append(name)
-                columns.append([[labels[row] for row in _members(column, top)] for column in factor.T.copy()])
-            columns.append(self._recent(np.abs(factors[-1]) * (weights != 0)))
-            names.append("recent")
+            leading = [
+                (name, [[labels[row] for row in _members(column, top)] for column in factor.T.copy()])
+                for factor, (name, labels) in (modes[:-1] if self._ends_with_window else modes)
+            ]
+            results = [
+                ("weight", weights.copy()),
+                ("recent", self._recent(np.abs(factors[-1]) * (weights != 0))),
+            ]
             if (numbers := self._pattern_numbers()) is not None:
-                columns.append(numbers.copy())
-                names.append("pattern")
-        table = pd.DataFrame(dict(enumerate(columns))).rename_axis("component")
-        table = table.sort_values(0, ascending=False, kind="stable")  # type: ignore[call-overload]
-        return table.set_axis(names, axis="columns")
+                results.append(("pattern", numbers.copy()))
+        table = result_table(leading, results, at=1).rename_axis("component")
+        return table.take(np.argsort(-weights, kind="stable"))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to one file, which `tensorly_stream.load` reads.

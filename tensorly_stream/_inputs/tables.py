@@ -127,8 +127,8 @@ class Table:
             remedy = "It is the index: pass X.reset_index()."
         elif self.names == list(range(len(self.names))):
             remedy = "Name them by position, as in modes=[0, 1]."
-        elif len(self.names) == 1 and re.search(r"[;,|\t]", str(self.names[0])):
-            remedy = "If the table came from a file, read it with the right separator, as in sep=';'."
+        elif len(self.names) == 1 and (separator := re.search(r"[;,|\t]", str(self.names[0]))):
+            remedy = f"If the table came from a file, read it with the right separator, as in sep={separator[0]!r}."
         elif close:
             remedy = f"Did you mean {show(spellings[close[0]])}?"
         elif any(str(known).startswith("Unnamed: ") for known in self.names[1:]):

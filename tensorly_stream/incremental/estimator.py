@@ -71,7 +71,8 @@ class IncrementalParafac(Answers):
     non_negative : bool or list of modes, default False
         Keep every factor non-negative, or those of these modes.
     summary_rank : int, optional
-        The rank of the private model; by default ``2 * rank``, rounded up to a multiple of 8.
+        The rank of the private model; by default ``2 * rank``, rounded up to a multiple of 8, and up to 64 once
+        entries come scattered over old slices.
     n_iter_max : int, default 100
         The most sweeps of a fit or of an update.
     tol : "auto", float or None, default "auto"
@@ -258,6 +259,8 @@ class IncrementalParafac(Answers):
             return model
         has_gaps = model.kind == MISSING and fitted.absent == "zero"
         settings = Settings.check(params, state.names, has_gaps, self._dtype).for_order(len(model.shape))
+        if settings.may_widen:
+            settings = replace(settings, summary_rank=max(settings.summary_rank, fitted.summary_rank))
         check_unchanged(
             fitted.lasting() | _columns(state.schema),
             settings.lasting() | _columns(new_schema(self.modes, self.value)),

@@ -1,7 +1,7 @@
 """The checked parameters of `IncrementalParafac`."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from tensorly_stream._compiled.lanes import padded
@@ -50,6 +50,8 @@ class Settings:
     absent: str
     window: int | None
     options: Options
+    #: Whether the user has left `summary_rank` to the model, which may then raise it.
+    may_widen: bool = field(default=False, compare=False)
 
     @classmethod
     def check(
@@ -85,7 +87,8 @@ class Settings:
         if solver == "inparten2" or window or options.fixed_modes:
             kept = rank
         update_tol = check_tol(params["update_tol"], "update_tol")
-        return cls(rank, solver, kept, forgetting, update_tol, loss, absent, window, options)
+        may_widen = params["summary_rank"] is None and kept > rank
+        return cls(rank, solver, kept, forgetting, update_tol, loss, absent, window, options, may_widen)
 
     def for_order(self, order: int) -> Self:
         """Check the options that name modes against a tensor's order."""

@@ -30,6 +30,7 @@ from tensorly_stream.incremental.reading.queries import opened_as
 from tensorly_stream.incremental.squared.model import Model
 from tensorly_stream.incremental.squared.outliers import guarded
 from tensorly_stream.incremental.squared.update import Step, next_step
+from tensorly_stream.incremental.squared.widening import ready_for
 from tensorly_stream.incremental.state import AnyModel, FittedState
 from tensorly_stream.incremental.window.model import WindowModel
 from tensorly_stream.incremental.window.slices import HeldSlices
@@ -99,7 +100,7 @@ def _grown(state: FittedState, model: AnyModel, call: Call) -> Outcome:
             raise overlap_error(old)
         changes: Sequence[Any]
         if isinstance(model, Model):
-            model, changes = learn(model, tensor, schema, partial(next_step, shape=shape))
+            model, changes = learn(ready_for(model, tensor), tensor, schema, partial(next_step, shape=shape))
             changes = [change for change in changes if change.writes]
         else:
             model, changes = treatments.added(model, tensor, shape)

@@ -1,5 +1,7 @@
 """What the two solvers compute."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -333,3 +335,21 @@ def test_the_public_components_never_grow_to_cancel_each_other():
     for _ in range(60):
         model.partial_fit(X, accumulate=True)
     assert model.decomposition_.weights.max() < 2 * np.linalg.norm(61 * X)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rows_that_come_scattered_over_old_slices_get_a_wider_summary(seed):
+    X = low_rank((30, 25, 20), 4, seed)
+    table = pd.DataFrame(np.argwhere(X)).assign(x=X[X != 0])
+    params = {"modes": [0, 1, 2], "value": "x", "random_state": seed}
+    model, narrow = IncrementalParafac(4, **params), IncrementalParafac(4, summary_rank=8, **params)
+    for _, rows in table.groupby(np.random.default_rng(seed).integers(10, size=len(table))):
+        model = pickle.loads(pickle.dumps(model.partial_fit(rows)))
+        narrow.partial_fit(rows)
+    errors = [metrics.relative_error(each.decomposition_, X) for each in (model, narrow)]
+    assert errors[0] < 0.6 * errors[1]
+
+    in_order = IncrementalParafac(4, **params)
+    for _, rows in table.sort_values(2, kind="stable").groupby(np.arange(len(table)) // 400):
+        in_order.partial_fit(rows)
+    assert in_order._state.settings.summary_rank == 8

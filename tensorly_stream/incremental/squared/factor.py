@@ -101,6 +101,17 @@ class Factor:
         """Return a factor that shares no rows with this one."""
         return replace(self, stored=pad(self.stored), generation=self.generation.copy())
 
+    def widened(self, width: int) -> Self:
+        """Return a `copy` with further columns of zeros."""
+        margin = 0, width - len(self.gram)
+        return replace(
+            self,
+            gram=np.pad(self.gram, margin),
+            stored=pad(self.stored, width),
+            generation=self.generation.copy(),
+            transforms=np.pad(self.transforms, [(0, 0), margin, margin]),
+        )
+
     def export(self, rank: int) -> dict[str, np.ndarray]:
         """Return the arrays to save, without their padding."""
         return {
