@@ -205,6 +205,24 @@ def total(typer: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def multiply_add(typer: Any, number: Any, vector: Any, addend: Any) -> Any:
+    """Return ``number * vector + addend``. Unlike those operators, this rounds alike wherever it is compiled."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        operands = [
+            _parts(context, builder, *pair, vector) for pair in zip(args, signature.args, strict=True)
+        ]
+        parts = []
+        for part, *own in zip(vector.parts, *operands, strict=True):
+            name = f"llvm.fmuladd.v{part.count}f{vector.dtype.bitwidth}"
+            function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(part, [part] * 3), name)
+            parts.append(builder.call(function, own))
+        return cgutils.pack_struct(builder, parts)
+
+    return vector(number, vector, addend), build
+
+
+@intrinsic
 def transposed(typer: Any, tile: Any) -> Any:
     """Transpose a tuple of `LANES` vectors of `LANES` lanes."""
 

@@ -38,6 +38,7 @@ SingleMatrix = Annotated[np.ndarray, types.float32[:, ::1]]
 Ints = Annotated[np.ndarray, types.int64[::1]]
 IntMatrix = Annotated[np.ndarray, types.int64[:, ::1]]
 # Unsigned, so that indexing with them needs no test for negative values.
+Id = Annotated[int, types.uint32]
 Ids = Annotated[np.ndarray, types.uint32[::1]]
 IdMatrix = Annotated[np.ndarray, types.uint32[:, ::1]]
 Keys = Annotated[np.ndarray, types.uint64[::1]]
@@ -82,7 +83,7 @@ def capacity_for(n_used: int, capacity: int) -> int:
 
 
 class Record:
-    """Base class of a table's rows, whose fields are annotated ``int`` or ``float``.
+    """Base class of a table's rows, whose fields are annotated ``int``, ``float`` or `Id`.
 
     A table is a structured array: kernels write ``table[i].mass``, and Python ``table["mass"]``. A `State` declares
     one as ``Annotated[np.ndarray, Share.table()]``.
@@ -92,7 +93,8 @@ class Record:
 
     def __init_subclass__(cls) -> None:
         hints = inspect.get_annotations(cls)
-        cls.dtype = np.dtype([(name, as_dtype(_NUMBERS[hint])) for name, hint in hints.items()])
+        kinds = {name: _NUMBERS.get(hint) or get_args(hint)[1] for name, hint in hints.items()}
+        cls.dtype = np.dtype([(name, as_dtype(kind)) for name, kind in kinds.items()], align=True)
 
     @classmethod
     def table(cls, ndim: int = 1) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 from tensorly_stream._compiled.hints import keep_rolled
 from tensorly_stream._compiled.jit import inlined, signed
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, splat, store, total, transposed
-from tensorly_stream._compiled.state import Floats, IdMatrix, Ints, Matrix, State, compiled, expanded
+from tensorly_stream._compiled.state import Floats, IdMatrix, Ints, Matrix, State, compiled
 
 #: The widest block of `by_blocks`.
 STRIP = 24
@@ -131,25 +131,6 @@ def _value(args: tuple[Any, ...], column: int, lanes: int) -> float:
 
 
 @by_blocks
-def _transfer(args: tuple[Any, ...], column: int, lanes: int) -> float:
-    factors, entries, start, stop, target = args
-    rows = factors.rows
-    ids = entries.ids
-    last = entries.ids.shape[1] - 1
-    labels = row_product(others(factors, last, column), ids, np.uint64(start), lanes)
-    for entry in range(np.uint64(start), np.uint64(stop)):
-        keep_rolled()
-        row = ids[entry, np.uint64(last)]
-        store(
-            rows,
-            row,
-            target + column,
-            load(rows, row, target + column, lanes) + entries.values[entry] * labels,
-        )
-    return 0.0
-
-
-@by_blocks
 def _subtract_model(args: tuple[Any, ...], column: int, lanes: int) -> float:
     factors, entries, start, stop = args
     ids = entries.ids
@@ -263,11 +244,6 @@ class Factors(State):
         Returns the sum of their squared values.
         """
         return _scatter(self.width, (self, entries, start, stop, mode, target))
-
-    @expanded
-    def transfer(self, entries: Entries, start: int, stop: int, target: int) -> None:
-        """Like `scatter` for the time mode, given entries that differ in their periods alone."""
-        _transfer(self.width, (self, entries, start, stop, target))
 
     @compiled
     def gather(

@@ -21,8 +21,6 @@ from tensorly_stream.continuous.solvers.losses.observations import Observations
 from tensorly_stream.continuous.solvers.paper.solver import SliceNStitch
 from tensorly_stream.continuous.solvers.protocol import Solver
 from tensorly_stream.continuous.solvers.refresh.solver import Refresh
-from tensorly_stream.continuous.window.cells import COUNT
-from tensorly_stream.continuous.window.modes import LAP, SUPPORT
 from tensorly_stream.continuous.window.window import Arrivals, Window
 from tensorly_stream.events.clock import Time, ages
 from tensorly_stream.events.settings import Layout
@@ -102,7 +100,7 @@ class Engine:
         ids = cells.entries.ids[: cells.size]
         values = cells.entries.values[: cells.size]
         if self.layout.kind == MISSING:
-            return self.window.modes.to_indices(ids), values / cells.books[: cells.size, COUNT]
+            return self.window.modes.to_indices(ids), values / cells.books["n_rows"][: cells.size]
         kept = np.flatnonzero(values)
         return self.window.modes.to_indices(ids if len(kept) == len(ids) else ids[kept]), values[kept]
 
@@ -123,9 +121,8 @@ class Engine:
     def idle(self, mode: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the indices of a mode that have no row in the window, and the clock when each last had an arrival."""
         ids = self.window.modes.of_mode(mode)
-        usage = self.window.modes.usage
-        indices = np.flatnonzero(usage[ids, SUPPORT] == 0)
-        return indices, usage[ids[indices], LAP:]
+        indices = np.flatnonzero(self.window.modes.usage["support"][ids] == 0)
+        return indices, self.window.modes.last_seen(ids[indices])
 
     def forget(self, mode: int, indices: np.ndarray) -> None:
         """Zero the factor rows of idle indices, so that new labels can take them."""

@@ -22,8 +22,6 @@ from tensorly_stream.continuous.engine import Engine
 from tensorly_stream.continuous.feeder import Feeder
 from tensorly_stream.continuous.settings import Method
 from tensorly_stream.continuous.solvers.cache import Cache
-from tensorly_stream.continuous.window.cells import COUNT, RESIDUE
-from tensorly_stream.continuous.window.modes import LAP
 from tensorly_stream.continuous.window.window import Arrivals
 from tensorly_stream.events.clock import ages
 from tensorly_stream.events.intake import Intake
@@ -72,7 +70,7 @@ def take(feeder: Feeder) -> tuple[dict[str, Any], Arrays]:
         arrays[f"factor.{mode}.indices"] = indices
         arrays[f"factor.{mode}.rows"] = engine.rows(mode, indices)
     for mode in range(len(engine.layout.modes)):
-        arrays[f"last_seen.{mode}"] = modes.usage[modes.of_mode(mode), LAP:]
+        arrays[f"last_seen.{mode}"] = modes.last_seen(modes.of_mode(mode))
     for mode, labels in enumerate(intake.labels):
         arrays[f"spare.{mode}"] = np.fromiter(labels.spare, np.int64, len(labels.spare))
     return meta, arrays
@@ -115,9 +113,9 @@ def restore(meta: dict[str, Any], arrays: Arrays) -> Feeder:
         engine.adopt(engine.method, *normalize(factors))
     for mode, size in enumerate(intake.sizes()):
         if (name := f"last_seen.{mode}") in arrays:
-            window.modes.usage[window.modes.of_mode(mode), LAP:] = take_array(
-                arrays, name, np.int64, (size, 2)
-            )
+            usage = window.modes.usage
+            ids = window.modes.of_mode(mode)
+            usage["lap"][ids], usage["phase"][ids] = take_array(arrays, name, np.int64, (size, 2)).T
     engine.n_arrivals = check_int(meta["n_arrivals"], "n_arrivals", 0, 2**62)
     for mode, own_labels in enumerate(intake.labels):
         spare = take_array(arrays, f"spare.{mode}", np.int64, (None,), 0, len(own_labels))
@@ -181,7 +179,7 @@ def _take_factors(engine: Engine, arrays: Arrays) -> tuple[list[np.ndarray], lis
 def _keep_sums(engine: Engine, cache: Cache) -> None:
     cells = engine.window.cells
     cache.array("cells.values", cells.entries.values[: cells.size])
-    cache.array("cells.residues", cells.books[: cells.size, RESIDUE])
+    cache.array("cells.residues", cells.books["residue"][: cells.size])
     engine.solver.keep(cache)
 
 
@@ -209,7 +207,7 @@ def _restore_cache(
     window.load(rows, n_late)
     cells = window.cells
     require(
-        cells.size == len(ids) and cells.books[: len(ids), COUNT].all(), "the cells do not match the rows"
+        cells.size == len(ids) and cells.books["n_rows"][: len(ids)].all(), "the cells do not match the rows"
     )
     engine.solver.make_room(window)
     _keep_sums(engine, Cache(window, arrays))

@@ -22,7 +22,6 @@ from tensorly_stream._inputs.times import MAX_LAP
 from tensorly_stream._numerics.tolerances import TIE
 from tensorly_stream.continuous.engine import Engine
 from tensorly_stream.continuous.solvers import loop
-from tensorly_stream.continuous.window.modes import SUPPORT
 from tensorly_stream.continuous.window.window import Arrivals, Window
 from tensorly_stream.events.clock import Time
 from tensorly_stream.events.intake import Intake
@@ -173,7 +172,7 @@ def _is_usual(shortcut: Shortcut) -> bool:
         index = row.indices[0, mode]
         if index >= modes.sizes[mode]:
             return False
-        if shortcut.has_spare_rows and not modes.usage[modes.ids[mode, index], SUPPORT]:
+        if shortcut.has_spare_rows and not modes.usage[modes.ids[mode, index]].support:
             return False
     ahead = lap - window.lap + (_share(shortcut, row.times[0, 1]) - _share(shortcut, window.phase))
     return (

@@ -7,7 +7,6 @@ from hypothesis import given
 from tensorly_stream import ContinuousCP, metrics, sparse_parafac
 from tensorly_stream.continuous.solvers.refresh.constants import MOST_RIDGE, N_PASSES, RIDGE
 from tensorly_stream.continuous.solvers.refresh.sweep import GATHER, IDLE
-from tensorly_stream.continuous.window.modes import IS_LIVE, SUPPORT
 from tensorly_stream.datasets import make_stream
 from tests.continuous.common import (
     SOLVERS,
@@ -48,10 +47,10 @@ def assert_books_balance(model):
     assert_close(solver.periods.system[serving], normal_matrix(published, time)[serving])
     for mode in range(time):
         ids = modes.of_mode(mode)
-        is_live = modes.usage[ids, IS_LIVE] == 1
+        is_live = modes.usage["is_live"][ids] == 1
         assert sorted(modes.live_of(mode)) == list(ids[is_live])
         assert not engine.rows(mode)[~is_live].any()
-        assert modes.usage[ids, SUPPORT].sum() == engine.n_rows
+        assert modes.usage["support"][ids].sum() == engine.n_rows
 
 
 @allow_dropping

@@ -129,7 +129,7 @@ def test_storage_grows_and_shrinks_without_a_trace(solver):
         assert state(whole) == state(cut)
         window = whole._stream.engine.window
         capacities.append(
-            [len(x) for x in (window.schedule.ring.values, window.schedule.late.values, window.cells.owners)]
+            [len(x) for x in (window.schedule.ring.table, window.schedule.late.table, window.cells.books)]
         )
     assert min(capacities[1]) > 4096 >= max(capacities[2])
 

@@ -5,8 +5,8 @@ import numpy as np
 from tensorly_stream._compiled.jit import entry, inlined
 from tensorly_stream._compiled.state import State, is_oversized
 from tensorly_stream.continuous.solvers.protocol import Solver
-from tensorly_stream.continuous.window.cells import COUNT, SPAN
-from tensorly_stream.continuous.window.schedule import earlier
+from tensorly_stream.continuous.window.cells import SPAN
+from tensorly_stream.continuous.window.schedule import Move, earlier
 from tensorly_stream.continuous.window.window import ENTERED, LEFT, Arrivals, Window
 
 #: Why `run` returned. `FULL` also stands for storage that is mostly idle.
@@ -37,14 +37,14 @@ def _enter(window: Window, solver: Solver, tile: int, period: int, value: float)
     is_new = cell < 0
     if is_new:
         cell = window.cells.create(tile, period)
-    solver.cell_changed(window, cell, ENTERED, window.cells.add(cell, value, 1.0), is_new)
+    solver.cell_changed(window, cell, ENTERED, window.cells.add(cell, value, 1), is_new)
 
 
 @inlined
 def _leave(window: Window, solver: Solver, tile: int, period: int, value: float) -> None:
     cell = window.cells.at(tile, period)
-    solver.cell_changed(window, cell, LEFT, window.cells.add(cell, -value, -1.0), False)
-    if not window.cells.books[np.uint64(cell), COUNT]:
+    solver.cell_changed(window, cell, LEFT, window.cells.add(cell, -value, -1), False)
+    if window.cells.is_empty(cell):
         solver.cell_leaves(window, cell)
         window.cells.delete(cell)
 
@@ -75,14 +75,18 @@ def run(window: Window, solver: Solver, task: Task) -> int:
         is_move = schedule.is_due(lap, phase)
         if not (is_move or has_rows):
             window.lap, window.phase = lap, phase
-            return FULL if _is_oversized(schedule.ring.size, len(schedule.ring.values)) else DONE
-        if not (schedule.has_room() & (cells.size < len(cells.owners)) & solver.has_room(window)):
+            return FULL if _is_oversized(schedule.ring.size, len(schedule.ring.table)) else DONE
+        if not (schedule.has_room() & (cells.size < len(cells.books)) & solver.has_room(window)):
             return FULL
+        n_moves = solver.make_moves(window, lap, phase) if is_move and learns else 0
+        if n_moves:
+            work += n_moves * _WORK_PER_EVENT
+            continue
         lap, phase, tile, period, value = window.take_move() if is_move else window.take_arrival(rows)
         if window.last_change > ENTERED:
             target = tile if period % SPAN or not is_move else cells.tile_for(window.change.ids, ENTERED)
             _enter(window, solver, target, period - is_move, value)
-            schedule.push((lap + is_move, phase, target, period - is_move, value), not is_move)
+            schedule.push(Move(lap + is_move, phase, target, period - is_move, value), not is_move)
         if is_move:
             _leave(window, solver, tile, period, value)
         window.n_events += 1

@@ -44,6 +44,12 @@ class Solver(Protocol):
     def has_room(self, window: Window) -> bool:
         """Tell whether there is storage for any event."""
 
+    def make_moves(self, window: Window, lap: int, phase: int) -> int:
+        """Make some of the moves that are due by a time, in a faster way with the same result. Returns how many.
+
+        A solver that has no such way returns 0.
+        """
+
     def cell_changed(self, window: Window, cell: int, side: int, before: float, is_new: bool) -> None:
         """Follow ``window.change[side]``, which has just been added to a cell."""
 

@@ -1,19 +1,19 @@
 """The non-empty cells of the window."""
 
+from typing import Annotated
+
 import numpy as np
 
 from tensorly_stream._compiled.hints import keep_rolled
 from tensorly_stream._compiled.jit import entry, inlined, signed
 from tensorly_stream._compiled.lanes import aligned_zeros, padded
-from tensorly_stream._compiled.state import IdMatrix, Ids, Matrix, State, compiled, expanded
+from tensorly_stream._compiled.state import Id, IdMatrix, Ids, Record, State, compiled, expanded
 from tensorly_stream._numerics.products import Entries
 from tensorly_stream._numerics.randomness import MULTIPLIER
 
 #: The most periods in a tile, so that a long, thin window does not pay for its empty ones.
 SPAN = 16
-#: Columns of `Cells.books`: what rounding has left out of a cell's value, and the number of rows in the cell.
-RESIDUE, COUNT = range(2)
-# Columns of `Cells.tiles`. The ids of the labels and the first period follow, and then the slots.
+# Columns of `WindowCells.tiles`. The ids of the labels and the first period follow, and then the slots.
 _NEXT, _N_CELLS, _KEY = range(3)
 
 
@@ -33,7 +33,16 @@ def two_sum(high: float, low: float, term: float) -> tuple[float, float]:
     return high, low - (high - rough)
 
 
-class Cells(State):
+class Book(Record):
+    """What a cell holds beside its value."""
+
+    #: What rounding has left out of the value.
+    residue: float
+    n_rows: Id
+    tile: Id
+
+
+class WindowCells(State):
     """A packed list of cells, for sweeps, and an index to it by labels, for events.
 
     A cell exists while at least one row lies in it. Deleting one moves the last into its place, so the order
@@ -45,8 +54,7 @@ class Cells(State):
     """
 
     entries: Entries
-    books: Matrix
-    owners: Ids
+    books: Annotated[np.ndarray, Book.table()]
     size: int
     tiles: IdMatrix
     heads: Ids
@@ -55,9 +63,8 @@ class Cells(State):
 
     def __init__(self, order: int, n_periods: int, capacity: int) -> None:
         self.entries = Entries(capacity, order)
-        self.books = aligned_zeros((capacity, 2))
+        self.books = Book.zeros(capacity)
         self.tiles = aligned_zeros((capacity, padded(_KEY + order + min(n_periods, SPAN))), np.uint32)
-        self.owners = np.zeros(capacity, np.uint32)
         self.heads = np.zeros(2 * capacity, np.uint32)
 
     def add_empty(self, ids: np.ndarray) -> bool:
@@ -144,23 +151,55 @@ class Cells(State):
             keep_rolled()
             ids[cell, np.uint64(mode)] = self.label(tile, mode)
         ids[cell, np.uint64(last)] = period
-        self.owners[cell] = tile
-        self.entries.values[cell] = self.books[cell, RESIDUE] = self.books[cell, COUNT] = 0.0
+        self.entries.values[cell] = 0.0
+        book = self.books[cell]
+        book.residue = 0.0
+        book.n_rows = 0
+        book.tile = tile
         self.size += 1
         self.tiles[np.uint64(tile), self.slot(period)] = self.size
         self.tiles[np.uint64(tile), _N_CELLS] += 1
         return signed(cell)
 
     @expanded
-    def add(self, position: int, value: float, n_rows: float) -> float:
+    def add(self, position: int, value: float, n_rows: int) -> float:
         """Add `value` and `n_rows` rows to a cell, and return its value before."""
         cell = np.uint64(position)
         values = self.entries.values
-        books = self.books
+        book = self.books[cell]
         before = values[cell]
-        values[cell], books[cell, RESIDUE] = two_sum(before, books[cell, RESIDUE], value)
-        books[cell, COUNT] += n_rows
+        values[cell], book.residue = two_sum(before, book.residue, value)
+        book.n_rows += n_rows
         return before
+
+    @expanded
+    def is_empty(self, position: int) -> bool:
+        return self.books[np.uint64(position)].n_rows == 0
+
+    @expanded
+    def move(self, tile: int, period: int, value: float) -> None:
+        """Take a row out of its cell, and into that of the period before. That must be in the same tile, if any."""
+        source = self.at(tile, period)
+        if period:
+            target = self.at(tile, period - 1)
+            if (target < 0) & (self.books[np.uint64(source)].n_rows == 1):
+                self.rename(source, tile, period, value)
+                return
+            self.add(target if target >= 0 else self.create(tile, period - 1), value, 1)
+        self.add(source, -value, -1)
+        if self.is_empty(source):
+            self.delete(source)
+
+    @expanded
+    def rename(self, position: int, tile: int, period: int, value: float) -> None:
+        """Give a cell with one row to the period before, where `create` and `delete` would put its successor."""
+        cell = np.uint64(position)
+        ids = self.entries.ids
+        ids[cell, np.uint64(ids.shape[1] - 1)] = period - 1
+        self.entries.values[cell] = value + 0.0  # As a sum does, this turns -0.0 into 0.0.
+        self.books[cell].residue = 0.0
+        self.tiles[np.uint64(tile), self.slot(period)] = 0
+        self.tiles[np.uint64(tile), self.slot(period - 1)] = position + 1
 
     @expanded
     def delete(self, position: int) -> None:
@@ -173,8 +212,8 @@ class Cells(State):
         cell = np.uint64(position)
         last = np.uint64(self.size)
         time = np.uint64(ids.shape[1] - 1)
-        tile = self.owners[cell]
-        tiles[self.owners[last], self.slot(ids[last, time])] = position + 1
+        tile = books[cell].tile
+        tiles[books[last].tile, self.slot(ids[last, time])] = position + 1
         tiles[tile, self.slot(ids[cell, time])] = 0
         tiles[tile, _N_CELLS] -= 1
         if not tiles[tile, _N_CELLS]:
@@ -183,8 +222,7 @@ class Cells(State):
             keep_rolled()
             ids[cell, np.uint64(mode)] = ids[last, np.uint64(mode)]
         values[cell] = values[last]
-        self.owners[cell] = self.owners[last]
-        books[cell, RESIDUE], books[cell, COUNT] = books[last, RESIDUE], books[last, COUNT]
+        books[cell] = books[last]
 
     @compiled
     def release(self, tile: int, bucket: np.uint64) -> None:
@@ -202,7 +240,7 @@ class Cells(State):
 
 
 @entry
-def _add_empty(cells: Cells, ids: np.ndarray) -> bool:
+def _add_empty(cells: WindowCells, ids: np.ndarray) -> bool:
     for row in range(len(ids)):
         tile = cells.tile_for(ids, row)
         if cells.at(tile, ids[row, -1]) >= 0:

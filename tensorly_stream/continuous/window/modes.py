@@ -1,16 +1,25 @@
 """Which factor rows exist, and which of them the window uses."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
 
 from tensorly_stream._compiled.lanes import aligned_zeros
-from tensorly_stream._compiled.state import IdMatrix, IntMatrix, Ints, State, expanded, resized
+from tensorly_stream._compiled.state import IdMatrix, Ints, Record, State, expanded, resized
 
-#: Columns of `Modes.usage`: the stream's rows in the window that name an id, whether it is live, and the clock
-#: when the last of them arrived.
-SUPPORT, IS_LIVE, LAP, PHASE = range(4)
 _NEVER = -(2**62)
+
+
+class Usage(Record):
+    """What the window makes of one id."""
+
+    #: The stream's rows in the window that name it.
+    support: int
+    is_live: int
+    #: The clock when the last of them arrived.
+    lap: int
+    phase: int
 
 
 class Modes(State):
@@ -28,14 +37,14 @@ class Modes(State):
     sizes: Ints
     live: IdMatrix
     n_live: Ints
-    usage: IntMatrix
+    usage: Annotated[np.ndarray, Usage.table()]
 
     def __init__(self, n_modes: int, n_periods: int) -> None:
         self.ids = np.tile(np.arange(n_periods, dtype=np.uint32), (n_modes + 1, 1))
         self.live = self.ids.copy()
         self.sizes = np.array([0] * n_modes + [n_periods], np.int64)
         self.n_live = self.sizes.copy()
-        self.usage = np.ones((n_periods, 4), np.int64)
+        self.usage = np.ones(n_periods, Usage.dtype)
         self.allotted: list[int] = self.sizes.tolist()
 
     def allot(self, sizes: Sequence[int]) -> None:
@@ -54,7 +63,7 @@ class Modes(State):
             if n_ids + new - old > len(usage):
                 usage = resized(usage, max(n_ids + new - old, len(usage) * 3 // 2))
             ids[mode, old:new] = np.arange(n_ids, n_ids + new - old)
-            usage[n_ids : n_ids + new - old, LAP] = _NEVER
+            usage["lap"][n_ids : n_ids + new - old] = _NEVER
             self.ids = ids
             self.live = live
             self.usage = usage
@@ -65,7 +74,7 @@ class Modes(State):
         if len(rows) == len(self.usage):
             return rows
         new = aligned_zeros((len(self.usage), *rows.shape[1:]), rows.dtype)
-        live = np.flatnonzero(self.usage[: len(rows), IS_LIVE])
+        live = np.flatnonzero(self.usage["is_live"][: len(rows)])
         for block in np.array_split(live, len(live) // 1024 + 1):
             new[block] = rows[block]
         return new
@@ -77,6 +86,10 @@ class Modes(State):
     def live_of(self, mode: int) -> np.ndarray:
         """Return the live ids of a mode."""
         return self.live[mode, : self.n_live[mode]]
+
+    def last_seen(self, ids: np.ndarray) -> np.ndarray:
+        """Return the clock when each id last had an arrival, as (lap, phase)."""
+        return np.column_stack([self.usage["lap"][ids], self.usage["phase"][ids]])
 
     def to_indices(self, ids: np.ndarray) -> np.ndarray:
         """Translate ids, one column for each of the first modes, to indices. An id of another mode gives any."""
@@ -97,22 +110,22 @@ class Modes(State):
 
     def enlist(self, mode: int, ids: np.ndarray) -> None:
         """Make distinct ids live."""
-        ids = ids[self.usage[ids, IS_LIVE] == 0]
-        self.usage[ids, IS_LIVE] = 1
+        ids = ids[self.usage["is_live"][ids] == 0]
+        self.usage["is_live"][ids] = 1
         self.live[mode, self.n_live[mode] : self.n_live[mode] + len(ids)] = ids
         self.n_live[mode] += len(ids)
 
     @expanded
     def enter(self, mode: int, index: int, lap: int, phase: int) -> int:
         """Count an arrival at an index, and return its id."""
-        usage = self.usage
         own = np.uint64(mode)
         row = self.ids[own, np.uint64(index)]
-        usage[row, SUPPORT] = usage[row, SUPPORT] + 1
-        usage[row, LAP] = lap
-        usage[row, PHASE] = phase
-        if not usage[row, IS_LIVE]:
-            usage[row, IS_LIVE] = 1
+        usage = self.usage[row]
+        usage.support += 1
+        usage.lap = lap
+        usage.phase = phase
+        if not usage.is_live:
+            usage.is_live = 1
             self.sizes[own] = max(self.sizes[own], index + 1)
             self.live[own, self.n_live[own]] = row
             self.n_live[own] += 1
@@ -121,6 +134,6 @@ class Modes(State):
     @expanded
     def retire(self, mode: int, position: int) -> None:
         """Take an id off the live list; the last one takes its position."""
-        self.usage[self.live[mode, position], IS_LIVE] = 0
+        self.usage[self.live[mode, position]].is_live = 0
         self.n_live[mode] -= 1
         self.live[mode, position] = self.live[mode, self.n_live[mode]]

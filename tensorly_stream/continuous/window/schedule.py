@@ -5,13 +5,32 @@ phase, so rows come due in a fixed rotation and one first-in, first-out ring kee
 cost. A late row does not fit at the back of the ring; it waits in a heap until its first move.
 """
 
+from typing import Annotated, NamedTuple
+
 import numpy as np
 
-from tensorly_stream._compiled.jit import inlined
-from tensorly_stream._compiled.state import Floats, IdMatrix, IntMatrix, State, compiled, expanded
+from tensorly_stream._compiled.jit import inlined, signed
+from tensorly_stream._compiled.state import Id, Record, State, compiled, expanded
 
-#: A row: the lap and phase of its next move, the tile and period where it is, and its value.
-Move = tuple[int, int, int, int, float]
+
+class Move(NamedTuple):
+    """A row in the window: when it next moves, the tile and period where it is until then, and its value."""
+
+    lap: int
+    phase: int
+    tile: int
+    period: int
+    value: float
+
+
+class StoredMove(Record):
+    """A `Move` in a table."""
+
+    lap: int
+    phase: int
+    tile: Id
+    period: Id
+    value: float
 
 
 @inlined
@@ -23,55 +42,54 @@ def earlier(lap: int, phase: int, other_lap: int, other_phase: int) -> bool:
 class Moves(State):
     """Holds `size` moves from position `front` on, and around the end. The capacity is a power of two."""
 
-    times: IntMatrix
-    places: IdMatrix
-    values: Floats
+    table: Annotated[np.ndarray, StoredMove.table()]
     front: int
     size: int
 
     def __init__(self, capacity: int) -> None:
-        self.times = np.zeros((capacity, 2), np.int64)
-        self.places = np.zeros((capacity, 2), np.uint32)
-        self.values = np.zeros(capacity)
+        self.table = StoredMove.zeros(capacity)
 
-    def parts(self, since: int = 0) -> list[tuple[np.ndarray, ...]]:
-        """Return the times, places and values of the moves from a period on, before and after the end."""
-        n_first = min(self.size, len(self.values) - self.front)
-        parts = []
-        for span in slice(self.front, self.front + n_first), slice(self.size - n_first):
-            part = self.times[span], self.places[span], self.values[span]
-            chosen = np.flatnonzero(part[1][:, 1] >= since) if since else None
-            parts.append(part if chosen is None else tuple(array.take(chosen, axis=0) for array in part))
-        return parts
+    def in_order(self) -> np.ndarray:
+        """Return a copy of the moves, from the front on."""
+        items = self.table.view(f"V{self.table.itemsize}")  # NumPy copies records field by field.
+        first = items[self.front : self.front + self.size]
+        return np.concatenate([first, items[: self.size - len(first)]]).view(self.table.dtype)
 
     def resized(self, capacity: int) -> "Moves":
         """Return a copy with another capacity."""
         new = Moves(capacity)
+        new.table[: self.size] = self.in_order()
         new.size = self.size
-        for array, *pieces in zip((new.times, new.places, new.values), *self.parts(), strict=True):
-            np.concatenate(pieces, out=array[: self.size])
         return new
 
     @expanded
     def position(self, number: int) -> np.uint64:
-        return np.uint64((self.front + number) & (len(self.values) - 1))
+        return np.uint64((self.front + number) & (len(self.table) - 1))
 
     @expanded
     def get(self, number: int) -> Move:
-        at = self.position(number)
-        tile = np.int64(self.places[at, 0])
-        period = np.int64(self.places[at, 1])
-        return self.times[at, 0], self.times[at, 1], tile, period, self.values[at]  # type: ignore[return-value]
+        stored = self.table[self.position(number)]
+        return Move(stored.lap, stored.phase, signed(stored.tile), signed(stored.period), stored.value)
 
     @expanded
     def put(self, number: int, move: Move) -> None:
-        at = self.position(number)
-        self.times[at, 0], self.times[at, 1], self.places[at, 0], self.places[at, 1], self.values[at] = move
+        stored = self.table[self.position(number)]
+        stored.lap, stored.phase, stored.tile, stored.period, stored.value = move
+
+    @expanded
+    def append(self, move: Move) -> None:
+        self.put(self.size, move)
+        self.size += 1
+
+    @expanded
+    def drop_first(self) -> None:
+        self.front = signed(self.position(1))
+        self.size -= 1
 
 
 @inlined
 def _before(move: Move, other: Move) -> bool:
-    return earlier(move[0], move[1], other[0], other[1])
+    return earlier(move.lap, move.phase, other.lap, other.phase)
 
 
 class Schedule(State):
@@ -91,17 +109,17 @@ class Schedule(State):
 
     @expanded
     def has_room(self) -> bool:
-        return (self.ring.size < len(self.ring.values)) & (self.late.size < len(self.late.values))
+        return (self.ring.size < len(self.ring.table)) & (self.late.size < len(self.late.table))
 
     @expanded
     def is_due(self, lap: int, phase: int) -> bool:
         """Return whether any row moves at or before a time."""
-        ring = self.ring
-        late = self.late
-        front = np.uint64(self.ring.front)
-        if ring.size and not earlier(lap, phase, ring.times[front, 0], ring.times[front, 1]):
+        first = self.ring.get(0)
+        if self.ring.size and not earlier(lap, phase, first.lap, first.phase):
             return True
-        return late.size > 0 and not earlier(lap, phase, late.times[0, 0], late.times[0, 1])
+        return self.late.size > 0 and not earlier(
+            lap, phase, self.late.table[0].lap, self.late.table[0].phase
+        )
 
     @expanded
     def push(self, move: Move, may_be_late: bool) -> None:
@@ -110,8 +128,7 @@ class Schedule(State):
         if may_be_late and ring.size and _before(move, ring.get(ring.size - 1)):
             self.push_late(move)
         else:
-            ring.put(ring.size, move)
-            ring.size += 1
+            ring.append(move)
 
     @expanded
     def pop(self) -> Move:
@@ -120,8 +137,7 @@ class Schedule(State):
         move = ring.get(0)
         if self.late.size and (ring.size == 0 or _before(self.late.get(0), move)):
             return self.pop_late()
-        ring.front = (ring.front + 1) & (len(ring.values) - 1)
-        ring.size = ring.size - 1
+        ring.drop_first()
         return move
 
     @compiled

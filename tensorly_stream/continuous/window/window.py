@@ -14,8 +14,8 @@ from tensorly_stream._compiled.state import (
     expanded,
 )
 from tensorly_stream._numerics.products import Entries
-from tensorly_stream.continuous.window.cells import Cells
-from tensorly_stream.continuous.window.modes import SUPPORT, Modes
+from tensorly_stream.continuous.window.cells import WindowCells
+from tensorly_stream.continuous.window.modes import Modes
 from tensorly_stream.continuous.window.schedule import Move, Moves, Schedule, earlier
 
 #: Rows of `Window.change`: the cell that an event takes from, and the cell that it adds to.
@@ -23,6 +23,8 @@ LEFT = 0
 ENTERED = 1
 # The cells of a move are fetched this many moves early, and its tile twice as many.
 _AHEAD = 6
+# So many cells fit in the processor's cache.
+_N_CACHED = 4096
 
 
 class Arrivals(State):
@@ -48,7 +50,7 @@ class Window(State):
     leaves one, and a shift does both.
     """
 
-    cells: Cells
+    cells: WindowCells
     schedule: Schedule
     modes: Modes
     n_periods: int
@@ -65,7 +67,7 @@ class Window(State):
         self.modes = Modes(n_modes, n_periods)
         self.n_periods = n_periods
         self.change = Entries(2, n_modes + 1)
-        self.cells = Cells(n_modes + 1, n_periods, 0)
+        self.cells = WindowCells(n_modes + 1, n_periods, 0)
         self.schedule = Schedule()
         self.schedule.ring = Moves(0)
         self.schedule.late = Moves(0)
@@ -80,23 +82,22 @@ class Window(State):
         old = self.cells
         for name, n_more in ("ring", n_rows), ("late", 0):
             moves = getattr(schedule, name)
-            if (capacity := capacity_for(moves.size + n_more, len(moves.values))) != len(moves.values):
+            if (capacity := capacity_for(moves.size + n_more, len(moves.table))) != len(moves.table):
                 setattr(schedule, name, moves.resized(capacity))
-        if (capacity := capacity_for(old.size + n_cells, len(old.owners))) == len(old.owners):
+        if (capacity := capacity_for(old.size + n_cells, len(old.books))) == len(old.books):
             return
-        new = Cells(len(self.modes.sizes), self.n_periods, capacity)
+        new = WindowCells(len(self.modes.sizes), self.n_periods, capacity)
         new.add_empty(old.entries.ids[: old.size])
         new.entries.values[: old.size] = old.entries.values[: old.size]
-        new.books[: old.size] = old.books[: old.size]
+        for field in "residue", "n_rows":
+            new.books[field][: old.size] = old.books[field][: old.size]
         renumbered = np.zeros(old.n_tiles + 1, np.uint32)
-        renumbered[old.owners[: old.size]] = new.owners[: old.size]
-        ring = schedule.ring.places.copy()
-        late = schedule.late.places.copy()
-        ring[:, 0] = renumbered[ring[:, 0]]
-        late[:, 0] = renumbered[late[:, 0]]
+        renumbered[old.books["tile"][: old.size]] = new.books["tile"][: old.size]
+        ring_tiles = renumbered[schedule.ring.table["tile"]]
+        late_tiles = renumbered[schedule.late.table["tile"]]
         self.cells = new
-        schedule.ring.places = ring
-        schedule.late.places = late
+        schedule.ring.table["tile"] = ring_tiles
+        schedule.late.table["tile"] = late_tiles
 
     def load(self, rows: Arrivals, n_late: int = 0) -> None:
         """Put rows into an empty window, in the order of their next moves but for the last `n_late`, a heap."""
@@ -112,16 +113,21 @@ class Window(State):
 
     def has_moves_due(self) -> bool:
         """Tell whether a call was cut short among the moves at the clock."""
-        both = self.schedule.ring, self.schedule.late
-        return any(moves.size and tuple(moves.times[moves.front]) <= (self.lap, self.phase) for moves in both)
+        firsts = [
+            moves.table[moves.front] for moves in (self.schedule.ring, self.schedule.late) if moves.size
+        ]
+        return any((first["lap"], first["phase"]) <= (self.lap, self.phase) for first in firsts)
 
     def rows(self, since: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the times, indices and values of the rows from a period on, in the order that `load` takes."""
-        parts = self.schedule.ring.parts(since) + self.schedule.late.parts(since)
-        times, places, values = map(np.concatenate, zip(*parts, strict=True))
-        times[:, 0] += places[:, 1].astype(np.int64) - self.n_periods
-        ids = self.cells.labels(places[:, 0])
-        return times, self.modes.to_indices(ids).astype(np.uint32), values
+        moves = self.schedule.ring.in_order()
+        if self.schedule.late.size:
+            moves = np.concatenate([moves, self.schedule.late.in_order()])
+        if since:
+            moves = moves.take(np.flatnonzero(moves["period"] >= since))
+        times = np.column_stack([moves["lap"] + moves["period"] - self.n_periods, moves["phase"]])
+        ids = self.cells.labels(moves["tile"])
+        return times, self.modes.to_indices(ids).astype(np.uint32), moves["value"].copy()
 
     @compiled
     def take_arrival(self, rows: Arrivals) -> Move:
@@ -143,7 +149,7 @@ class Window(State):
         self.last_change = 2
         rows.n_done += 1
         self.n_arrivals += 1
-        return lap + age + 1, phase, self.cells.tile_for(change.ids, ENTERED), period, value
+        return Move(lap + age + 1, phase, self.cells.tile_for(change.ids, ENTERED), period, value)
 
     @expanded
     def take_move(self) -> Move:
@@ -157,7 +163,7 @@ class Window(State):
             row = self.cells.label(tile, mode)
             change.ids[LEFT, np.uint64(mode)] = change.ids[ENTERED, np.uint64(mode)] = row
             if not period:
-                self.modes.usage[row, SUPPORT] -= 1
+                self.modes.usage[row].support -= 1
         change.ids[LEFT, np.uint64(last)] = period
         change.ids[ENTERED, np.uint64(last)] = period - 1
         change.values[LEFT] = -value
@@ -168,13 +174,29 @@ class Window(State):
         return move
 
     @expanded
+    def make_move(self, move: Move) -> None:
+        """Make the ring's first move, within its tile, as an event of which no solver is told."""
+        ring = self.schedule.ring
+        cells = self.cells
+        ring.drop_first()
+        if move.period:
+            ring.append(Move(move.lap + 1, move.phase, move.tile, move.period - 1, move.value))
+        else:
+            for mode in range(len(self.modes.sizes) - 1):
+                keep_rolled()
+                self.modes.usage[cells.label(move.tile, mode)].support -= 1
+        cells.move(move.tile, move.period, move.value)
+        if cells.size > _N_CACHED:
+            self.fetch_ahead()
+
+    @expanded
     def fetch_ahead(self) -> None:
         """Start loading what the coming moves will need, which in a large window is not in the cache."""
         ring = self.schedule.ring
         cells = self.cells
-        prefetch(cells.tiles, ring.places[ring.position(2 * _AHEAD), 0], 0)
-        tile, period = ring.get(_AHEAD)[2:4]
-        for cell in cells.at(tile, period), cells.at(tile, max(period - 1, 0)):
+        prefetch(cells.tiles, ring.get(2 * _AHEAD).tile, 0)
+        move = ring.get(_AHEAD)
+        for cell in cells.at(move.tile, move.period), cells.at(move.tile, max(move.period - 1, 0)):
             prefetch(cells.books, cell, 0)
             prefetch(cells.entries.values, cell, 0)
 
@@ -182,10 +204,9 @@ class Window(State):
 @entry
 def _load(window: Window, rows: Arrivals) -> None:
     cells = window.cells
-    while rows.n_done < rows.size and cells.size < len(cells.owners):
+    while rows.n_done < rows.size and cells.size < len(cells.books):
         move = window.take_arrival(rows)
-        tile, period, value = move[2:]
-        cell = cells.at(tile, period)
-        cells.add(cell if cell >= 0 else cells.create(tile, period), value, 1.0)
+        cell = cells.at(move.tile, move.period)
+        cells.add(cell if cell >= 0 else cells.create(move.tile, move.period), move.value, 1)
         window.schedule.push(move, False)
         window.n_events += 1

@@ -16,8 +16,6 @@ from tensorly_stream.continuous.solvers.cache import ANY, NATURAL, Cache
 from tensorly_stream.continuous.solvers.losses.kalman import Kalman
 from tensorly_stream.continuous.solvers.losses.passes import CLEAR, GATHER, IDLE, RUN, SEND, SOLVE, Passes
 from tensorly_stream.continuous.solvers.losses.periods import PeriodChains
-from tensorly_stream.continuous.window.cells import COUNT
-from tensorly_stream.continuous.window.modes import SUPPORT
 from tensorly_stream.continuous.window.window import ENTERED, Window
 from tensorly_stream.models.cells import UNWEIGHTED, Groups
 from tensorly_stream.models.missing.fit import NO_PAST, placed
@@ -100,7 +98,7 @@ class Observations(Passes):
         time_factor = factors[-1] * weights
         for mode, factor in enumerate([*factors[:-1], time_factor]):
             ids = modes.of_mode(mode)
-            used = np.flatnonzero(modes.usage[ids, SUPPORT] | (not window.cells.size))
+            used = np.flatnonzero(modes.usage["support"][ids] | (not window.cells.size))
             posterior.means[ids[used], : self.rank] = factor[used]
             self.is_known[ids[used]] = 1
             modes.enlist(mode, ids[used])
@@ -153,7 +151,7 @@ class Observations(Passes):
             rows=periods,
             starts=np.append(0, np.cumsum(self.periods.sizes[periods], dtype=np.int64)),
             ids=np.ascontiguousarray(cells.entries.ids.take(chosen, axis=0)[:, :-1]),
-            values=cells.entries.values[chosen] / cells.books[chosen, COUNT],
+            values=cells.entries.values[chosen] / cells.books["n_rows"][chosen],
             weights=UNWEIGHTED,
         )
         time = len(posterior.holds) - 1
@@ -165,11 +163,11 @@ class Observations(Passes):
         self.is_known[ids] = self.heads[ids] = 0
 
     def make_room(self, window: Window) -> None:
-        size = max(len(window.cells.owners), self.n_copied)
+        size = max(len(window.cells.books), self.n_copied)
         copy = [self.ids, self.values, self.links]
         if size != len(self.values):
             copy = [resized(array, size, self.n_copied) for array in copy]
-        is_resized = len(self.periods.links) != len(window.cells.owners) + 1
+        is_resized = len(self.periods.links) != len(window.cells.books) + 1
         periods = PeriodChains(window) if is_resized else self.periods
         rows = {name: window.modes.grown(getattr(self.posterior, name)) for name in ROW_FIELDS}
         self.heads, self.is_known = [*map(window.modes.grown, (self.heads, self.is_known))]
@@ -216,7 +214,7 @@ class Observations(Passes):
 
     @expanded
     def has_room(self, window: Window) -> bool:
-        capacity = len(window.cells.owners)
+        capacity = len(window.cells.books)
         has_cells = (len(self.values) >= capacity) & (len(self.periods.links) > capacity)
         return has_cells & (len(self.heads) == len(window.modes.usage))
 
@@ -246,14 +244,14 @@ class Observations(Passes):
             if not self.is_known[row]:
                 self.posterior.reset(mode, row)
                 self.is_known[row] = 1
-        n_rows = window.cells.books[self.cell, COUNT]
+        n_rows = window.cells.books[self.cell].n_rows
         self.kalman.step(self.posterior, ids, window.cells.entries.values[self.cell] / n_rows, n_rows)
 
     @expanded
     def gather(self, window: Window, first: int, last: int) -> float:
         cells = window.cells
         for cell in range(np.uint64(first), np.uint64(last)):
-            value = self.values[cell] = cells.entries.values[cell] / cells.books[cell, COUNT]
+            value = self.values[cell] = cells.entries.values[cell] / cells.books[cell].n_rows
             self.energy += value * value
             for mode in range(self.ids.shape[1]):
                 row = self.ids[cell, mode] = cells.entries.ids[cell, mode]

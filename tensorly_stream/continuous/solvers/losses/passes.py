@@ -2,7 +2,6 @@
 
 from tensorly_stream._compiled.state import State, compiled, expanded
 from tensorly_stream.continuous.solvers.cache import FLAG, NATURAL, Cache
-from tensorly_stream.continuous.window.modes import SUPPORT
 from tensorly_stream.continuous.window.window import Window
 
 #: `GATHER` is a pass over the cells, and the others are over the live rows of one mode. `CLEAR` retires idle ones.
@@ -63,6 +62,10 @@ class Passes(State):
         self.is_due = (self.due >= 1.0) | (self.stage != IDLE)
 
     @expanded
+    def make_moves(self, window: Window, lap: int, phase: int) -> int:
+        return 0
+
+    @expanded
     def is_behind(self, window: Window) -> bool:
         return self.is_due != 0
 
@@ -90,7 +93,7 @@ class Passes(State):
                 work += self.gather(window, first, self.cursor)
             else:
                 row = modes.live[self.mode, first]
-                if self.stage == CLEAR and not modes.usage[row, SUPPORT]:
+                if self.stage == CLEAR and not modes.usage[row].support:
                     self.drop(row)
                     modes.retire(self.mode, first)
                 else:

@@ -20,7 +20,7 @@ class PeriodChains(State):
     def __init__(self, window: Window) -> None:
         self.firsts = np.zeros(window.n_periods, np.uint32)
         self.sizes = np.zeros(window.n_periods, np.uint32)
-        self.links = np.zeros((len(window.cells.owners) + 1, 2), np.uint32)
+        self.links = np.zeros((len(window.cells.books) + 1, 2), np.uint32)
         if window.cells.size:
             _add_all(self, window)
 

@@ -8,7 +8,7 @@ from tensorly_stream._compiled.jit import inlined, signed
 from tensorly_stream._compiled.state import IdMatrix, Keys, Record, State, compiled, expanded
 from tensorly_stream._numerics.products import Entries
 from tensorly_stream._numerics.randomness import Random, draw
-from tensorly_stream.continuous.window.cells import Cells, stir
+from tensorly_stream.continuous.window.cells import WindowCells, stir
 from tensorly_stream.continuous.window.window import Window
 
 
@@ -74,7 +74,7 @@ class Sampler(State):
         return stop
 
     @expanded
-    def look_up(self, cells: Cells, out: Entries, start: int, stop: int) -> None:
+    def look_up(self, cells: WindowCells, out: Entries, start: int, stop: int) -> None:
         """Write the values of a range of `out`, most of whose cells are empty."""
         # Sifting takes no branches, so its trips to memory overlap.
         n_likely = 0

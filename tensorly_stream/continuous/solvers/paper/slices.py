@@ -5,7 +5,7 @@ from typing import Annotated
 import numpy as np
 
 from tensorly_stream._compiled.state import IdMatrix, Ids, Record, State, compiled, expanded, resized
-from tensorly_stream.continuous.window.cells import Cells
+from tensorly_stream.continuous.window.cells import WindowCells
 from tensorly_stream.continuous.window.window import Window
 
 _LEAST_ROOM = 4
@@ -38,7 +38,7 @@ class Slices(State):
 
     def make_room(self, window: Window) -> None:
         """Follow the capacity of the cells and the number of factor rows."""
-        capacity = len(window.cells.owners)
+        capacity = len(window.cells.books)
         if capacity != len(self.places) or not self.has_room(window):
             self.repack(window, resized(self.places, capacity, window.cells.size), self.n_cells)
 
@@ -84,7 +84,7 @@ class Slices(State):
         )
 
     @compiled
-    def insert(self, cells: Cells, cell: int) -> None:
+    def insert(self, cells: WindowCells, cell: int) -> None:
         pool = self.pool
         segments = self.segments
         self.n_cells += 1
@@ -103,7 +103,7 @@ class Slices(State):
             segments[row].size = size + 1
 
     @compiled
-    def remove(self, cells: Cells, cell: int) -> None:
+    def remove(self, cells: WindowCells, cell: int) -> None:
         """Forget a cell that is about to be deleted, and follow the last cell to its position."""
         pool = self.pool
         segments = self.segments

@@ -28,7 +28,6 @@ from tensorly_stream.continuous.solvers.cache import ANY, Cache
 from tensorly_stream.continuous.solvers.paper.sampler import Sampler
 from tensorly_stream.continuous.solvers.paper.slices import Slices
 from tensorly_stream.continuous.window.cells import two_sum
-from tensorly_stream.continuous.window.modes import SUPPORT
 from tensorly_stream.continuous.window.schedule import earlier
 from tensorly_stream.continuous.window.window import Window
 
@@ -314,6 +313,10 @@ class SliceNStitch(State):
         return energy
 
     @expanded
+    def make_moves(self, window: Window, lap: int, phase: int) -> int:
+        return 0
+
+    @expanded
     def is_behind(self, window: Window) -> bool:
         return self.sweeps_due > 0
 
@@ -342,7 +345,7 @@ class SliceNStitch(State):
                     solver.begin(solver.rows, ZERO)
                 solver.finish(rows, row)
                 grams.exchange(mode, mode, solver.rows, NEW, NEW, ZERO)
-                if not modes.usage[row, SUPPORT]:
+                if not modes.usage[row].support:
                     modes.retire(mode, position)
         self.balance(window)
         self.sweeps_due -= 1

@@ -3,8 +3,10 @@
 import numpy as np
 
 from tensorly_stream._compiled.state import State, expanded
+from tensorly_stream._numerics.tolerances import TIE
 from tensorly_stream.continuous.solvers.cache import ANY, NATURAL, Cache
-from tensorly_stream.continuous.window.window import ENTERED, Window
+from tensorly_stream.continuous.solvers.refresh.constants import CROWD
+from tensorly_stream.continuous.window.window import Window
 
 
 class Instants(State):
@@ -39,13 +41,19 @@ class Instants(State):
         self.phase = window.phase
 
     @expanded
-    def count(self, window: Window) -> bool:
+    def may_be_crowded(self, per_row: float) -> bool:
+        """Tell whether this instant or the next is expected to bring many rows, and enough to make a sweep due."""
+        n_rows = max(self.n_expected, min(self.n_now, self.n_last))
+        return (n_rows >= CROWD) & (n_rows * per_row > TIE)
+
+    @expanded
+    def count(self, window: Window, is_arrival: bool) -> bool:
         """Count the current event, and tell whether it is the first of its instant."""
         is_first = (window.lap != self.lap) | (window.phase != self.phase)
         has_ended = is_first & (self.n_now > 0)
         self.n_expected = min(self.n_now, self.n_last) if has_ended else self.n_expected
         self.n_last = self.n_now if has_ended else self.n_last
-        self.n_now = (0 if is_first else self.n_now) + (window.first_change == ENTERED)
+        self.n_now = (0 if is_first else self.n_now) + is_arrival
         self.lap = window.lap
         self.phase = window.phase
         return is_first

@@ -41,6 +41,11 @@ class Pace(State):
         )
 
     @expanded
+    def ends(self, is_shift: bool) -> bool:
+        """Tell whether one more event would make a sweep due."""
+        return self.due + (self.per_shift if is_shift else self.per_row) > TIE
+
+    @expanded
     def count(self, is_shift: bool) -> bool:
         """Count an event, and tell whether a sweep is due."""
         share = self.per_shift if is_shift else self.per_row

@@ -5,19 +5,57 @@ matrices, and an event adds its value times the product of its labels' rows to a
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
-from tensorly_stream._compiled.jit import entry
-from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, splat, store, total
+from tensorly_stream._compiled.hints import keep_rolled
+from tensorly_stream._compiled.jit import entry, inlined, signed
+from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, multiply_add, splat, store, total
 from tensorly_stream._compiled.state import Matrix, State, compiled, expanded
 from tensorly_stream._numerics.block_solver import BLOCK, SEEN, BlockSolver
-from tensorly_stream._numerics.products import Factors, add_product, copy_rows
+from tensorly_stream._numerics.products import Factors, add_product, by_blocks, copy_rows, others, row_product
 from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.continuous.solvers.cache import Cache
 from tensorly_stream.continuous.solvers.refresh.constants import N_PASSES, SETTLED
 from tensorly_stream.continuous.solvers.refresh.sweep import Sweep, keep_solver
 from tensorly_stream.continuous.window.window import Window
+
+
+@inlined
+def _add(factors: Factors, period: int, column: int, value: float, product: Any, lanes: int) -> None:
+    at = 2 * factors.width + column
+    store(factors.rows, period, at, multiply_add(value, product, load(factors.rows, period, at, lanes)))
+
+
+@by_blocks
+def _add_change(args: tuple[Any, ...], column: int, lanes: int) -> float:
+    factors, change, start, stop = args
+    time = change.ids.shape[1] - 1
+    product = row_product(others(factors, time, column), change.ids, np.uint64(start), lanes)
+    for side in range(np.uint64(start), np.uint64(stop)):
+        keep_rolled()
+        _add(factors, signed(change.ids[side, np.uint64(time)]), column, change.values[side], product, lanes)
+    return 0.0
+
+
+@by_blocks
+def _add_moves(args: tuple[Any, ...], column: int, lanes: int) -> float:
+    """Give the same bits as `_add_change`, since where calls end decides which of the two takes a move."""
+    factors, window, n_moves = args
+    cells = window.cells
+    n_modes = len(factors.starts) - 1
+    front = factors.starts[0] + column
+    for number in range(-n_moves, 0):
+        move = window.schedule.ring.get(number)
+        product = load(factors.rows, cells.label(move.tile, 0), front, lanes)
+        for mode in range(1, n_modes):
+            keep_rolled()
+            product *= load(factors.rows, cells.label(move.tile, mode), front, lanes)
+        _add(factors, move.period, column, -move.value, product, lanes)
+        if move.period:
+            _add(factors, move.period - 1, column, move.value, product, lanes)
+    return 0.0
 
 
 class Periods(State):
@@ -50,7 +88,14 @@ class Periods(State):
     @expanded
     def follow(self, window: Window) -> None:
         """Add the current event to the sums."""
-        self.factors.transfer(window.change, window.first_change, window.last_change, 2 * self.factors.width)
+        _add_change(
+            self.factors.width, (self.factors, window.change, window.first_change, window.last_change)
+        )
+
+    @expanded
+    def follow_moves(self, window: Window, n_moves: int) -> None:
+        """Add the last moves to the sums. They must still lie before the front of the ring."""
+        _add_moves(self.factors.width, (self.factors, window, n_moves))
 
     @compiled
     def recount(self, window: Window) -> float:

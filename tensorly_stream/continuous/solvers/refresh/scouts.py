@@ -81,7 +81,7 @@ class Scouts(State):
             worst = 0.0
             for _ in range(1 if lead >= 0 else min(N_CANDIDATES, n_rows)):
                 move = window.schedule.get(self.random.below(n_rows))
-                cell = lead if lead >= 0 else cells.at(move[2], move[3])
+                cell = lead if lead >= 0 else cells.at(move.tile, move.period)
                 value = cells.entries.values[cell]
                 error = value - sweep.factors.value(cells.entries, cell, sweep.solver.terms, SEEN)
                 # A seed that vanishes beside the window would have to grow by more than a float can hold.

@@ -36,7 +36,8 @@ from tensorly_stream.continuous.solvers.refresh.positions import Positions
 from tensorly_stream.continuous.solvers.refresh.scouts import Scouts
 from tensorly_stream.continuous.solvers.refresh.steps import Steps
 from tensorly_stream.continuous.solvers.refresh.sweep import CLEAR, GATHER, IDLE, SOLVE, Sweep
-from tensorly_stream.continuous.window.modes import SUPPORT
+from tensorly_stream.continuous.window.cells import SPAN
+from tensorly_stream.continuous.window.schedule import earlier
 from tensorly_stream.continuous.window.window import ENTERED, Window
 
 
@@ -166,6 +167,41 @@ class Refresh(State):
     def has_room(self, window: Window) -> bool:
         return len(self.steps.stamps) == len(window.modes.usage)
 
+    @compiled
+    def make_moves(self, window: Window, lap: int, phase: int) -> int:
+        """Between sweeps, most moves only add to the sums and to the pace. That needs a fifth of the instructions."""
+        ring = window.schedule.ring
+        late = window.schedule.late
+        pace = self.pace
+        if (self.sweep.stage != IDLE) | self.is_waiting | self.instants.may_be_crowded(pace.per_row):
+            return 0
+        if late.size and earlier(late.table[0].lap, late.table[0].phase, lap, phase):
+            lap, phase = late.table[0].lap, late.table[0].phase
+        # The moves must stay in the ring's table until they have been added, and must not empty the window.
+        n_most = min(ring.size - 1, len(ring.table) - ring.size, len(window.cells.books) - window.cells.size)
+        threshold = self.threshold
+        n_moves = 0
+        while n_moves < n_most:
+            move = ring.get(0)
+            leaves_tile = (move.period > 0) & (move.period % SPAN == 0)
+            is_outlier = move.value * move.value > threshold
+            if (
+                earlier(lap, phase, move.lap, move.phase)
+                | leaves_tile
+                | is_outlier
+                | pace.ends(move.period > 0)
+            ):
+                break
+            pace.count(move.period > 0)
+            window.make_move(move)
+            n_moves += 1
+        if n_moves:
+            window.lap, window.phase = ring.get(-1).lap, ring.get(-1).phase
+            window.n_events += n_moves
+            self.instants.count(window, False)
+            self.periods.follow_moves(window, n_moves)
+        return n_moves
+
     @expanded
     def cell_changed(self, window: Window, cell: int, side: int, before: float, is_new: bool) -> None:
         self.sweep.amend(window, cell, side, before)
@@ -178,7 +214,7 @@ class Refresh(State):
     @expanded
     def react(self, window: Window, learns: bool) -> float:
         self.periods.follow(window)
-        is_first = self.instants.count(window)
+        is_first = self.instants.count(window, window.first_change == ENTERED)
         if not window.schedule.n_rows():
             self.periods.recount(window)
             self.pace.per_row = self.pace.pace
@@ -293,7 +329,7 @@ class Refresh(State):
         while sweep.stage == CLEAR:
             sweep.clear(window, scouts.kept, math.inf)
         for mode in range(sweep.grams.order - 1):  # An expiry may have taken a label's last row.
-            side = side if window.modes.usage[change.ids[window.first_change, mode], SUPPORT] else -1
+            side = side if window.modes.usage[change.ids[window.first_change, mode]].support else -1
         sweep.plant(change, side, lane, 0.0)
         scouts.kept[0, lane] = 1.0
         sweep.stage = IDLE

@@ -25,7 +25,6 @@ from tensorly_stream._numerics.products import Entries, Factors, copy_rows
 from tensorly_stream._numerics.tolerances import NEGLIGIBLE, ROUNDING, TIE, VANISHED
 from tensorly_stream.continuous.solvers.cache import ANY, NATURAL, Cache
 from tensorly_stream.continuous.solvers.refresh.constants import MOST_RIDGE, N_PASSES, RIDGE
-from tensorly_stream.continuous.window.modes import SUPPORT
 from tensorly_stream.continuous.window.window import Window
 
 #: A sweep clears every mode's draft, and then gathers and solves each mode in turn.
@@ -151,7 +150,7 @@ class Sweep(State):
                 store(rows, row, front + column, published)
                 store(rows, row, back + column, splat(0.0, LANES))
                 size += published * published
-            if modes.usage[row, SUPPORT] or total(size):
+            if modes.usage[row].support or total(size):
                 position += 1
             else:
                 modes.retire(mode, position)
@@ -228,7 +227,7 @@ class Sweep(State):
             n_rows = min(BLOCK, modes.n_live[mode] - self.cursor)
             for i in range(n_rows):
                 solver.chosen[i] = modes.live[mode, np.uint64(self.cursor + i)]
-                solver.kept[0, i] = modes.usage[solver.chosen[i], SUPPORT] > 0
+                solver.kept[0, i] = modes.usage[solver.chosen[i]].support > 0
                 # A new label's first step is all of its row.
                 is_new = rows[solver.chosen[i], np.uint64(self.front + solver.order[0])] == 0
                 self.direct.overshoots[i] = 0.0 if is_new else self.overshoot
