@@ -48,14 +48,14 @@ class Entrance:
         entrance = cls(fitted(intake, method, fitting, history, slice(start, stop)), gaps)
         if len(history.times) < QUORUM:
             entrance.checkpoint = Checkpoint.at_start()
-            entrance.checkpoint.journal += intake.rows(history, 0, stop, 0)
+            entrance.checkpoint.note(intake.stretch(history, 0, stop, 0))
         elif doubtful < stop and isinstance(intake.policy.init, str):
             other = Intake(intake.layout, intake.timeline, intake.policy)
             before = fitted(other, method, fitting._replace(verbose=False), history, slice(start, doubtful))
             gaps_before = Gaps(other, 0)
             gaps_before.judge_history(history.times[start:doubtful])
             entrance.checkpoint = checkpoint_of(before, gaps_before, stop - doubtful + SHORT_DOUBT)
-            entrance.checkpoint.journal += intake.rows(history, doubtful, stop, 0)
+            entrance.checkpoint.note(intake.stretch(history, doubtful, stop, 0))
         return entrance, verdict
 
     def enter(
@@ -95,7 +95,7 @@ class Entrance:
             self.feeder.history.review(row.time[0])
         score = self.feeder.enter_one(row.time, row.labels, row.value, indices)
         if checkpoint := self._lasting(1, row.time):
-            checkpoint.journal.append(row)
+            checkpoint.note(row)
         return score
 
     def journalling(self, take: Take, number: int) -> Take:
@@ -104,16 +104,17 @@ class Entrance:
             return take
         journal = checkpoint.journal
         in_order = self.feeder.intake.in_order
-        first_number = number - len(journal)
+        first_number = number - checkpoint.n_entered
 
         def take_and_note(labels: Any, time: Any, value: Any) -> float | None:
             # The row that ends the checkpoint goes the long way.
-            if len(journal) + 1 >= checkpoint.n_rows:
+            if checkpoint.n_entered + 1 >= checkpoint.n_rows:
                 return None
             try:
                 if (score := take(labels, time, value)) is not None:
                     labels = labels if type(labels) is tuple else tuple(in_order(labels))
-                    journal.append((time, first_number + len(journal), labels, value))
+                    journal.append((time, first_number + checkpoint.n_entered, labels, value))
+                    checkpoint.n_entered += 1
             except BaseException:
                 self.checkpoint = None
                 raise
@@ -137,7 +138,7 @@ class Entrance:
 
     def has_all_rows(self) -> bool:
         """Tell whether the checkpoint reaches back to before the first row."""
-        return self.checkpoint is not None and len(self.checkpoint.journal) == self.feeder.engine.n_arrivals
+        return self.checkpoint is not None and self.checkpoint.n_entered == self.feeder.engine.n_arrivals
 
     def keeps_all_rows(self, time: Time) -> bool:
         """Tell whether no row would leave the window if the clock moved on to this time."""
@@ -164,7 +165,7 @@ class Entrance:
         if checkpoint.model is None:
             intake = Intake(old.intake.layout, old.intake.timeline, old.intake.policy)
             feeder = Feeder(intake, new_engine(intake, old.engine.method, first_time))
-            feeder.engine.n_arrivals = old.engine.n_arrivals - len(checkpoint.journal)
+            feeder.engine.n_arrivals = old.engine.n_arrivals - checkpoint.n_entered
         else:
             feeder = persistence.restore(*checkpoint.model)
             feeder.intake.follow(old.intake.policy)
@@ -186,7 +187,7 @@ class Entrance:
         checkpoint = self.checkpoint
         if checkpoint is not None and (checkpoint.room >= n_rows or n_rows >= LONG_DOUBT):
             # One unusual gap may follow another, and the way back must lead to before the first.
-            checkpoint.n_rows = max(checkpoint.n_rows, len(checkpoint.journal) + n_rows)
+            checkpoint.n_rows = max(checkpoint.n_rows, checkpoint.n_entered + n_rows)
             return
         self.checkpoint = checkpoint_of(self.feeder, self.gaps, n_rows)
 
@@ -215,7 +216,7 @@ class Entrance:
         if overlaps:
             self.feeder.level()
         if checkpoint := self._lasting(stop - start, time_at(batch.times, start)):
-            checkpoint.journal += self.feeder.intake.rows(batch, start, stop, first_number)
+            checkpoint.note(self.feeder.intake.stretch(batch, start, stop, first_number))
 
     def _lasting(self, n_entered: int, first_time: Time) -> Checkpoint | None:
         """Return the checkpoint, unless it ends with the rows that have just entered from that time on."""
@@ -224,7 +225,7 @@ class Entrance:
         checkpoint.n_in_a_row = 0
         if checkpoint.room <= n_entered and checkpoint.model is None:
             # A clock that has never moved may rest on one placeholder, however many rows have it.
-            start = checkpoint.journal[0].time if checkpoint.journal else first_time
+            start = checkpoint.entered(self.feeder.intake)[0].time if checkpoint.n_entered else first_time
             if self.feeder.engine.clock == start:
                 checkpoint.n_rows = max(checkpoint.n_rows, LONG_DOUBT)
         if checkpoint.room <= n_entered:

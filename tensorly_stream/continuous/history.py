@@ -23,7 +23,7 @@ from tensorly_stream.events.intake import Intake
 # A new pattern takes a little while to be found. So the next review logs this many of the latest periods again.
 _N_UNSETTLED = 3
 # A review costs as much as a few hundred rows. It waits for this many, unless periods would leave the window unlogged.
-_ROWS_PER_REVIEW = 8192
+_ROWS_PER_REVIEW = 32_768
 # Even then, once the first `_N_FREE` are spent, there is at most one for every so many rows.
 _LEAST_ROWS_PER_REVIEW = 256
 _N_FREE = 256

@@ -343,7 +343,7 @@ class Stream:
         truth = late[-1].time
         rows = [row for row in checkpoint.entered(self.intake) if row.time <= truth]
         rows += [row for row in checkpoint.dropped if row.time <= truth]
-        n_dropped = self.n_dropped - (len(rows) + len(strays) - len(checkpoint.journal))
+        n_dropped = self.n_dropped - (len(rows) + len(strays) - checkpoint.n_entered)
         rows.sort(key=lambda row: row.number)
         entrance, n_too_late = self._rebuilt(batch, rows, rows[0].time if rows else time_at(batch.times, 0))
         with uninterrupted():

@@ -1,6 +1,7 @@
 """From a user's table to checked rows in time order. Only `attach` and `assign` change a model."""
 
 from collections.abc import Iterable, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,22 @@ class Row(NamedTuple):
     #: Indices, if the model has a `shape`.
     labels: tuple[Any, ...]
     value: float
+
+
+class Stretch(NamedTuple):
+    """Rows that follow each other, by columns. It takes ten times as long to make a `Row` of each."""
+
+    times: np.ndarray
+    first_number: int
+    #: A list for each mode.
+    labels: list[list[Any]]
+    values: np.ndarray
+
+    def rows(self) -> list[Row]:
+        times: Any = map(tuple, self.times.tolist())
+        return list(
+            map(Row, times, count(self.first_number), zip(*self.labels, strict=True), self.values.tolist())
+        )
 
 
 class Batch(NamedTuple):
@@ -181,16 +198,19 @@ class Intake:
 
     def rows(self, batch: Batch, start: int, stop: int, first_number: int) -> list[Row]:
         """Return some rows of a batch, whose first row has the given number."""
+        return self.stretch(batch, start, stop, first_number).rows()
+
+    def stretch(self, batch: Batch, start: int, stop: int, first_number: int) -> Stretch:
+        """Return a copy of those `rows` that depends neither on the batch nor on the known labels."""
         columns = batch.indices[start:stop].T.tolist()
         for mode, labels in enumerate(self.labels):
             if mode in batch.names:
                 columns[mode] = [batch.names[mode][code] for code in columns[mode]]
             else:
                 columns[mode] = labels.named(columns[mode], batch.new_labels[mode])
-        times: Any = map(tuple, batch.times[start:stop].tolist())
-        numbers = range(first_number + start, first_number + stop)
-        values = batch.values[start:stop].tolist()
-        return list(map(Row, times, numbers, zip(*columns, strict=True), values))
+        return Stretch(
+            batch.times[start:stop].copy(), first_number + start, columns, batch.values[start:stop].copy()
+        )
 
     def batch_of(self, time: Time, labels: Sequence[Any], value: float) -> Batch:
         """Return one row as a detached batch."""

@@ -14,7 +14,7 @@ from tensorly_stream._core.checks import check_int, check_real
 from tensorly_stream._core.limits import MAX_HELD
 from tensorly_stream.events.clock import Time
 from tensorly_stream.events.gaps import FACTOR, QUORUM, SHORT_DOUBT, Gaps, milestone
-from tensorly_stream.events.intake import Intake, Row, export_rows
+from tensorly_stream.events.intake import Intake, Row, Stretch, export_rows
 
 #: A model as a saved file has it.
 Saved = tuple[dict[str, Any], dict[str, np.ndarray]]
@@ -82,8 +82,11 @@ class Checkpoint:
     n_rows : int
         How many rows may enter before the checkpoint is given up.
     journal : list
-        The rows that have entered since, as they came. Most are never looked at again. So one that `update` took
-        in a hurry stays as the user gave it, a plain tuple with the fields of a `Row`, until `entered` reads it.
+        The rows that have entered since, as they came. Most are never looked at again. So until `entered` reads
+        them, those of a table stay a `Stretch`, and one that `update` took in a hurry stays as the user gave it: a
+        plain tuple with the fields of a `Row`.
+    n_entered : int
+        Their number.
     dropped : list
         Those that were too late for the window. It is given up once they number `LONG_DOUBT`.
     """
@@ -94,6 +97,7 @@ class Checkpoint:
         self.longest_silence = longest_silence
         self.n_rows = n_rows
         self.journal: list[Any] = []
+        self.n_entered = 0
         self.dropped: list[Row] = []
         #: How many rows in a row have been too late.
         self.n_in_a_row = 0
@@ -105,12 +109,23 @@ class Checkpoint:
     @property
     def room(self) -> int:
         """How many more rows may enter."""
-        return self.n_rows - len(self.journal)
+        return self.n_rows - self.n_entered
 
     def entered(self, intake: Intake) -> list[Row]:
         """Return the rows of the journal."""
-        self.journal[:] = [row if type(row) is Row else intake.accepted_row(*row) for row in self.journal]
-        return self.journal
+        rows: list[Row] = []
+        for item in self.journal:
+            if type(item) is Stretch:
+                rows += item.rows()
+            else:
+                rows.append(item if type(item) is Row else intake.accepted_row(*item))
+        self.journal[:] = rows
+        return rows
+
+    def note(self, rows: Row | Stretch) -> None:
+        """Add rows that have entered to the journal."""
+        self.journal.append(rows)
+        self.n_entered += len(rows.values) if isinstance(rows, Stretch) else 1
 
     def outvoted(self, late: list[Row], n_on_time: int, gaps: Gaps) -> list[Row]:
         """Return the entered rows that prove to be strays, now that these sorted rows of a call come too late.
@@ -167,7 +182,8 @@ class Checkpoint:
             check_silence(saved["longest_silence"]),
             check_int(saved["n_rows"], "n_rows", 0),
         )
-        checkpoint.journal.extend(map(intake.restore_row, saved["entered"]))
+        for row in saved["entered"]:
+            checkpoint.note(intake.restore_row(row))
         checkpoint.dropped.extend(map(intake.restore_row, saved["dropped"]))
         checkpoint.n_in_a_row = check_int(saved["n_in_a_row"], "n_in_a_row", 0)
         return checkpoint

@@ -47,7 +47,10 @@ def assert_books_balance(model):
     assert_close(solver.periods.system[serving], normal_matrix(published, time)[serving])
     for mode in range(time):
         ids = modes.of_mode(mode)
-        is_live = modes.usage["is_live"][ids] == 1
+        is_live = modes.usage["place"][ids] > 0
+        np.testing.assert_array_equal(
+            modes.live_of(mode)[modes.usage["place"][ids[is_live]] - 1], ids[is_live]
+        )
         assert sorted(modes.live_of(mode)) == list(ids[is_live])
         assert not engine.rows(mode)[~is_live].any()
         assert modes.usage["support"][ids].sum() == engine.n_rows

@@ -16,7 +16,8 @@ class Usage(Record):
 
     #: The stream's rows in the window that name it.
     support: int
-    is_live: int
+    #: Its position among the live ids of its mode, plus one; or 0.
+    place: int
     #: The clock when the last of them arrived.
     lap: int
     phase: int
@@ -45,6 +46,7 @@ class Modes(State):
         self.sizes = np.array([0] * n_modes + [n_periods], np.int64)
         self.n_live = self.sizes.copy()
         self.usage = np.ones(n_periods, Usage.dtype)
+        self.usage["place"] += np.arange(n_periods)
         self.allotted: list[int] = self.sizes.tolist()
 
     def allot(self, sizes: Sequence[int]) -> None:
@@ -74,7 +76,7 @@ class Modes(State):
         if len(rows) == len(self.usage):
             return rows
         new = aligned_zeros((len(self.usage), *rows.shape[1:]), rows.dtype)
-        live = np.flatnonzero(self.usage["is_live"][: len(rows)])
+        live = np.flatnonzero(self.usage["place"][: len(rows)])
         for block in np.array_split(live, len(live) // 1024 + 1):
             new[block] = rows[block]
         return new
@@ -110,8 +112,8 @@ class Modes(State):
 
     def enlist(self, mode: int, ids: np.ndarray) -> None:
         """Make distinct ids live."""
-        ids = ids[self.usage["is_live"][ids] == 0]
-        self.usage["is_live"][ids] = 1
+        ids = ids[self.usage["place"][ids] == 0]
+        self.usage["place"][ids] = self.n_live[mode] + 1 + np.arange(len(ids))
         self.live[mode, self.n_live[mode] : self.n_live[mode] + len(ids)] = ids
         self.n_live[mode] += len(ids)
 
@@ -124,8 +126,8 @@ class Modes(State):
         usage.support += 1
         usage.lap = lap
         usage.phase = phase
-        if not usage.is_live:
-            usage.is_live = 1
+        if not usage.place:
+            usage.place = self.n_live[own] + 1
             self.sizes[own] = max(self.sizes[own], index + 1)
             self.live[own, self.n_live[own]] = row
             self.n_live[own] += 1
@@ -134,6 +136,8 @@ class Modes(State):
     @expanded
     def retire(self, mode: int, position: int) -> None:
         """Take an id off the live list; the last one takes its position."""
-        self.usage[self.live[mode, position]].is_live = 0
         self.n_live[mode] -= 1
-        self.live[mode, position] = self.live[mode, self.n_live[mode]]
+        last = self.live[mode, self.n_live[mode]]
+        self.usage[last].place = position + 1
+        self.usage[self.live[mode, position]].place = 0
+        self.live[mode, position] = last

@@ -34,3 +34,6 @@ MARGIN = 1.1
 N_LABELS = 16
 #: Two patterns count as the same from this squared cosine on.
 SAME = 0.6
+#: A sweep sums by label and period if there are at least so many cells for each such pair, and at most so many pairs.
+CELLS_PER_PAIR = 2
+MOST_PAIRS = 8192

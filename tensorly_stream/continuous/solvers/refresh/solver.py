@@ -133,6 +133,7 @@ class Refresh(State):
         self.factors.rows = rows
         self.sweep.factors.rows = rows
         self.steps.stamps = stamps
+        self.sweep.pairs.make_room(window)
 
     def keep(self, cache: Cache) -> None:
         cache.numbers(
@@ -165,7 +166,7 @@ class Refresh(State):
 
     @expanded
     def has_room(self, window: Window) -> bool:
-        return len(self.steps.stamps) == len(window.modes.usage)
+        return (len(self.steps.stamps) == len(window.modes.usage)) & self.sweep.pairs.has_room(window)
 
     @compiled
     def make_moves(self, window: Window, lap: int, phase: int) -> int:
@@ -204,7 +205,8 @@ class Refresh(State):
 
     @expanded
     def cell_changed(self, window: Window, cell: int, side: int, before: float, is_new: bool) -> None:
-        self.sweep.amend(window, cell, side, before)
+        if self.sweep.stage >= GATHER:
+            self.sweep.amend(window, cell, side, before)
         self.cell_value = window.cells.entries.values[np.uint64(cell)]
 
     @expanded
@@ -333,6 +335,7 @@ class Refresh(State):
         sweep.plant(change, side, lane, 0.0)
         scouts.kept[0, lane] = 1.0
         sweep.stage = IDLE
+        sweep.mode = 0
         energy = sweep.energy
         sweep.energy = self.periods.recount(window)
         scouts.energies[lane] = 2.0 * (energy + sweep.energy)

@@ -25,6 +25,7 @@ from tensorly_stream._numerics.products import Entries, Factors, copy_rows
 from tensorly_stream._numerics.tolerances import NEGLIGIBLE, ROUNDING, TIE, VANISHED
 from tensorly_stream.continuous.solvers.cache import ANY, NATURAL, Cache
 from tensorly_stream.continuous.solvers.refresh.constants import MOST_RIDGE, N_PASSES, RIDGE
+from tensorly_stream.continuous.solvers.refresh.pairs import Pairs
 from tensorly_stream.continuous.window.window import Window
 
 #: A sweep clears every mode's draft, and then gathers and solves each mode in turn.
@@ -54,6 +55,7 @@ class Sweep(State):
     """
 
     factors: Factors
+    pairs: Pairs
     grams: Grams
     solver: BlockSolver
     direct: InverseSolver
@@ -69,6 +71,7 @@ class Sweep(State):
 
     def __init__(self, order: int, rank: int, width: int, non_negative: bool) -> None:
         self.factors = Factors(order, width, 3)
+        self.pairs = Pairs(self.factors)
         self.grams = Grams(order, width, width, 2 * order)
         self.solver = BlockSolver(width, non_negative)
         self.system = aligned_zeros((width, width))
@@ -100,8 +103,9 @@ class Sweep(State):
             cache.array(f"sweep.{name}", getattr(owner, name))
         require(self.front in (0, width), "the sweep under way is not a possible one")
         self.back = width - self.front
-        self.factors.starts[:] = self.front
-        self.factors.starts[: self.mode * (self.stage >= GATHER)] = self.back
+        self.pairs.keep(cache)
+        starts = cache.array("sweep.starts", self.factors.starts)
+        require(np.isin(starts, (0, width)).all(), "the sweep under way is not a possible one")
 
     @expanded
     def cost_of_cell(self) -> float:
@@ -117,10 +121,39 @@ class Sweep(State):
         return work
 
     @expanded
+    def mode_after(self, mode: int) -> int:
+        """Return the mode to solve next, or the first after -1. That of `pairs` comes just before time."""
+        time = self.grams.order - 1
+        if mode == self.pairs.mode:
+            return time
+        mode += 1 + (mode + 1 == self.pairs.mode)
+        return mode if mode < time else self.pairs.mode
+
+    @expanded
+    def is_paired(self) -> bool:
+        """Tell whether the current mode's MTTKRP comes from `pairs`."""
+        return self.pairs.n_labels > 0 and (self.mode == self.pairs.mode or self.mode == self.grams.order - 1)
+
+    @compiled
+    def add(self, window: Window, entries: Entries, start: int, stop: int) -> float:
+        """Add entries to the sums under way, and return the sum of their squared values."""
+        if self.is_paired():
+            return self.pairs.add(window, entries, start, stop)
+        return self.factors.scatter(entries, start, stop, self.mode, self.back)
+
+    @compiled
     def amend(self, window: Window, cell: int, side: int, before: float) -> None:
-        """Follow a change to a cell."""
-        if self.stage == GATHER and cell < self.cursor:
-            self.factors.scatter(window.change, side, side + 1, self.mode, self.back)
+        """Follow a change to a cell, while a sweep is under way."""
+        pairs = self.pairs
+        is_gathering = self.stage == GATHER and not (self.is_paired() and self.mode != pairs.mode)
+        if pairs.n_labels and pairs.n_labels != window.modes.n_live[pairs.mode]:
+            # A new label has no place in the sums. The sweep goes on without them.
+            if is_gathering and self.is_paired():
+                self.cursor = 0
+            pairs.n_labels = 0
+            is_gathering = self.stage == GATHER
+        if cell < self.cursor if is_gathering else self.is_paired():
+            self.add(window, window.change, side, side + 1)
             self.energy += window.cells.entries.values[cell] ** 2 - before * before
 
     @expanded
@@ -128,7 +161,7 @@ class Sweep(State):
         """Follow the last cell, which is about to take the position of `cell`."""
         last = window.cells.size - 1
         if self.stage == GATHER and cell < self.cursor <= last:
-            self.energy += self.factors.scatter(window.cells.entries, last, last + 1, self.mode, self.back)
+            self.energy += self.add(window, window.cells.entries, last, last + 1)
 
     @compiled
     def clear(self, window: Window, kept: np.ndarray, budget: float) -> float:
@@ -159,22 +192,31 @@ class Sweep(State):
         if position >= modes.n_live[mode]:
             self.cursor = 0
             self.mode = (mode + 1) % self.grams.order
-            self.stage = CLEAR if self.mode else GATHER
+            if not self.mode:
+                self.stage = GATHER
+                self.pairs.begin(window)
+                self.mode = self.mode_after(-1)
         return work
 
     @compiled
     def gather(self, window: Window, budget: float) -> float:
         """Add more cells to the current mode's MTTKRP. Returns the work."""
         cells = window.cells
-        start = self.cursor
-        stop = max(start, min(cells.size, start + 1 + int(min(budget / self.cost_of_cell(), cells.size))))
-        energy = self.factors.scatter(cells.entries, start, stop, self.mode, self.back)
-        self.energy = energy + (self.energy if start else 0.0)
-        self.cursor = stop
-        if stop >= cells.size:
-            self.stage = SOLVE
-            self.cursor = 0
-        return (stop - start) * self.cost_of_cell()
+        n_added = 0
+        if not self.is_paired() or self.mode == self.pairs.mode:
+            start = self.cursor
+            n_added = max(min(cells.size - start, 1 + int(min(budget / self.cost_of_cell(), cells.size))), 0)
+            self.energy = self.add(window, cells.entries, start, start + n_added) + (
+                self.energy if start else 0.0
+            )
+            self.cursor += n_added
+            if self.cursor < cells.size:
+                return n_added * self.cost_of_cell()
+        if self.is_paired():
+            self.pairs.contract(window, self.mode, self.back)
+        self.stage = SOLVE
+        self.cursor = 0
+        return n_added * self.cost_of_cell()
 
     @expanded
     def is_direct(self) -> bool:
@@ -244,7 +286,7 @@ class Sweep(State):
         self.grams.mirror(mode)
         self.factors.starts[mode] = self.back
         self.stage = GATHER
-        self.mode = mode + 1
+        self.mode = self.mode_after(mode)
         self.cursor = 0
         return work
 
@@ -292,4 +334,5 @@ class Sweep(State):
             self.factors.starts[mode] = self.front
         for k in range(len(self.carried)):
             self.carried[k] = 1.0
-        self.stage = self.mode = self.cursor = IDLE
+        self.stage = IDLE
+        self.mode = self.cursor = self.pairs.n_labels = 0
