@@ -28,7 +28,7 @@ STREAMS = (*STEADY, *CHURNING, "hub", "bikes+")
 VARIANTS = {
     "ridge": ("sweep", r"RIDGE \* unexplained", "0.0"),
     "weighted-ridge": ("sweep", r"mean / max\(terms.*", "1.0"),
-    "damping": ("sweep", r"RIDGE \* \(1.0 - unexplained\)", "0.0"),
+    "damping": ("sweep", r"DAMPING \* \(1.0 - unexplained\)", "0.0"),
     "passes": ("constants", r"N_PASSES = \d+", "N_PASSES = 1"),
     "time-refit": ("solver", r"sweep, N_PASSES\)", "sweep, 0)"),
     "trust-region": ("constants", r"TRUST_RADIUS = .*", "TRUST_RADIUS = 1e9"),

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 
 from tensorly_stream import ContinuousCP, metrics, sparse_parafac
-from tensorly_stream.continuous.solvers.refresh.constants import MOST_RIDGE, N_PASSES, RIDGE
+from tensorly_stream.continuous.solvers.refresh.constants import DAMPING, MOST_RIDGE, N_PASSES, RIDGE
 from tensorly_stream.continuous.solvers.refresh.sweep import GATHER, IDLE
 from tensorly_stream.datasets import make_stream
 from tests.continuous.common import (
@@ -68,8 +68,8 @@ def test_small_streams_keep_their_books_and_a_fitness_of_at_least_zero(non_negat
 
 
 def test_a_paused_sweep_follows_the_changing_window():
-    model = new_model(5, 10_000, n_iter_max=1, effort=2).fit(random_table(30_000, (900, 900), 0, 30_000))
-    events, modes = random_table(3000, (1000, 1000), 30_000, 33_000, seed=1), set()
+    model = new_model(5, 10_000, n_iter_max=1, effort=2).fit(random_table(30_000, (9000, 9000), 0, 30_000))
+    events, modes = random_table(3000, (10_000, 10_000), 30_000, 33_000, seed=1), set()
     for a, b, time, value in zip(*events.values(), strict=True):
         model.update((a, b), time, value)
         sweep, window = model._stream.engine.solver.sweep, model._stream.engine.window
@@ -83,9 +83,28 @@ def test_a_paused_sweep_follows_the_changing_window():
     assert modes == {0, 1, 2}
 
 
+@pytest.mark.parametrize("shape", [(900, 300), (200, 4000), (60, 40, 3000)], ids=str)
+def test_sums_by_label_and_period_follow_the_changing_window(shape, tmp_path):
+    history = random_table(30_000, shape, 0, 30_000)
+    model = new_model(5, 10_000, n_modes=len(shape), n_iter_max=1, effort=2).fit(history)
+    twin = reloaded(model, tmp_path)
+    events, n_paused = random_table(3000, [size + 20 for size in shape], 30_000, 33_000, seed=1), 0
+    for *labels, time, value in zip(*events.values(), strict=True):
+        model.update(tuple(labels), time, value)
+        sweep = model._stream.engine.solver.sweep
+        if sweep.pairs.n_labels and sweep.mode == sweep.pairs.mode and sweep.cursor:
+            n_paused += 1
+            assert_books_balance(model)
+            model = reloaded(model, tmp_path) if n_paused % 20 == 1 else model
+    assert n_paused > 20
+    assert_books_balance(model)
+    assert state(model) == state(twin.partial_fit(events))
+
+
 @both_signs
-def test_a_paused_sweep_is_a_sweep_of_als(non_negative):
-    history = random_table(30_000, (3000, 3000), 0, 300)
+@pytest.mark.parametrize("shape", [(3000, 3000), (3000, 200), (200, 3000)], ids=str)
+def test_a_paused_sweep_is_a_sweep_of_als(non_negative, shape):
+    history = random_table(30_000, shape, 0, 300)
     model = new_model(62, 100, non_negative=non_negative, n_iter_max=2, effort=0.3).fit(history)
     solver = model._stream.engine.solver
 
@@ -98,14 +117,16 @@ def test_a_paused_sweep_is_a_sweep_of_als(non_negative):
         return n_rows
 
     wait_for(lambda: solver.sweep.stage != IDLE)
-    wait_for(lambda: solver.sweep.stage == GATHER and solver.sweep.mode == 1)
+    wait_for(lambda: solver.sweep.stage == GATHER)
+    modes = [1 - solver.sweep.pairs.mode, solver.sweep.pairs.mode, 2]
     lanes, n_sweeps = solver.scouts.lanes.copy(), solver.steps.n_sweeps
     order = [list(lanes).index(lane) for lane in solver.sweep.solver.order[: len(lanes)]]
-    penalties = RIDGE * solver.unexplained, MOST_RIDGE, RIDGE * (1 - solver.unexplained)
+    penalties = RIDGE * solver.unexplained, MOST_RIDGE, DAMPING * (1 - solver.unexplained)
     start = [factor[:, lanes] for factor in version(model, solver.sweep.front)]
     expected = als_sweep(
         *model._stream.engine.entries(),
         start,
+        modes,
         order,
         *penalties,
         solver.sweep.overshoot,

@@ -23,10 +23,13 @@ def descend(factor, sums, system, order, ridges, lower):
             )
 
 
-def als_sweep(indices, values, factors, order, ridge, most_ridge, damping, overshoot, n_passes, non_negative):
-    """Solve each mode in turn, time last. Coordinate descent takes the components in `order`."""
+def als_sweep(
+    indices, values, factors, modes, order, ridge, most_ridge, damping, overshoot, n_passes, non_negative
+):
+    """Solve the `modes` in turn, time last. Coordinate descent takes the components in `order`."""
     factors, lower = [factor.copy() for factor in factors], 0.0 if non_negative else -np.inf
-    for mode, factor in enumerate(factors):
+    for mode in modes:
+        factor = factors[mode]
         sums, system = mttkrp(indices, values, factors, mode), normal_matrix(factors, mode)
         if mode == len(factors) - 1:
             descend(factor, sums, system, order * n_passes, np.zeros(len(system)), lower)

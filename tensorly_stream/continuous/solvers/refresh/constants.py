@@ -1,9 +1,9 @@
 """Every constant of ``refresh``. The manual's page on algorithms says what each is worth."""
 
 #: The pace is ``sqrt(PRICE * (decay + LEAST_DECAY) / cost)``, at most `TOP_PACE`; see `Pace`.
-PRICE = 2200.0
+PRICE = 2500.0
 LEAST_DECAY = 0.1
-TOP_PACE = 70.0
+TOP_PACE = 80.0
 #: Label rows overshoot by this share of their step where nothing decays, and by half as much at a decay of `CALM`.
 OVERSHOOT = 0.5
 CALM = 0.5
@@ -16,8 +16,10 @@ MOST_OWED = 12.0
 #: Passes of coordinate descent over time rows after such a wait, unless one moves them by less than `SETTLED`.
 MANY_PASSES = 300
 SETTLED = 1e-10
-#: Regularises label rows: the unexplained share of it pulls towards zero, and the rest towards the last sweep.
+#: Label rows are pulled towards zero by `RIDGE` times the unexplained share of the window, and towards the last
+#: sweep by `DAMPING` times the rest.
 RIDGE = 0.05
+DAMPING = 0.02
 #: A component's ridge is in inverse proportion to its weight, up to this many times that of an average one.
 MOST_RIDGE = 4.0
 #: Passes of coordinate descent, over time rows and over non-negative ones.

@@ -292,6 +292,7 @@ class Refresh(State):
         """Serve the finished sweep, and set the pace for the next."""
         sweep = self.sweep
         energies = self.scouts.energies
+        n_products = 2 * self.factors.width * sweep.cost(window)
         sweep.end(True)
         sweep.sort(energies)
         self.periods.prepare(sweep)
@@ -300,7 +301,6 @@ class Refresh(State):
         fitness = 1.0 - math.sqrt(self.unexplained)
         gain = max(fitness - 1.0 + math.sqrt(_unexplained(self.explained, sweep.energy)), 0.0)
         gain = gain / fitness if fitness > ROUNDING else 0.0
-        n_products = 2 * self.factors.width * sweep.cost(window)
         self.pace.adjust(gain, n_products, window.schedule.n_rows(), window.n_periods)
         sweep.overshoot = OVERSHOOT * CALM / (CALM + self.pace.decay)
         weakest = energies[sweep.solver.order[len(self.scouts.lanes) - 1]]

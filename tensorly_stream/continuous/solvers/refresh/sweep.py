@@ -3,7 +3,7 @@
 With ``M`` a mode's MTTKRP (labels x width), ``H`` the element-wise product of the other modes' Gram matrices, ``D`` its
 diagonal and ``u`` the share of the window that is unexplained, the label rows ``A`` become::
 
-    S = (M + RIDGE * (1 - u) * A @ D) @ inv(H + RIDGE * (1 - u) * D + RIDGE * u * W @ D)
+    S = (M + DAMPING * (1 - u) * A @ D) @ inv(H + DAMPING * (1 - u) * D + RIDGE * u * W @ D)
     A <- S + overshoot * (S - A)
 
 where the diagonal ``W`` is the mean weight over each component's own. Time rows and non-negative ones take passes of
@@ -24,7 +24,7 @@ from tensorly_stream._numerics.inverse_solver import InverseSolver
 from tensorly_stream._numerics.products import Entries, Factors, copy_rows
 from tensorly_stream._numerics.tolerances import NEGLIGIBLE, ROUNDING, TIE, VANISHED
 from tensorly_stream.continuous.solvers.cache import ANY, NATURAL, Cache
-from tensorly_stream.continuous.solvers.refresh.constants import MOST_RIDGE, N_PASSES, RIDGE
+from tensorly_stream.continuous.solvers.refresh.constants import DAMPING, MOST_RIDGE, N_PASSES, RIDGE
 from tensorly_stream.continuous.solvers.refresh.pairs import Pairs
 from tensorly_stream.continuous.window.window import Window
 
@@ -114,8 +114,10 @@ class Sweep(State):
 
     @compiled
     def cost(self, window: Window) -> float:
-        """Return the work of a whole sweep. Preparing a mode's system is like solving a row for each lane."""
-        work = self.grams.order * (window.cells.size * self.cost_of_cell() + self.factors.width)
+        """Return the work of the whole current sweep. Preparing a mode's system is like solving a row for each lane."""
+        n_pairs = self.pairs.n_labels * window.n_periods
+        n_gathered = (self.grams.order - (n_pairs > 0)) * window.cells.size + n_pairs
+        work = n_gathered * self.cost_of_cell() + self.grams.order * self.factors.width
         for mode in range(self.grams.order):
             work += window.modes.n_live[mode]
         return work
@@ -246,7 +248,7 @@ class Sweep(State):
         for k in range(len(system)):
             terms[PENALTY, k] = RIDGE * unexplained * mean / max(terms[PENALTY, k], mean / MOST_RIDGE)
         self.solver.floor = ROUNDING**2 * (math.sqrt(max(self.energy, 0.0)) if is_time else 1.0)
-        self.direct.damping = RIDGE * (1.0 - unexplained)
+        self.direct.damping = DAMPING * (1.0 - unexplained)
         if self.is_direct():
             self.direct.prepare(system)
         else:
