@@ -16,9 +16,9 @@ from tensorly_stream._core.kinds import MISSING, POISSON
 from tensorly_stream._numerics.randomness import Random
 from tensorly_stream.continuous.settings import Method
 from tensorly_stream.continuous.solvers.loop import DIVERGED, DONE, FULL, PAUSED, Task, run
-from tensorly_stream.continuous.solvers.losses.counts import Counts
-from tensorly_stream.continuous.solvers.losses.observations import Observations
+from tensorly_stream.continuous.solvers.missing.solver import MissingSolver
 from tensorly_stream.continuous.solvers.paper.solver import SliceNStitch
+from tensorly_stream.continuous.solvers.poisson.solver import PoissonSolver
 from tensorly_stream.continuous.solvers.protocol import Solver
 from tensorly_stream.continuous.solvers.refresh.solver import Refresh
 from tensorly_stream.continuous.window.window import Arrivals, Window
@@ -35,9 +35,9 @@ def new_solver(window: Window, layout: Layout, method: Method, random: Random) -
     """Return the solver that a method names, for the layout's loss."""
     rank = layout.rank
     if layout.kind == POISSON:
-        return Counts(window, rank, method.effort, random)
+        return PoissonSolver(window, rank, method.effort, random)
     if layout.kind == MISSING:
-        return Observations(window, rank, method.effort, method.non_negative, random)
+        return MissingSolver(window, rank, method.effort, method.non_negative, random)
     if method.solver == "refresh":
         return Refresh(window, rank, method.effort, method.non_negative, random)
     clip = method.clip or 0.0

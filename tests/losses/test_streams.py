@@ -12,7 +12,7 @@ from tensorly.metrics import congruence_coefficient
 
 from tensorly_stream import ContinuousCP, datasets, metrics
 from tensorly_stream.continuous import persistence
-from tensorly_stream.continuous.solvers.losses.passes import IDLE
+from tensorly_stream.continuous.solvers.passes import IDLE
 from tests.continuous.common import (
     allow_dropping,
     new_model,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tensorly_stream import ContinuousCP
-from tensorly_stream.continuous.solvers.losses.passes import GATHER, IDLE
+from tensorly_stream.continuous.solvers.passes import GATHER, IDLE
 from tensorly_stream.models import engine
 from tensorly_stream.models.cells import PackedCells
 from tensorly_stream.models.poisson import PoissonFit

@@ -1,4 +1,4 @@
-"""The solver for ``absent="missing"``: the sweeps of `losses.missing`, each on a copy of the window's cells."""
+"""The solver for ``absent="missing"``: the sweeps of `models.missing`, each on a copy of the window's cells."""
 
 import math
 from typing import Any
@@ -13,9 +13,9 @@ from tensorly_stream._numerics.randomness import Random
 from tensorly_stream._numerics.scans import row_products
 from tensorly_stream._numerics.tolerances import VANISHED
 from tensorly_stream.continuous.solvers.cache import ANY, NATURAL, Cache
-from tensorly_stream.continuous.solvers.losses.kalman import Kalman
-from tensorly_stream.continuous.solvers.losses.passes import CLEAR, GATHER, IDLE, RUN, SEND, SOLVE, Passes
-from tensorly_stream.continuous.solvers.losses.periods import PeriodChains
+from tensorly_stream.continuous.solvers.missing.chains import PeriodChains
+from tensorly_stream.continuous.solvers.missing.kalman import Kalman
+from tensorly_stream.continuous.solvers.passes import CLEAR, GATHER, IDLE, RUN, SEND, SOLVE, Passes
 from tensorly_stream.continuous.window.window import ENTERED, Window
 from tensorly_stream.models.cells import UNWEIGHTED, Groups
 from tensorly_stream.models.missing.fit import NO_PAST, placed
@@ -33,7 +33,7 @@ _N_SCOUTS = 2
 _ADOPTING_SWEEPS = 6
 
 
-class Observations(Passes):
+class MissingSolver(Passes):
     """See `Solver` for the methods that have no description.
 
     `GATHER` copies the cells, and chains those of each row. Each mode then has its turn, time first. Between sweeps,
@@ -393,11 +393,11 @@ class Observations(Passes):
 
 
 @entry
-def _assume(solver: Observations, window: Window) -> None:
+def _assume(solver: MissingSolver, window: Window) -> None:
     solver.assume(window)
 
 
 @entry
-def _proceed(solver: Observations, window: Window) -> int:
+def _proceed(solver: MissingSolver, window: Window) -> int:
     solver.catch_up(window)
     return solver.stage

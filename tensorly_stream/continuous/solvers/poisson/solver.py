@@ -1,4 +1,4 @@
-"""The solver for ``loss="poisson"``. The model is each row's sums, which follow every event: see `losses.poisson`."""
+"""The solver for ``loss="poisson"``. The model is each row's sums, which follow every event: see `models.poisson`."""
 
 from typing import Any
 
@@ -10,8 +10,8 @@ from tensorly_stream._numerics.randomness import Random
 from tensorly_stream._numerics.scans import row_products
 from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.continuous.solvers.cache import FLAG, NATURAL, Cache
-from tensorly_stream.continuous.solvers.losses.passes import CLEAR, GATHER, IDLE, SOLVE, Passes
-from tensorly_stream.continuous.solvers.losses.splits import Splits
+from tensorly_stream.continuous.solvers.passes import CLEAR, GATHER, IDLE, SOLVE, Passes
+from tensorly_stream.continuous.solvers.poisson.splits import Splits
 from tensorly_stream.continuous.window.window import ENTERED, LEFT, Window
 from tensorly_stream.models.poisson.shares import (
     LEAST_RATE,
@@ -32,7 +32,7 @@ _BUDGET = 2000.0
 _TOP_PACE = 350.0
 
 
-class Counts(Passes):
+class PoissonSolver(Passes):
     """See `Solver` for the methods that have no description.
 
     Of `even` and `odd`, one holds the sums that are served and the other the *draft*, and a sweep ends by exchanging

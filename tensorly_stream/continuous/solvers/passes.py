@@ -1,4 +1,4 @@
-"""What both solvers share: when to sweep, and passes over cells and rows that can pause anywhere."""
+"""Shared by the solvers for counts and missing cells: when to sweep, and passes that can pause anywhere."""
 
 from tensorly_stream._compiled.state import State, compiled, expanded
 from tensorly_stream.continuous.solvers.cache import FLAG, NATURAL, Cache

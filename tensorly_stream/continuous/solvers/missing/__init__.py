@@ -1,0 +1,1 @@
+"""The solver that follows a window whose absent cells are missing. The model is that of `models.missing`."""
