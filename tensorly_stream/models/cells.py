@@ -6,45 +6,28 @@ across any split of the cells, so the data may as well lie on a cluster.
 
 from collections.abc import Callable, Sequence
 from copy import copy
-from functools import partial
-from itertools import pairwise
-from typing import NamedTuple, Protocol, Self, TypeVar
+from functools import cached_property, partial
+from typing import Protocol, Self
 
 import numpy as np
 
 from tensorly_stream._compiled.jit import entry
-from tensorly_stream._core.threads import in_parallel, n_threads_for
+from tensorly_stream._core.threads import Result, in_parallel, n_threads_for
 from tensorly_stream._numerics.randomness import Random
+from tensorly_stream.models.groups import (
+    LONGEST_CALL,
+    UNWEIGHTED,
+    GroupedFibres,
+    Groups,
+    GroupTask,
+    grouped,
+    grouped_fibres,
+    over_groups,
+)
 from tensorly_stream.models.squared.packing import renumber_modes, sorted_cells
-
-Result = TypeVar("Result")
-
-# Numbers in a block of sums that stays in a core's own cache until it is solved.
-_BLOCK = 2**17
-# Solving a row costs about as much as adding this many cells to it.
-_CELLS_PER_ROW = 64
-# Cells between two chances for Ctrl-C.
-_LONGEST_CALL = 2**20
-#: The weights of cells that all count fully.
-UNWEIGHTED = np.ones(1)
-
-
-class Groups(NamedTuple):
-    """Cells in the order of one mode's rows. Those of the row with id ``rows[i]`` are ``starts[i]:starts[i + 1]``."""
-
-    rows: np.ndarray
-    starts: np.ndarray
-    #: Each cell's ids in the other modes.
-    ids: np.ndarray
-    values: np.ndarray
-    #: One for each cell, or one for all.
-    weights: np.ndarray
-
 
 #: ``task(ids, values, rows)`` returns what the cells add to each row (perhaps no columns), and some totals.
 CellTask = Callable[[np.ndarray, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
-#: ``task(groups, rows)`` returns a row of sums for each group.
-GroupTask = Callable[[Groups, np.ndarray], np.ndarray]
 
 
 class Cells(Protocol):
@@ -109,8 +92,8 @@ class PackedCells:
     def total(self, task: CellTask, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         n = len(self.values)
         # Each part sums up its own copy of the rows.
-        n_threads = max(1, min(self._n_threads(n * rows.shape[1]), n // (4 * len(rows) + 1)))
-        n_parts = n_threads * (1 + n // (n_threads * max(_LONGEST_CALL, 16 * len(rows))))
+        n_threads = max(1, min(n_threads_for(n * rows.shape[1] * self.threaded), n // (4 * len(rows) + 1)))
+        n_parts = n_threads * (1 + n // (n_threads * max(LONGEST_CALL, 16 * len(rows))))
         parts = [slice(n * part // n_parts, n * (part + 1) // n_parts) for part in range(n_parts)]
         results = (
             result
@@ -128,43 +111,23 @@ class PackedCells:
     def by_row(
         self, task: GroupTask, rows: np.ndarray, mode: int, consume: Callable[[int, np.ndarray], Result]
     ) -> list[Result]:
-        groups = self.grouped(mode)
-        starts = groups.starts
-        row_size = rows.shape[1]
-        n_threads = self._n_threads((starts[-1] + len(starts) * _CELLS_PER_ROW) * row_size)
-        most = max(len(starts) * row_size // _BLOCK, starts[-1] // _LONGEST_CALL)
-        n_parts = n_threads * (1 + most // n_threads)
-        if n_parts == 1:
-            return [consume(0, task(groups, rows))]
-        costs = starts + np.arange(len(starts)) * _CELLS_PER_ROW
-        cuts = np.unique(np.searchsorted(costs, np.linspace(0, costs[-1], n_parts + 1))).tolist()
-        results: dict[int, Result] = {}
-        blocks = iter(list(pairwise(cuts)))
-
-        def work(_: int) -> None:
-            try:
-                for first, last in blocks:
-                    block = groups._replace(rows=groups.rows[first:last], starts=starts[first : last + 1])
-                    results[first] = consume(first, task(block, rows))
-            finally:  # After Ctrl-C, leave nothing for the other threads.
-                list(blocks)
-
-        in_parallel(work, range(n_threads))
-        return [results[first] for first in cuts[:-1]]
+        return over_groups(self.grouped(mode), task, rows, consume, self.threaded)
 
     def sample(self, n_per_row: int, rng: np.random.Generator) -> Self:
         """Return random cells, about `n_per_row` of each row's or more. If that would be over half, return all."""
-        counts = np.concatenate([np.diff(self.grouped(mode).starts) for mode in range(len(self.used))])
+        counts = np.zeros(self._spans[-1].stop, np.int64)
+        _count(counts, self.ids)
         if max(np.minimum(counts[span], n_per_row).sum() for span in self._spans) > len(self.values) / 2:
             return self
         is_chosen = np.empty(len(self.values), bool)
         _choose(is_chosen, self.ids, n_per_row / counts, Random(rng))
         chosen = np.flatnonzero(is_chosen)
         sample = copy(self)
-        sample.ids = self.ids[chosen]
+        sample.ids = self.ids.take(chosen, axis=0)
         sample.values = self.values[chosen]
         sample.weights = self.weights[chosen] if len(self.weights) > 1 else self.weights
         sample._groups = {}
+        vars(sample).pop("fibres", None)
         return sample
 
     def reaches_into(self, block: Sequence[int]) -> bool:
@@ -175,24 +138,16 @@ class PackedCells:
     def nearby(self, most: int) -> Cells:
         return self
 
-    def _n_threads(self, work: float) -> int:
-        return n_threads_for(work) if self.threaded else 1
-
     def grouped(self, mode: int) -> Groups:
         """Return the cells in the order of a mode's rows. They are kept."""
         if mode not in self._groups:
-            n_cells, order = self.ids.shape
-            span = self._spans[mode]
-            groups = Groups(
-                rows=np.arange(span.start, span.stop),
-                starts=np.zeros(span.stop - span.start + 1, np.int64),
-                ids=np.empty((n_cells, order - 1), np.uint32),
-                values=np.empty(n_cells),
-                weights=self.weights.copy(),
-            )
-            _group(*groups[1:], span.start, self.ids, self.values, self.weights, mode)
-            self._groups[mode] = groups
+            self._groups[mode] = grouped(self.ids, self.values, self.weights, mode, self._spans[mode])
         return self._groups[mode]
+
+    @cached_property
+    def fibres(self) -> "GroupedFibres | None":
+        """The cells by their fibres along the largest mode, if those are long."""
+        return grouped_fibres(self.ids, self.values, self.weights, self._spans)
 
 
 def spans(used: Sequence[np.ndarray]) -> list[slice]:
@@ -207,6 +162,14 @@ def largest_first(used: Sequence[np.ndarray]) -> list[int]:
 
 
 @entry
+def _count(counts: np.ndarray, ids: np.ndarray) -> None:
+    """Add to each row's count the number of its cells."""
+    for cell in range(len(ids)):
+        for mode in range(ids.shape[1]):
+            counts[ids[cell, mode]] += 1
+
+
+@entry
 def _choose(is_chosen: np.ndarray, ids: np.ndarray, chances: np.ndarray, random: Random) -> None:
     """Choose each cell with the highest of its rows' chances."""
     for cell in range(len(ids)):
@@ -214,30 +177,3 @@ def _choose(is_chosen: np.ndarray, ids: np.ndarray, chances: np.ndarray, random:
         for mode in range(ids.shape[1]):
             chance = max(chance, chances[ids[cell, mode]])
         is_chosen[cell] = random.uniform() < chance
-
-
-@entry
-def _group(
-    starts: np.ndarray,
-    out_ids: np.ndarray,
-    out_values: np.ndarray,
-    out_weights: np.ndarray,
-    first_id: int,
-    ids: np.ndarray,
-    values: np.ndarray,
-    weights: np.ndarray,
-    mode: int,
-) -> None:
-    """Sort cells by counting. Each row's are filled in from its end, which leaves `starts` at their beginning."""
-    for cell in range(len(values)):
-        starts[ids[cell, mode] - first_id] += 1
-    for row in range(1, len(starts)):
-        starts[row] += starts[row - 1]
-    for cell in range(len(values) - 1, -1, -1):
-        row = ids[cell, mode] - first_id
-        at = starts[row] = starts[row] - 1
-        out_values[at] = values[cell]
-        if len(weights) > 1:
-            out_weights[at] = weights[cell]
-        for other in range(out_ids.shape[1]):
-            out_ids[at, other] = ids[cell, other + (other >= mode)]

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from tensorly_stream._compiled.lanes import aligned_zeros
+from tensorly_stream._core.threads import Result
 from tensorly_stream._inputs.tensors import Entries
-from tensorly_stream.models.cells import Cells, CellTask, Groups, GroupTask, PackedCells, Result, spans
+from tensorly_stream.models.cells import Cells, CellTask, PackedCells, spans
+from tensorly_stream.models.groups import Groups, GroupTask
 from tensorly_stream.spark.partitions import Partitions
 from tensorly_stream.spark.store import Call
 

@@ -2,17 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorly_stream._compiled.jit import entry
-from tensorly_stream.models.cells import Cells, Result, largest_first, spans
+from tensorly_stream.models.cells import Cells, largest_first, spans
 from tensorly_stream.models.missing.posterior import FREE, Posterior
 from tensorly_stream.models.missing.priors import Tally
-from tensorly_stream.models.missing.sums import ERROR, LEAD_MEAN, N_CELLS, group_sums
+from tensorly_stream.models.missing.summing import Summing
+from tensorly_stream.models.missing.sums import ERROR, LEAD_MEAN, N_CELLS
 from tensorly_stream.models.residuals import relative_norm
 
 #: The sums of earlier cells, where there are none.
@@ -80,12 +81,14 @@ class MissingFit:
         self._information = np.zeros(len(used))
         #: One for each block of rows, by its first, so that threads need share none.
         self._tallies: dict[int, Tally] = defaultdict(partial(Tally, posterior.n_lanes))
+        self._summing = Summing(posterior)
 
     def sweep(self, cells: Cells) -> float:
         self.n_sweeps += 1
         posterior = self.posterior
         may_change = self._gain < _CALM and bool((posterior.holds == FREE).all())
         rehearsed = self._rehearsed_cells()
+        self._summing.forget()
         for mode in self.modes:
             # What the last turn leaves is served, so no component may come or go after it.
             self.turn(rehearsed or cells, mode, may_change and mode != self.modes[-1])
@@ -132,7 +135,7 @@ class MissingFit:
             return tally
 
         _begin(posterior, mode, self._tallies[0])
-        tally, *others = self._by_row(cells, mode, solve)
+        tally, *others = self._summing.by_row(cells, mode, solve)
         for other in others:
             tally.add(other)
         self._finish(mode, tally, may_change, self._momentum)
@@ -141,17 +144,10 @@ class MissingFit:
         """End a turn in which all of a mode's rows have been solved."""
         posterior = self.posterior
         span = self.spans[mode]
-        alive = posterior.scouts.alive.tobytes()
-        if self.learns:
-            _learn(posterior, mode, tally, may_change)
-        if posterior.holds[mode] == FREE and posterior.scouts.alive.tobytes() == alive:
+        has_changed = self.learns and _learn(posterior, mode, tally, may_change)
+        if posterior.holds[mode] == FREE and not has_changed:
             self._information[mode] = _information(posterior, mode, tally)
-        if self.holds_levels:
-            misfit = np.einsum("i,i", posterior.levels[span], posterior.errors[span])
-            posterior.levels[span] *= tally.n_cells / misfit if misfit > 0 else 1.0
-        else:
-            _set_levels(posterior, mode, span.start, span.stop)
-        _send(posterior, span.start, span.stop, momentum)
+        _send(posterior, mode, span.start, span.stop, tally, self.holds_levels, momentum)
 
     def recall(self, sums: np.ndarray, mode: int) -> None:
         """Take a mode's turn from nothing but the `sums` of earlier cells, which has a row for each of all modes."""
@@ -178,9 +174,10 @@ class MissingFit:
         posterior = self.posterior
         posterior.means *= posterior.scouts.alive
         _publish(posterior)
+        self._summing.forget()
         parts = []
         for mode, span in enumerate(self.spans):
-            own = np.concatenate(self._by_row(cells, mode, lambda _, sums: sums))
+            own = np.concatenate(self._summing.by_row(cells, mode, lambda _, sums: sums))
             _close(posterior, span.start, own, self._tallies[0])
             parts.append(own)
         return np.concatenate(parts)
@@ -188,11 +185,12 @@ class MissingFit:
     def place(self, cells: Cells, mode: int) -> np.ndarray:
         """Return rows for a mode's slices, taken as new ones. The fit does not change."""
         anchors = self.posterior.sent[self.spans[mode], LEAD_MEAN]
+        self._summing.forget()
 
         def solve(first: int, sums: np.ndarray) -> np.ndarray:
             return placed(self.posterior, mode, sums, anchors[first : first + len(sums)])
 
-        return np.concatenate(self._by_row(cells, mode, solve))[:, : self.posterior.n_lanes]
+        return np.concatenate(self._summing.by_row(cells, mode, solve))[:, : self.posterior.n_lanes]
 
     def rows(self) -> np.ndarray:
         return self._served(self.posterior.means)
@@ -205,10 +203,6 @@ class MissingFit:
 
     def _served(self, rows: np.ndarray) -> np.ndarray:
         return (rows * self.posterior.scouts.alive)[:, : self.posterior.n_lanes]
-
-    def _by_row(self, cells: Cells, mode: int, consume: Callable[[int, np.ndarray], Result]) -> list[Result]:
-        task = partial(group_sums, self.posterior.means.shape[1])
-        return cells.by_row(task, self.posterior.sent, mode, consume)
 
 
 def placed(known: Posterior, mode: int, sums: np.ndarray, anchors: np.ndarray) -> np.ndarray:
@@ -253,13 +247,23 @@ def _solve_rows(
 
 
 @entry
-def _learn(posterior: Posterior, mode: int, tally: Tally, may_change: bool) -> None:
-    posterior.learn(mode, tally, may_change)
+def _learn(posterior: Posterior, mode: int, tally: Tally, may_change: bool) -> bool:
+    return posterior.learn(mode, tally, may_change)
 
 
 @entry
-def _send(posterior: Posterior, first: int, last: int, momentum: float) -> None:
+def _send(
+    posterior: Posterior, mode: int, first: int, last: int, tally: Tally, holds_levels: bool, momentum: float
+) -> None:
+    """Give rows their new levels, or one new multiple of their old ones, and send them."""
+    misfit = 0.0
     for row in range(first, last):
+        misfit += posterior.levels[row] * posterior.errors[row]
+    for row in range(first, last):
+        if not holds_levels:
+            posterior.set_level(mode, row)
+        elif misfit > 0:
+            posterior.levels[row] *= tally.n_cells / misfit
         posterior.send(row, momentum)
 
 

@@ -39,6 +39,8 @@ _LEAST_NOISE = 1e-10
 _UNPROVEN_NOISE = 0.1
 # The passes of coordinate descent for a non-negative row.
 _DESCENT_PASSES = 10
+# A product of pivots within this factor of 1 can take any further one.
+_MOST_DETERMINANT = 1e25
 # How far from 1 a mode's squares or its levels may wander.
 _MOST_DRIFT = 1e12
 # The triangles that a row has while two fits are compared.
@@ -263,11 +265,16 @@ class Posterior(State):
         covariance = tally.covariance
         alive = self.scouts.alive
         level = self.levels[row]
+        # One logarithm serves as many pivots as their product can hold.
+        determinant = 1.0
         for i in range(np.uint64(self.n_lanes)):
             if alive[0, i]:
                 precision = level * gram[i, i]
                 tally.precisions[i] += precision
-                tally.log_precision -= math.log(max(tally.solver.inverse_pivots[0, i], VANISHED))
+                determinant *= max(tally.solver.inverse_pivots[0, i], VANISHED)
+                if not 1 / _MOST_DETERMINANT < determinant < _MOST_DETERMINANT:
+                    tally.log_precision -= math.log(determinant)
+                    determinant = 1.0
                 tally.worths[i] += min(precision, 1.0 / max(covariance[i, i], VANISHED)) * rows[NEW, i] ** 2
             else:
                 slope = max(rows[RHS, i], 0.0) if self.non_negative else rows[RHS, i]
@@ -286,18 +293,19 @@ class Posterior(State):
                 scatter = own + load(rows, SPARE, column, LANES) * rows[SPARE, np.uint64(i)]
                 store(tally.scatter, i, column, load(tally.scatter, i, column, LANES) + scatter)
             first += i + 1
+        tally.log_precision -= math.log(determinant)
         tally.n_rows += 1.0
         tally.n_cells += self.counts[row]
         tally.error += self.errors[row]
 
     @compiled
-    def learn(self, mode: int, tally: Tally, may_change: int) -> None:
-        """End the solving of all of a mode's rows: set its priors, and if allowed let a component come or go."""
+    def learn(self, mode: int, tally: Tally, may_change: int) -> bool:
+        """End the solving of a mode's rows: set its priors. If allowed, let a component come or go, and tell if so."""
         self.priors.learn_rows(mode, self.scouts.alive, self.lead, tally)
         self.priors.learn_noise(mode, tally)
-        if may_change:
-            self.scouts.judge(mode, tally, self.priors)
+        has_changed = bool(may_change) and self.scouts.judge(mode, tally, self.priors)
         self.scouts.go_on(mode, tally, self.priors)
+        return has_changed
 
     @compiled
     def set_level(self, mode: int, row: int) -> None:

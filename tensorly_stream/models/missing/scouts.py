@@ -55,8 +55,8 @@ class Roster(State):
         return {name: getattr(self, name) for name in ("alive", "ages", "scales", "n_rows", "ridges")}
 
     @compiled
-    def judge(self, mode: int, tally: Tally, priors: Priors) -> None:
-        """After a mode's turn, let one scout come alive or one component die."""
+    def judge(self, mode: int, tally: Tally, priors: Priors) -> bool:
+        """After a mode's turn, let one scout come alive or one component die. Tell whether either has happened."""
         worths = tally.worths
         chance = 0.0
         for n_rows in self.n_rows:
@@ -77,14 +77,16 @@ class Roster(State):
         is_full = n_alive >= self.rank
         is_swap = is_found and is_full and worths[best] > _OVER_WEAKEST * worths[weakest]
         is_spent = n_alive > 1 and worths[weakest] < _LEAST_WORTH * chance
-        if (is_swap or is_spent) and not self.is_immortal:
+        dies = (is_swap or is_spent) and not self.is_immortal
+        is_born = is_found and (dies or not is_full)
+        if dies:
             self.alive[0, weakest] = 0.0
             self.ages[weakest] = 0
             priors.clear(weakest)
-            is_full = False
-        if is_found and not is_full:
+        if is_born:
             self.alive[0, best] = 1.0
             priors.covariances[mode * len(worths) + best, best] = tally.scatter[best, best] / tally.n_rows
+        return dies or is_born
 
     @compiled
     def go_on(self, mode: int, tally: Tally, priors: Priors) -> None:

@@ -31,8 +31,9 @@ _TRIAL_TOL = 1e-3
 _SAMPLE_PER_NUMBER = 50
 # Up to this many cells come from a cluster for the trials, which then are those of a local fit.
 _MOST_FETCHED = 2**20
-# Starts are repeated until the best has been found twice, while together they take no more cells than a trial on all
+# Starts are repeated until two agree within this loss, while together they take no more cells than a trial on all
 # would, or than `_FEW_CELLS`.
+_AGREEMENT = 0.01
 _LEAST_STARTS = 2
 _MOST_STARTS = 5
 _FEW_CELLS = 100_000
@@ -105,7 +106,7 @@ def start(
     for number in range(1, n_starts):
         # The second start has one component, and leaves the rest to scouts. It wins where the rank is to spare.
         other = trial(1 if number == 1 else best.fit.n_alive, shares_noise=True)
-        is_same = abs(other.cost() - best.cost()) < _TRIAL_TOL
+        is_same = abs(other.cost() - best.cost()) < _AGREEMENT
         best = min(best, other, key=Attempt.cost)
         del other
         if is_same:

@@ -22,9 +22,9 @@ from typing import Any
 import numpy as np
 
 from tensorly_stream._compiled.jit import entry, inlined, kernel
-from tensorly_stream._compiled.lanes import LANES, load, padded, store
+from tensorly_stream._compiled.lanes import LANES, load, padded, splat, store
 from tensorly_stream._numerics.products import by_blocks
-from tensorly_stream.models.cells import Groups
+from tensorly_stream.models.groups import Groups
 
 #: The tail of what is sent, counted from the row's end: its level, and its mean and variance in the lead lane.
 LEVEL, LEAD_MEAN, LEAD_VARIANCE = -8, -7, -6
@@ -73,14 +73,36 @@ def _product(sent: np.ndarray, ids: np.ndarray, cell: Any, n_others: int, column
     return product
 
 
+@inlined
+def lead_product(sent: np.ndarray, ids: np.ndarray, cell: Any, n_others: int) -> tuple[float, float, float]:
+    """Return the level of the product of a cell's rows, and its mean and variance in the lead lane."""
+    length = sent.shape[1]
+    level_at = np.uint64(length + LEVEL)
+    mean_at = np.uint64(length + LEAD_MEAN)
+    variance_at = np.uint64(length + LEAD_VARIANCE)
+    level = sent[ids[cell, 0], level_at]
+    mean = sent[ids[cell, 0], mean_at]
+    variance = sent[ids[cell, 0], variance_at]
+    for other in range(1, n_others):
+        its_mean = sent[ids[cell, other], mean_at]
+        its_variance = sent[ids[cell, other], variance_at]
+        variance = variance * its_mean**2 + (variance + mean**2) * its_variance
+        mean *= its_mean
+        level *= sent[ids[cell, other], level_at]
+    return level, mean, variance
+
+
 @by_blocks
 def _add_part(args: tuple[Any, ...], column: int, lanes: int) -> float:
     """Add the products of what cells' rows send, each times its number in `scales`, from column `start` on."""
     sums, row, sent, ids, first, last, n_others, start, scales = args
     part = load(sums, row, start + column, lanes)
+    other = splat(0.0, lanes)
     for cell in range(first, last):
-        part += _product(sent, ids, cell, n_others, start + column, lanes) * scales[cell - first]
-    store(sums, row, start + column, part)
+        term = _product(sent, ids, cell, n_others, start + column, lanes) * scales[cell - first]
+        # Two sums take turns, so that a term need not wait for the one before it.
+        part, other = other, part + term
+    store(sums, row, start + column, part + other)
     return 0.0
 
 
@@ -106,9 +128,6 @@ def add_cells(
     ids, values, weights = cells
     length = sent.shape[1]
     line = length - LANES - width
-    level_at = np.uint64(length + LEVEL)
-    mean_at = np.uint64(length + LEAD_MEAN)
-    variance_at = np.uint64(length + LEAD_VARIANCE)
     is_weighted = np.uint64(len(weights) > 1)
     for start in range(first, last, _RUN):
         begin = np.uint64(start)
@@ -119,15 +138,7 @@ def add_cells(
         target = load(sums, row, line, LANES)
         for cell in range(begin, end):
             weight = weights[cell * is_weighted]
-            level = sent[ids[cell, 0], level_at]
-            mean = sent[ids[cell, 0], mean_at]
-            variance = sent[ids[cell, 0], variance_at]
-            for other in range(1, n_others):
-                its_mean = sent[ids[cell, other], mean_at]
-                its_variance = sent[ids[cell, other], variance_at]
-                variance = variance * its_mean**2 + (variance + mean**2) * its_variance
-                mean *= its_mean
-                level *= sent[ids[cell, other], level_at]
+            level, mean, variance = lead_product(sent, ids, cell, n_others)
             error += weight * level * ((values[cell] - anchor * mean) ** 2 + anchor**2 * variance)
             count += weight
             scratch[0, cell - begin] = weight
@@ -142,11 +153,17 @@ def add_cells(
         _add_part(width - LANES, (sums, row, sent, ids, begin, end, n_others, line + LANES, scratch[1]))
 
 
-def group_sums(width: int, groups: Groups, sent: np.ndarray, anchors: np.ndarray | None = None) -> np.ndarray:
+def group_sums(
+    width: int,
+    groups: Groups,
+    sent: np.ndarray,
+    anchors: np.ndarray | None = None,
+    out: np.ndarray | None = None,
+) -> np.ndarray:
     """Return the sums of each group's row. `width` is a line's. By default, a row's anchor is its lead mean."""
     if anchors is None:
         anchors = sent[groups.rows, LEAD_MEAN]
-    sums = np.zeros((len(groups.rows), sent.shape[1]))
+    sums = np.empty((len(groups.rows), sent.shape[1])) if out is None else out
     _add_groups(groups.ids.shape[1])(sums, sent, anchors, *groups[1:], width, new_scratch())
     return sums
 
@@ -166,6 +183,8 @@ def _add_groups(n_others: int) -> Callable[..., None]:
     ) -> None:
         cells = ids, values, weights
         for at, anchor in enumerate(anchors):
+            for column in range(0, sums.shape[1], LANES):
+                store(sums, at, column, splat(0.0, LANES))
             first = starts[at]
             last = starts[at + 1]
             add_cells(sums, at, anchor, sent, cells, first, last, n_others, width, scratch)

@@ -17,7 +17,7 @@ from tensorly_stream.continuous.solvers.missing.chains import PeriodChains
 from tensorly_stream.continuous.solvers.missing.kalman import Kalman
 from tensorly_stream.continuous.solvers.passes import CLEAR, GATHER, IDLE, RUN, SEND, SOLVE, Passes
 from tensorly_stream.continuous.window.window import ENTERED, Window
-from tensorly_stream.models.cells import UNWEIGHTED, Groups
+from tensorly_stream.models.groups import UNWEIGHTED, Groups
 from tensorly_stream.models.missing.fit import NO_PAST, placed
 from tensorly_stream.models.missing.posterior import FREE, HELD, ROW_FIELDS, Posterior
 from tensorly_stream.models.missing.priors import TOTALS, Tally
