@@ -6,7 +6,7 @@ import pytest
 from tensorly.decomposition import parafac
 
 from tensorly_stream import ContinuousCP, IncrementalParafac, load, sparse_parafac
-from tensorly_stream.incremental.ledgers import ledger
+from tensorly_stream.incremental.ledgers import treatments
 from tests.losses.common import COLUMNS, MISSING, POISSON, both, counts, events_of, readings, rmse, rows_of
 from tests.reference.losses import components
 
@@ -85,6 +85,17 @@ def test_ten_times_the_rank_fits_no_noise(seed):
     assert np.hypot(rmse(high - truth), 1.0) < 1.005 * np.hypot(rmse(low - truth), 1.0)
 
 
+@draws
+@pytest.mark.parametrize("true_rank", [3, 14, 30])
+def test_a_high_rank_is_used_as_far_as_the_data_needs_it(seed, true_rank):
+    rng = np.random.default_rng(seed)
+    truth = components([rng.normal(size=(size, true_rank)) for size in (40, 35, 30)]).sum(axis=-1)
+    X = np.where(rng.random(truth.shape) < 0.5, rng.normal(truth, 0.3), np.nan)
+    cp = sparse_parafac(X, 36, **MISSING, random_state=seed)
+    assert cp.rank == 36
+    assert rmse(cp.to_tensor() - truth) < 0.3
+
+
 def static(X):
     return sparse_parafac(X, 5, **MISSING, random_state=0)
 
@@ -137,7 +148,7 @@ def test_a_grown_model_ends_as_good_as_one_fit(kind, seed, n_batches, by):
 
 @both
 def test_patterns_that_come_after_the_store_is_full_take_free_components(kind, monkeypatch, tmp_path):
-    monkeypatch.setattr(ledger, "STORE_SIZE", 3000)
+    monkeypatch.setattr(treatments, "STORE_SIZE", 3000)
     rng = np.random.default_rng(0)
     activity = rng.uniform(0.1, 2, (40, 3))
     activity[:20, 1:] = 0.0

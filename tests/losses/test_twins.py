@@ -7,6 +7,7 @@ from tensorly_stream import ContinuousCP
 from tensorly_stream.continuous.solvers.passes import GATHER, IDLE
 from tensorly_stream.models import engine
 from tensorly_stream.models.cells import PackedCells
+from tensorly_stream.models.missing.outset import Outset, begun
 from tensorly_stream.models.poisson import PoissonFit
 from tensorly_stream.models.poisson.merging import merging
 from tensorly_stream.models.poisson.shares import cell_sums
@@ -85,6 +86,25 @@ def test_a_turn_with_missing_cells(shape, rank):
         np.testing.assert_allclose(posterior.means[own][:, lanes], means, rtol=1e-6, atol=1e-9)
         np.testing.assert_allclose(covariances_of(posterior, own), covariances, rtol=1e-6, atol=1e-9)
         np.testing.assert_allclose(posterior.errors[own], errors, rtol=1e-6)
+
+
+@pytest.mark.parametrize("offset", [0.0, 1e6])
+@pytest.mark.parametrize(("shape", "rank"), [((7, 60, 5), 3), ((5, 4, 30, 3), 11)])
+def test_sums_by_fibres_are_those_by_cells(shape, rank, offset):
+    X = readings(shape, rank, 0.8)[0] + offset
+    cells = np.nonzero(~np.isnan(X))
+    weights = np.random.default_rng(0).uniform(0.1, 1, len(cells[0]))
+    by_fibres, by_cells = (PackedCells(list(cells), X[cells], shape, True, weights) for _ in range(2))
+    assert by_fibres.fibres is not None
+    by_cells.fibres = None
+    fits = []
+    for cells in by_fibres, by_cells:
+        fits.append(begun(cells, Options(kind="missing"), Outset(0, rank, None, rank, shares_noise=False)))
+        for _ in range(3):
+            fits[-1].sweep(cells)
+    np.testing.assert_allclose(*(fit.posterior.errors for fit in fits), rtol=1e-4)
+    np.testing.assert_allclose(*(fit.posterior.counts for fit in fits))
+    np.testing.assert_allclose(fits[0].sums(by_fibres), fits[0].sums(by_cells), rtol=1e-7)
 
 
 def test_the_weights_of_entries_make_a_weighted_average_that_counts_at_most_once():

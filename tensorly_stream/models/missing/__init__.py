@@ -19,7 +19,8 @@ The other rows' covariances are in `G`. They hold back whatever the data does no
 
 - `sums` adds cells to `G` and `b`, and `posterior` solves rows from them.
 - `priors` learns from a mode's rows, and `scouts` lets components come and go.
-- `start` and `fit` make a whole fit of fixed cells, and choose whether its rows get levels of their own.
+- `fit` sweeps over fixed cells, whose sums come from `summing`.
+- `start` makes trials of such fits, each from an `outset`, and `levels` chooses whether rows get levels of their own.
 """
 
 from tensorly_stream.models.missing.fit import MissingFit

@@ -65,6 +65,8 @@ class MissingFit:
 
     def __init__(self, used: Sequence[np.ndarray], posterior: Posterior) -> None:
         self.posterior = posterior
+        #: The length of the rows that are served. Beyond the posterior's lanes they are zero.
+        self.rank = posterior.n_lanes
         self.spans = spans(used)
         self.modes = largest_first(used)
         self.past = NO_PAST
@@ -202,20 +204,22 @@ class MissingFit:
         return relative_norm(cells if is_exact else self._rehearsed_cells() or cells, self.rows())
 
     def _served(self, rows: np.ndarray) -> np.ndarray:
-        return (rows * self.posterior.scouts.alive)[:, : self.posterior.n_lanes]
+        n_lanes = self.posterior.n_lanes
+        served = np.zeros((len(rows), self.rank))
+        np.multiply(rows[:, :n_lanes], self.posterior.scouts.alive[:, :n_lanes], out=served[:, :n_lanes])
+        return served
 
 
-def placed(known: Posterior, mode: int, sums: np.ndarray, anchors: np.ndarray) -> np.ndarray:
-    """Return the rows of new slices of a mode, given their sums. Nothing that is `known` changes."""
-    order = len(known.holds)
-    new = Posterior(
-        len(sums), order, known.scouts.rank, known.n_lanes, bool(known.non_negative), known.random
-    )
-    new.lead = known.lead
-    new.n_cells = known.n_cells
-    new.scouts.alive[:] = known.scouts.alive
-    for name, array in known.priors.arrays().items():
-        getattr(new.priors, name)[:] = array
+def placed(
+    known: Posterior, mode: int, sums: np.ndarray, anchors: np.ndarray, centre: np.ndarray | None = None
+) -> np.ndarray:
+    """Return the rows of new slices of a mode, given their sums. Nothing that is `known` changes.
+
+    A `centre` takes the place of the mode's own in the prior.
+    """
+    new = known.with_rows(len(sums))
+    if centre is not None:
+        new.priors.centres[mode] = centre
     _place(new, mode, sums, NO_PAST, np.ascontiguousarray(anchors), Tally(known.n_lanes))
     return new.means * new.scouts.alive
 

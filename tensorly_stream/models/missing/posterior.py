@@ -47,6 +47,16 @@ _MOST_DRIFT = 1e12
 _COPIES = 4
 
 
+def check_memory(n_rows: int, rank: int) -> None:
+    """Refuse a model that is too large."""
+    if (n_bytes := 8 * n_rows * row_length(rank)) > MAX_FACTOR_BYTES / _COPIES:
+        raise ValueError(
+            f"With missing cells, memory grows with the square of the rank: rank {rank} on {n_rows:,} slices "
+            f"would take {_COPIES * n_bytes / 2**30:,.1f} GiB, and the limit is {MAX_FACTOR_BYTES // 2**30} GiB. "
+            "Lower the rank."
+        )
+
+
 class Posterior(State):
     """All modes' rows, stacked, with each mode's priors."""
 
@@ -77,12 +87,7 @@ class Posterior(State):
     def __init__(
         self, n_rows: int, order: int, rank: int, n_lanes: int, non_negative: bool, random: Random
     ) -> None:
-        if (n_bytes := 8 * n_rows * row_length(n_lanes)) > MAX_FACTOR_BYTES / _COPIES:
-            raise ValueError(
-                f"With missing cells, memory grows with the square of the rank: rank {rank} on {n_rows:,} slices "
-                f"would take {_COPIES * n_bytes / 2**30:,.1f} GiB, and the limit is {MAX_FACTOR_BYTES // 2**30} GiB. "
-                "Lower the rank."
-            )
+        check_memory(n_rows, n_lanes)
         width = padded(n_lanes)
         self.n_lanes = n_lanes
         self.non_negative = non_negative
@@ -99,6 +104,18 @@ class Posterior(State):
         self.counts = np.zeros(n_rows)
         self.sent = aligned_zeros((n_rows, row_length(n_lanes)))
         self.scratch = aligned_zeros((2, width))
+
+    def with_rows(self, n_rows: int) -> "Posterior":
+        """Return a posterior with the same components and priors, and with this many rows of zeros."""
+        order = len(self.holds)
+        new = Posterior(n_rows, order, self.scouts.rank, self.n_lanes, bool(self.non_negative), self.random)
+        new.lead = self.lead
+        new.n_cells = self.n_cells
+        new.priors.shares_noise = self.priors.shares_noise
+        for own, other in (self.priors, new.priors), (self.scouts, new.scouts):
+            for name, array in own.arrays().items():
+                getattr(other, name)[:] = array
+        return new
 
     @compiled
     def assume(self, mode: int, rows: np.ndarray) -> None:

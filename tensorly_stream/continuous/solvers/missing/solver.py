@@ -19,9 +19,9 @@ from tensorly_stream.continuous.solvers.passes import CLEAR, GATHER, IDLE, RUN, 
 from tensorly_stream.continuous.window.window import ENTERED, Window
 from tensorly_stream.models.groups import UNWEIGHTED, Groups
 from tensorly_stream.models.missing.fit import NO_PAST, placed
+from tensorly_stream.models.missing.outset import START_NOISE
 from tensorly_stream.models.missing.posterior import FREE, HELD, ROW_FIELDS, Posterior
 from tensorly_stream.models.missing.priors import TOTALS, Tally
-from tensorly_stream.models.missing.start import START_NOISE
 from tensorly_stream.models.missing.sums import LEAD_MEAN, add_cells, group_sums, new_scratch, row_length
 
 # Multiply-adds for each row of the stream and each lane, and the most sweeps while the window's rows change once.

@@ -1,0 +1,113 @@
+"""A fit before its first sweep: from random rows, or from given ones."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorly_stream._compiled.jit import entry
+from tensorly_stream._numerics.randomness import Random
+from tensorly_stream._numerics.tolerances import VANISHED
+from tensorly_stream.models.cells import Cells, largest_first, spans
+from tensorly_stream.models.missing.fit import MissingFit
+from tensorly_stream.models.missing.posterior import CERTAIN, ROUNDING_NOISE, Posterior
+from tensorly_stream.models.residuals import moments, squares
+from tensorly_stream.models.squared.options import Options
+
+#: The share of the squared residual that a start takes for noise.
+START_NOISE = 0.1
+
+
+class Outset(NamedTuple):
+    """How a fit begins."""
+
+    seed: int
+    #: The most components that it can have.
+    n_lanes: int
+    #: The stacked rows to start from, or None for a random start with `n_alive` components.
+    rows: np.ndarray | None
+    n_alive: int
+    shares_noise: bool
+
+
+def begun(cells: Cells, options: Options, outset: Outset) -> MissingFit:
+    """Return a fit before its first sweep."""
+    rng = np.random.default_rng(outset.seed)
+    n_rows = sum(map(len, cells.used))
+    n_lanes = outset.n_lanes
+    posterior = Posterior(
+        n_rows, len(cells.used), n_lanes, n_lanes, options.non_negative is True, Random(rng)
+    )
+    posterior.priors.shares_noise = outset.shares_noise
+    posterior.holds[list(options.fixed_modes)] = CERTAIN
+    fit = MissingFit(cells.used, posterior)
+    fit.holds_levels = not outset.shares_noise
+    fit.scout()
+    fit.modes.sort(key=options.fixed_modes.__contains__)
+    first = fit.spans[fit.modes[0]]
+
+    means = posterior.means[:, :n_lanes]
+    if outset.rows is not None:
+        means[:, : outset.rows.shape[1]] = outset.rows
+    units = (
+        np.ones(n_rows)
+        if outset.shares_noise
+        else _units(cells, means[:, :1] if outset.rows is None else means)
+    )
+    values = moments(cells, np.zeros((n_rows, 1)), units)
+    if outset.rows is None:  # The first component is the mean.
+        means[:, 0] = units
+        means[first, 0] *= max(values.mean, 0.0) if posterior.non_negative else values.mean
+    residuals = moments(cells, means[:, :1] if outset.rows is None else means, units)
+    variance = max(residuals.mean_square, ROUNDING_NOISE * values.mean_square, VANISHED)
+    if outset.rows is None:  # The others are positive, so that they share in what is smooth in the data.
+        means[:, 1:] = units[:, None] * np.abs(1 + rng.standard_normal((n_rows, n_lanes - 1)))
+        means[first, 1:] = units[first, None] * math.sqrt(variance)
+        means[:, outset.n_alive :] = 0.0
+        means[first, 0] += units[first] * math.sqrt(variance)
+    else:
+        sizes = np.prod([np.square(means[span]).mean(axis=0) for span in fit.spans], axis=0)
+        posterior.lead = int(sizes.argmax())
+
+    posterior.levels[:] = units**-2.0
+    posterior.levels[first] /= START_NOISE * variance
+    posterior.n_cells = values.counts[first].sum()
+    for mode, span in enumerate(fit.spans):
+        _assume(posterior, mode, np.arange(span.start, span.stop, dtype=np.uint32))
+    if outset.rows is None:
+        posterior.priors.centres[fit.modes[0], 1:] = 0.0
+    return fit
+
+
+def usable(cells: Cells, init: Sequence[np.ndarray], free_modes: list[int]) -> np.ndarray:
+    """Return the stacked rows of a given start. One that explains nothing gets the size of the values."""
+    parts = [factor[used] for factor, used in zip(init, cells.used, strict=True)]
+    # With fixed modes no component can be found anew, so none may start dead.
+    if len(free_modes) < len(parts):
+        for mode in free_modes:
+            parts[mode][:, ~parts[mode].any(axis=0)] = np.abs(parts[mode]).mean() or 1.0
+    sums = squares(cells, np.concatenate(parts))
+    if sums.residuals > sums.values / 2:
+        size = np.prod([np.square(part).mean(axis=0) for part in parts], axis=0).sum()
+        parts[free_modes[0]] *= math.sqrt(sums.values / sums.n_cells / max(size, VANISHED))
+    return np.concatenate(parts)
+
+
+def _units(cells: Cells, rows: np.ndarray) -> np.ndarray:
+    """Return a unit for each row, such that their products are about as large as a model's residuals."""
+    units = np.ones(len(rows))
+    places = spans(cells.used)
+    for mode in largest_first(cells.used)[::-1]:
+        residuals = moments(cells, rows, units)
+        own = residuals.squares[places[mode]]
+        counts = residuals.counts[places[mode]]
+        if own.any():
+            typical = np.exp(np.log((own / counts)[own > 0]).mean())
+            units[places[mode]] = np.sqrt((own + typical) / (counts + 1))
+    return units
+
+
+@entry
+def _assume(posterior: Posterior, mode: int, rows: np.ndarray) -> None:
+    posterior.assume(mode, rows)
