@@ -10,6 +10,7 @@ Here `sent` is the product over the fibre's other heads. A sweep then passes ove
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -88,7 +89,7 @@ class Summing:
 
 
 @inlined
-def _product(sent: np.ndarray, ids: np.ndarray, fibre: np.uint64, n_heads: int, column: int) -> object:
+def _product(sent: np.ndarray, ids: np.ndarray, fibre: Any, n_heads: int, column: int) -> Any:
     product = load(sent, ids[fibre, 0], column, LANES)
     for head in range(np.uint64(1), np.uint64(n_heads)):
         product *= load(sent, ids[fibre, head], column, LANES)
