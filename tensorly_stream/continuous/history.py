@@ -14,9 +14,11 @@ from tensorly_stream._core.archive import take_array
 from tensorly_stream._core.checks import check_int
 from tensorly_stream._core.interrupts import uninterrupted
 from tensorly_stream._core.limits import MAX_HISTORY
+from tensorly_stream._core.results import result_table
 from tensorly_stream._inputs.times import MAX_LAP
 from tensorly_stream.continuous.engine import Engine
-from tensorly_stream.continuous.patterns import N_LEADING, Patterns, components
+from tensorly_stream.continuous.patterns import Patterns
+from tensorly_stream.continuous.signatures import N_LEADING, snapshot
 from tensorly_stream.events.clock import Time, count_before, count_through, time_at
 from tensorly_stream.events.intake import Intake
 
@@ -39,7 +41,7 @@ class Log(NamedTuple):
     #: Of shape (n, rank). A component that is zero has the number -1.
     numbers: np.ndarray
     activity: np.ndarray
-    #: Of shape (n, rank, n_modes, N_LEADING); see `Components`.
+    #: Of shape (n, rank, n_modes, N_LEADING); see `Snapshot`.
     leading: np.ndarray
 
     def part(self, start: int, stop: int) -> "Log":
@@ -136,12 +138,13 @@ class History:
         rows = rows[0][has_started], rows[1][has_started]
 
         ends = pd.Index([self._intake.timeline.time(*end) for end in log.ends.tolist()])
-        columns: list[Any] = [ends[rows[0]], log.numbers[rows], log.activity[rows]]
+        results = [("time", ends[rows[0]]), ("pattern", log.numbers[rows]), ("activity", log.activity[rows])]
+        leading = []
         for mode, labels in enumerate(self._intake.label_lists()):
             indices = log.leading[rows][:, mode].tolist()
-            columns.append(pd.Series([[labels[i] for i in own if i >= 0] for own in indices], dtype=object))
-        names = pd.Index(["time", "pattern", "activity", *layout.modes], tupleize_cols=False)
-        return pd.DataFrame(dict(enumerate(columns))).set_axis(names, axis="columns")
+            lists = pd.Series([[labels[i] for i in own if i >= 0] for own in indices], dtype=object)
+            leading.append((layout.modes[mode], lists))
+        return result_table(leading, results, at=len(results))
 
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         log = self._log.part(max(self._size - self._n_kept, 0), self._size)
@@ -170,7 +173,7 @@ class History:
     def _look(self) -> Review:
         lap, phase = self._engine.clock
         layout = self._intake.layout
-        now = components(self._engine)
+        now = snapshot(self._engine)
         # Each review has `rank` numbers to give. So a pattern that is first seen between two keeps its number.
         numbers, patterns = self._patterns.followed(now.signatures, self._n_reviews * layout.rank)
         n_new = layout.n_periods

@@ -66,7 +66,7 @@ def take(feeder: Feeder) -> tuple[dict[str, Any], Arrays]:
         arrays |= _take_cache(engine)
     arrays["rows.times"], arrays["rows.indices"], arrays["rows.values"] = rows
     for mode in range(len(engine.shape)):
-        indices = np.searchsorted(modes.of_mode(mode), modes.live_of(mode)).astype(np.int64)
+        indices = modes.to_indices_of(mode, modes.live_of(mode)).astype(np.int64)
         arrays[f"factor.{mode}.indices"] = indices
         arrays[f"factor.{mode}.rows"] = engine.rows(mode, indices)
     for mode in range(len(engine.layout.modes)):

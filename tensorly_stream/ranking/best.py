@@ -18,6 +18,10 @@ class Exclusions(NamedTuple):
     starts: np.ndarray
     stops: np.ndarray
 
+    @classmethod
+    def none(cls, n_queries: int) -> "Exclusions":
+        return cls(np.empty(0, np.int64), *np.zeros((2, n_queries), np.int64))
+
 
 class Best:
     """For each query, a heap of the `n` best labels so far, with the worst first. Of equals, the earlier is better."""

@@ -71,7 +71,7 @@ def read_exclusions(
     """Return what each query must not get: the target's labels in the rows that agree with it in the modes of both."""
     table = Table({} if exclude is None else exclude)
     if not table.n_rows:
-        return Exclusions(np.empty(0, np.int64), *np.zeros((2, n_queries), np.int64))
+        return Exclusions.none(n_queries)
     columns = columns_of(table, modes, target)
     labels = modes[target].read(table, columns.get(target, modes[target].name)).indices
     # Queries and rows that agree get one key. The queries come first.
@@ -98,11 +98,3 @@ def _numbered_like(named: Named, other: Named, size: int) -> np.ndarray:
     is_unknown = named.indices >= size
     indices[is_unknown] = renumbered[indices[is_unknown] - size]
     return indices
-
-
-def frame(columns: list[tuple[Hashable, Any]]) -> pd.DataFrame:
-    """Return a table of these columns, whose names may clash."""
-    names, arrays = zip(*columns, strict=True)
-    table = pd.DataFrame(dict(enumerate(arrays)), copy=False)
-    table.columns = pd.Index(names, tupleize_cols=False)
-    return table

@@ -14,9 +14,10 @@ import pandas as pd
 from tensorly_stream._core.checks import check_int, show
 from tensorly_stream._core.estimator import Estimator
 from tensorly_stream._core.limits import MAX_FORECAST_ROWS
+from tensorly_stream._core.results import result_table
 from tensorly_stream._inputs.tables import Table
-from tensorly_stream.ranking.best import Best
-from tensorly_stream.ranking.queries import Mode, Named, columns_of, frame, mode_number, read_exclusions
+from tensorly_stream.ranking.best import Best, Exclusions
+from tensorly_stream.ranking.queries import Mode, Named, columns_of, mode_number, read_exclusions
 
 # From this many queries on, it pays to copy the factor out of the model.
 _MANY_QUERIES = 12
@@ -115,11 +116,17 @@ class Recommender(Estimator):
             weights, factors = self._cp()
             rows = factors[target] * (weights / (np.abs(weights).max() or 1.0))
             norms = np.sqrt(np.einsum("ir,ir->i", rows, rows))
-            others = np.flatnonzero((norms > 0) & (norms[index] > 0))
-            others = others[others != index]
-            cosines = ((rows @ rows[index])[others] / norms[others] / norms[index]).clip(-1.0, 1.0)
-            nearest = np.argsort(-cosines, kind="stable")[:n]
-            return frame([(own.name, own.column(others[nearest], [])), ("similarity", cosines[nearest])])
+            is_unlike = (norms == 0) | (norms[index] == 0)
+            is_unlike[index] = True
+            cosines = (rows @ rows[index] / np.where(is_unlike, 1.0, norms) / (norms[index] or 1.0)).clip(
+                -1.0, 1.0
+            )
+            cosines[is_unlike] = -np.inf
+            best = Best(1, min(n, own.size), Exclusions.none(1))
+            if n:
+                best.offer(cosines[None], 0, 0)
+            _, labels, values = best.result()
+            return result_table([(own.name, own.column(labels, []))], [("similarity", values)])
 
 
 def _recommend(model: Rankable, table: Table, mode: Hashable, n: int, exclude: Any) -> pd.DataFrame:
@@ -148,7 +155,7 @@ def _recommend(model: Rankable, table: Table, mode: Hashable, n: int, exclude: A
     found[target] = modes[target].column(labels, [])
     result = [(modes[number].name, found[number]) for number in sorted(found)]
     result += [(name, pd.Index(table.column(name).items()).array.take(queries)) for name in others]
-    return frame([*result, ("value", values)])
+    return result_table(result, [("value", values)])
 
 
 def _rank(model: Rankable, table: Table, asked: dict[int, Named], target: int, best: Best) -> None:

@@ -12,6 +12,7 @@ from tensorly.metrics import congruence_coefficient
 
 from tensorly_stream import ContinuousCP, datasets, metrics
 from tensorly_stream.continuous import persistence
+from tensorly_stream.continuous.solvers.missing import periods
 from tensorly_stream.continuous.solvers.passes import IDLE
 from tests.continuous.common import (
     allow_dropping,
@@ -210,3 +211,25 @@ def test_other_solvers_and_a_change_of_model_are_refused(kind):
         model.set_params(solver="sns_vec").refit()
     with pytest.raises(ValueError, match="has been changed"):
         model.set_params(solver="refresh", loss="squared", absent="zero").partial_fit(EVENTS)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_sample_stands_for_a_large_period(seed, monkeypatch):
+    X, truth = readings((150, 120, 5), seen=0.5, seed=seed)
+    rows = rows_of(X).sample(frac=1, random_state=0)
+    rows["c"] += np.random.default_rng(seed).random(len(rows))
+    rows = rows.sort_values("c")
+    model = sensors(4, 3, shape=(150, 120), monitor=False).fit(rows[rows["c"] < 3])
+    twin = pickled(model).partial_fit(rows[rows["c"] >= 3])
+    monkeypatch.setattr(periods, "_MOST_NUMBERS", 0)
+    for start in np.arange(3, 5, 0.5):
+        model = pickled(model.partial_fit(rows[rows["c"].between(start, start + 0.5, "left")]))
+        model.fitness()
+    assert state(model) == state(twin)
+    chains = model._stream.engine.solver.chains
+    assert 500 < len(chains.sample(2, 1200)) <= 1200 < len(chains.sample(2, 10**6)) / 5
+    sampled = rmse(model.decomposition_.to_tensor() - truth[..., 2:])
+    monkeypatch.setattr(periods, "_MOST_NUMBERS", 2**40)
+    exact = rmse(pickled(model).decomposition_.to_tensor() - truth[..., 2:])
+    assert sampled != exact
+    assert sampled**2 + 0.1**2 < 1.015 * (exact**2 + 0.1**2)

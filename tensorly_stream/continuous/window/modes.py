@@ -97,14 +97,17 @@ class Modes(State):
         """Translate ids, one column for each of the first modes, to indices. An id of another mode gives any."""
         indices = np.empty(ids.shape, np.int64)
         for mode in range(ids.shape[1]):
-            own = self.of_mode(mode)
-            if len(ids) < len(own) // 16:
-                indices[:, mode] = np.searchsorted(own, ids[:, mode])
-            else:
-                index_of = np.zeros(len(self.usage), np.uint32)
-                index_of[own] = np.arange(len(own))
-                indices[:, mode] = index_of[ids[:, mode]]
+            indices[:, mode] = self.to_indices_of(mode, ids[:, mode])
         return indices
+
+    def to_indices_of(self, mode: int, ids: np.ndarray) -> np.ndarray:
+        """Translate ids of one mode to indices."""
+        own = self.of_mode(mode)
+        if len(ids) < len(self.usage) // 16:
+            return np.searchsorted(own, ids).astype(np.uint32)
+        index_of = np.zeros(len(self.usage), np.uint32)
+        index_of[own] = np.arange(len(own))
+        return index_of.take(ids)
 
     def to_ids(self, indices: np.ndarray) -> np.ndarray:
         """Translate indices, one column for each of the first modes, to ids."""

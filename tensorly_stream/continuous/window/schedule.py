@@ -49,16 +49,17 @@ class Moves(State):
     def __init__(self, capacity: int) -> None:
         self.table = StoredMove.zeros(capacity)
 
-    def in_order(self) -> np.ndarray:
-        """Return a copy of the moves, from the front on."""
-        items = self.table.view(f"V{self.table.itemsize}")  # NumPy copies records field by field.
-        first = items[self.front : self.front + self.size]
-        return np.concatenate([first, items[: self.size - len(first)]]).view(self.table.dtype)
+    def parts(self) -> list[np.ndarray]:
+        """Return the moves before the end of the table, and those after it."""
+        first = self.table[self.front : self.front + self.size]
+        return [first, self.table[: self.size - len(first)]]
 
     def resized(self, capacity: int) -> "Moves":
         """Return a copy with another capacity."""
         new = Moves(capacity)
-        new.table[: self.size] = self.in_order()
+        np.concatenate(
+            [part.view(np.uint8) for part in self.parts()], out=new.table[: self.size].view(np.uint8)
+        )
         new.size = self.size
         return new
 

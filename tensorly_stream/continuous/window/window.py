@@ -120,14 +120,14 @@ class Window(State):
 
     def rows(self, since: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the times, indices and values of the rows from a period on, in the order that `load` takes."""
-        moves = self.schedule.ring.in_order()
-        if self.schedule.late.size:
-            moves = np.concatenate([moves, self.schedule.late.in_order()])
+        parts = self.schedule.ring.parts() + self.schedule.late.parts()
         if since:
-            moves = moves.take(np.flatnonzero(moves["period"] >= since))
-        times = np.column_stack([moves["lap"] + moves["period"] - self.n_periods, moves["phase"]])
-        ids = self.cells.labels(moves["tile"])
-        return times, self.modes.to_indices(ids).astype(np.uint32), moves["value"].copy()
+            parts = [part.take(np.flatnonzero(part["period"] >= since)) for part in parts]
+        laps, phases, tiles, periods, values = (
+            np.concatenate([part[name] for part in parts]) for name in Move._fields
+        )
+        times = np.column_stack([laps + periods - self.n_periods, phases])
+        return times, self.modes.to_indices(self.cells.labels(tiles)).astype(np.uint32), values
 
     @compiled
     def take_arrival(self, rows: Arrivals) -> Move:

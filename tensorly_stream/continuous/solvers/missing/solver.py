@@ -15,6 +15,7 @@ from tensorly_stream._numerics.tolerances import VANISHED
 from tensorly_stream.continuous.solvers.cache import ANY, NATURAL, Cache
 from tensorly_stream.continuous.solvers.missing.chains import PeriodChains
 from tensorly_stream.continuous.solvers.missing.kalman import Kalman
+from tensorly_stream.continuous.solvers.missing.periods import solved_periods
 from tensorly_stream.continuous.solvers.passes import CLEAR, GATHER, IDLE, RUN, SEND, SOLVE, Passes
 from tensorly_stream.continuous.window.window import ENTERED, Window
 from tensorly_stream.models.groups import UNWEIGHTED, Groups
@@ -37,14 +38,13 @@ class MissingSolver(Passes):
     """See `Solver` for the methods that have no description.
 
     `GATHER` copies the cells, and chains those of each row. Each mode then has its turn, time first. Between sweeps,
-    an arrival moves the rows of its labels: see `kalman`. A period's row is stale as soon as its cells shift, so one
-    that is read is solved from the cells that it has then.
+    an arrival moves the rows of its labels: see `kalman`. The time factor is solved when it is read: see `periods`.
     """
 
     posterior: Posterior
     tally: Tally
     kalman: Kalman
-    periods: PeriodChains
+    chains: PeriodChains
     #: The copy. A cell's `links`, and a row's head, are the position of a cell plus one, or 0.
     ids: IdMatrix
     values: Floats
@@ -78,7 +78,7 @@ class MissingSolver(Passes):
         self.posterior = Posterior(0, order, rank, n_lanes, non_negative, random)
         self.tally = Tally(n_lanes)
         self.kalman = Kalman(order, n_lanes)
-        self.periods = PeriodChains(window)
+        self.chains = PeriodChains(window)
         self.ids = self.links = np.zeros((0, order), np.uint32)
         self.values = np.zeros(0)
         self.heads = self.is_known = np.zeros(0, np.uint32)
@@ -102,7 +102,7 @@ class MissingSolver(Passes):
             posterior.means[ids[used], : self.rank] = factor[used]
             self.is_known[ids[used]] = 1
             modes.enlist(mode, ids[used])
-        self.periods = PeriodChains(window)
+        self.chains = PeriodChains(window)
         self.energy = weights @ weights / max(math.prod(map(len, factors)), 1)
         posterior.lead = int(weights.argmax())
         posterior.holds[:] = HELD
@@ -123,8 +123,9 @@ class MissingSolver(Passes):
     def products(self, mode: int, ids: np.ndarray, vector: np.ndarray) -> np.ndarray:
         posterior = self.posterior
         by_lane = self._served(np.eye(posterior.means.shape[1])) @ vector
-        known = row_products(posterior.means, ids, by_lane)
-        return np.where(self.is_known[ids], known, posterior.priors.centres[mode] @ by_lane)
+        products = row_products(posterior.means, ids, by_lane)
+        products[self.is_known.take(ids) == 0] = posterior.priors.centres[mode] @ by_lane
+        return products
 
     def blank(self, mode: int) -> np.ndarray:
         return self._served(self.posterior.priors.centres[[mode]])[0]
@@ -139,25 +140,9 @@ class MissingSolver(Passes):
             self._read_at = now
         used, positions = np.unique(periods, return_inverse=True)
         if unread := [period for period in used.tolist() if period not in self._read]:
-            self._read.update(zip(unread, self._solved(window, np.array(unread)), strict=True))
+            rows = solved_periods(window, self.chains, self.posterior, self.is_known, np.array(unread))
+            self._read.update(zip(unread, self._served(rows), strict=True))
         return np.array([self._read[period] for period in used.tolist()])[positions]
-
-    def _solved(self, window: Window, periods: np.ndarray) -> np.ndarray:
-        """Return the rows of some periods, each from its own cells."""
-        posterior = self.posterior
-        cells = window.cells
-        chosen = np.concatenate([self.periods.cells_of(period) for period in periods])
-        groups = Groups(
-            rows=periods,
-            starts=np.append(0, np.cumsum(self.periods.sizes[periods], dtype=np.int64)),
-            ids=np.ascontiguousarray(cells.entries.ids.take(chosen, axis=0)[:, :-1]),
-            values=cells.entries.values[chosen] / cells.books["n_rows"][chosen],
-            weights=UNWEIGHTED,
-        )
-        time = len(posterior.holds) - 1
-        anchors = np.full(len(periods), posterior.priors.centres[time, posterior.lead])
-        sums = group_sums(posterior.means.shape[1], groups, posterior.sent, anchors)
-        return self._served(placed(posterior, time, sums, anchors))
 
     def forget(self, ids: np.ndarray) -> None:
         self.is_known[ids] = self.heads[ids] = 0
@@ -167,14 +152,14 @@ class MissingSolver(Passes):
         copy = [self.ids, self.values, self.links]
         if size != len(self.values):
             copy = [resized(array, size, self.n_copied) for array in copy]
-        is_resized = len(self.periods.links) != len(window.cells.books) + 1
-        periods = PeriodChains(window) if is_resized else self.periods
+        is_resized = len(self.chains.links) != len(window.cells.books) + 1
+        chains = PeriodChains(window) if is_resized else self.chains
         rows = {name: window.modes.grown(getattr(self.posterior, name)) for name in ROW_FIELDS}
         self.heads, self.is_known = [*map(window.modes.grown, (self.heads, self.is_known))]
         for name, array in rows.items():
             setattr(self.posterior, name, array)
         self.ids, self.values, self.links = copy
-        self.periods = periods
+        self.chains = chains
 
     def keep(self, cache: Cache) -> None:
         super().keep(cache)
@@ -185,7 +170,7 @@ class MissingSolver(Passes):
             n_saved = len(cache.saved.get("cache.observations.values", ()))
             require(n_saved == n_copied, "the copy of the cells is cut short")
             self.make_room(cache.window)
-            self.periods = PeriodChains(cache.window)
+            self.chains = PeriodChains(cache.window)
         cache.numbers("observations", self, link=(0, n_copied + 1))
         cache.ids("observations.ids", self.ids[:n_copied], np.ones(n_copied, bool))
         cache.array("observations.values", self.values[:n_copied])
@@ -215,18 +200,18 @@ class MissingSolver(Passes):
     @expanded
     def has_room(self, window: Window) -> bool:
         capacity = len(window.cells.books)
-        has_cells = (len(self.values) >= capacity) & (len(self.periods.links) > capacity)
+        has_cells = (len(self.values) >= capacity) & (len(self.chains.links) > capacity)
         return has_cells & (len(self.heads) == len(window.modes.usage))
 
     @expanded
     def cell_changed(self, window: Window, cell: int, side: int, before: float, is_new: bool) -> None:
         self.cell = cell
         if is_new:
-            self.periods.add(window, cell)
+            self.chains.add(window.change.ids[side, -1], cell)
 
     @expanded
     def cell_leaves(self, window: Window, cell: int) -> None:
-        self.periods.remove(window, cell)
+        self.chains.remove(window, cell)
 
     @expanded
     def react(self, window: Window, learns: bool) -> float:
