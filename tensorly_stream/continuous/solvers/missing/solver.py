@@ -124,7 +124,7 @@ class MissingSolver(Passes):
         posterior = self.posterior
         by_lane = self._served(np.eye(posterior.means.shape[1])) @ vector
         products = row_products(posterior.means, ids, by_lane)
-        products[self.is_known.take(ids) == 0] = posterior.priors.centres[mode] @ by_lane
+        _fill_unknown(products, self.is_known, ids, posterior.priors.centres[mode] @ by_lane)
         return products
 
     def blank(self, mode: int) -> np.ndarray:
@@ -375,6 +375,13 @@ class MissingSolver(Passes):
             for row in rows:
                 posterior.levels[row] = 1.0 / noise
             posterior.assume(mode, rows)
+
+
+@entry
+def _fill_unknown(products: np.ndarray, is_known: np.ndarray, ids: np.ndarray, value: float) -> None:
+    for at, row in enumerate(ids):
+        if not is_known[row]:
+            products[at] = value
 
 
 @entry
