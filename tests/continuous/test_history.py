@@ -132,4 +132,6 @@ def test_signatures_keep_the_cosines_of_long_columns():
     model = new_model(8, non_negative=True, n_iter_max=2).fit(rows)
     sketches = signatures.snapshot(model._stream.engine).signatures
     for signature, factor in zip(sketches, model.decomposition_.factors, strict=False):
-        np.testing.assert_allclose(signature.T @ signature, factor.T @ factor, atol=4 / signatures.SKETCH_SIZE**0.5)
+        np.testing.assert_allclose(
+            signature.T @ signature, factor.T @ factor, atol=4 / signatures.SKETCH_SIZE**0.5
+        )

@@ -18,12 +18,12 @@ from tensorly_stream.continuous.solvers.missing.kalman import Kalman
 from tensorly_stream.continuous.solvers.missing.periods import solved_periods
 from tensorly_stream.continuous.solvers.passes import CLEAR, GATHER, IDLE, RUN, SEND, SOLVE, Passes
 from tensorly_stream.continuous.window.window import ENTERED, Window
-from tensorly_stream.models.groups import UNWEIGHTED, Groups
-from tensorly_stream.models.missing.fit import NO_PAST, placed
+from tensorly_stream.models.groups import UNWEIGHTED
+from tensorly_stream.models.missing.fit import NO_PAST
 from tensorly_stream.models.missing.outset import START_NOISE
 from tensorly_stream.models.missing.posterior import FREE, HELD, ROW_FIELDS, Posterior
 from tensorly_stream.models.missing.priors import TOTALS, Tally
-from tensorly_stream.models.missing.sums import LEAD_MEAN, add_cells, group_sums, new_scratch, row_length
+from tensorly_stream.models.missing.sums import LEAD_MEAN, add_cells, new_scratch, row_length
 
 # Multiply-adds for each row of the stream and each lane, and the most sweeps while the window's rows change once.
 _BUDGET = 7000.0
