@@ -22,7 +22,8 @@ from tensorly_stream._core.interrupts import uninterrupted
 FORMAT = "tensorly-stream"
 VERSION = 3
 
-_HEADER, _CONTENT = "format.json", "model.json"
+_HEADER = "format.json"
+_CONTENT = "model.json"
 # The zip's comment, and so the end of the file, is the hexadecimal SHA-256 of every byte before it.
 _SEAL_SIZE = 64
 _UNSUPPORTED = errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS

@@ -20,7 +20,7 @@ from tensorly.cp_tensor import CPTensor
 from tensorly_stream._core.backend import from_cp, to_cp, to_numpy
 from tensorly_stream._core.checks import show
 
-_PLAIN = {type(None), bool, int, float, str}
+_JSON_TYPES = {type(None), bool, int, float, str}
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
@@ -118,10 +118,10 @@ _TAGS: dict[str, tuple[Any, Callable[[Any], Any], Callable[..., Any]]] = {
 
 def encode(value: Any, arrays: dict[str, np.ndarray], path: str) -> Any:
     """Return `value` as plain JSON data. Numeric arrays go into `arrays`, named by their `path`."""
-    if type(value) in _PLAIN:
+    if type(value) in _JSON_TYPES:
         return value
     if isinstance(value, list):
-        if set(map(type, value)) <= _PLAIN:
+        if set(map(type, value)) <= _JSON_TYPES:
             return value
         return [encode(item, arrays, f"{path}/{position}") for position, item in enumerate(value)]
     if isinstance(value, dict) and all(isinstance(key, str) and key != "$" for key in value):

@@ -4,8 +4,13 @@ from typing import Any
 
 from tensorly_stream._core.checks import check_choice
 
-#: Squared error with absent cells as zeros, the Poisson likelihood, and squared error on the cells with entries.
-SQUARED, POISSON, MISSING = "squared", "poisson", "missing"
+#: Squared error, with absent cells as zeros.
+SQUARED = "squared"
+#: The Poisson likelihood of counts.
+POISSON = "poisson"
+#: Squared error on the cells that have entries.
+MISSING = "missing"
+
 NO_OBSERVATION = "X has no observed cell: every value is NaN, masked or absent."
 
 

@@ -16,7 +16,8 @@ MAX_VALUE = 1e100
 #: Sums of squares stay above zero if the largest value has at least this magnitude.
 MIN_SCALE = 1e-100
 #: The `effort` and `n_samples` of ContinuousCP.
-MIN_EFFORT, MAX_EFFORT = 0.1, 100
+MIN_EFFORT = 0.1
+MAX_EFFORT = 100
 MAX_SAMPLES = 100_000
 #: Rows that are held ahead of the clock. A source with a wrong clock must not fill the memory.
 MAX_HELD = 100_000
@@ -36,4 +37,5 @@ MAX_FLAGS = 4096
 #: Cells and labels' totals that forecasts and scores remember. The weakest go first.
 MAX_SERIES = 2**19
 #: Periods ahead, and rows, of one forecast.
-MAX_HORIZON, MAX_FORECAST_ROWS = 100_000, 100_000_000
+MAX_HORIZON = 100_000
+MAX_FORECAST_ROWS = 100_000_000

@@ -11,7 +11,7 @@ from tensorly_stream._core.checks import show
 from tensorly_stream._inputs.tensors import is_sparse, is_xarray
 
 # Two numbers are one coordinate if they differ by less than this share of the largest, as after a trip through float32,
-_ROUNDED = 1e-6
+_FLOAT32_ERROR = 1e-6
 # and by less than this share of the smallest step between coordinates.
 _NEAR = 0.01
 
@@ -157,7 +157,7 @@ def _snapped(given: pd.Index | None, known: pd.Index | None) -> pd.Index | None:
     if len(grid) < 2:
         return given
     values = given.to_numpy(np.float64)
-    tolerance = min(_ROUNDED * np.abs(grid).max(), _NEAR * np.diff(grid).min())
+    tolerance = min(_FLOAT32_ERROR * np.abs(grid).max(), _NEAR * np.diff(grid).min())
     nearest = pd.Index(grid).get_indexer(pd.Index(values), "nearest", tolerance=tolerance)
     return (
         pd.Index(np.where(nearest >= 0, grid[nearest], values))

@@ -23,7 +23,9 @@ UNITS |= {"ms": 10**6, "us": 10**3, "ns": 1}
 _AMOUNTS = re.compile(
     r"-?(\d+(\.\d+)? ?(?!MS?(?![A-Za-z]))[A-Za-z]+(?![A-Za-z]),? ?)*(\d+:\d\d:\d\d(\.\d+)?)?"
 )
-_ISO = re.compile(r"P(?=.)(?:#W)?(?:#D)?(?:T(?:#H)?(?:#M)?(?:#S)?)?".replace("#", r"(\d+(?:\.\d+)?)"))
+_ISO_DURATION = re.compile(
+    r"P(?=.)(?:#W)?(?:#D)?(?:T(?:#H)?(?:#M)?(?:#S)?)?".replace("#", r"(\d+(?:\.\d+)?)")
+)
 
 # Calendar lengths, by the months in each: in words, as pandas' frequencies and as its offsets. A bare "M" is left
 # out, as it is often meant for minutes.
@@ -76,7 +78,7 @@ def nanoseconds(duration: Any, name: str) -> int:
 
 def _nanoseconds(duration: Any) -> int:
     if isinstance(duration, str):
-        if iso := _ISO.fullmatch(duration.strip()):  # pandas refuses some, such as "PT1440M".
+        if iso := _ISO_DURATION.fullmatch(duration.strip()):  # pandas refuses some, such as "PT1440M".
             amounts = zip(iso.groups("0"), "WDhms", strict=True)
             return round(sum(Fraction(amount) * UNITS[unit] for amount, unit in amounts))
         duration = _parse(duration.strip())

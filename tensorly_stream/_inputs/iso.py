@@ -14,7 +14,7 @@ from tensorly_stream._inputs.tables import Problem
 # Python alone would take any character for the "T", and so read a count of milliseconds as a date.
 _ISO = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d(\d\d)*([:.,Z+-][\d:.,Z+-]*)?)?|\d{8}(T[\d:.,Z+-]+)?")
 # What needs no second look.
-_PLAIN = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,6})?(?:Z|[+-]\d\d:\d\d)?")
+_USUAL_ISO = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,6})?(?:Z|[+-]\d\d:\d\d)?")
 # Python would read the fraction of an hour or a minute as one of a second.
 _FRACTION = re.compile(r"(:\d\d:\d\d|[T ]\d{6})?[.,](\d+)")
 _FIRST_DAY = np.datetime64("0001-01-01")
@@ -37,7 +37,7 @@ _SPELLING = re.compile(
 def parse_time(text: str) -> dt.datetime:
     """Read one time, to the nanosecond."""
     try:
-        if _PLAIN.fullmatch(text):
+        if _USUAL_ISO.fullmatch(text):
             return dt.datetime.fromisoformat(text)
         text = text.strip()
         text = text if _ISO.fullmatch(text) else _as_iso(text)

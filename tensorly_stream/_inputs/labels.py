@@ -4,25 +4,28 @@ import datetime as dt
 import sys
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import compress, filterfalse, repeat
-from operator import is_, itemgetter
+from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any
-from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
 
 from tensorly_stream._core.checks import is_number, show
 from tensorly_stream._inputs.handout import Handout
-from tensorly_stream._inputs.tables import MISSING, Problem, Table, is_missing
+from tensorly_stream._inputs.spelling import (
+    are_plain,
+    bare_text,
+    check_precision,
+    check_same_type,
+    padded_texts,
+    plain,
+)
+from tensorly_stream._inputs.tables import Problem, Table
 
 # Up to this many rows, looking each one up is quicker than finding the distinct labels first.
-_FEW_ROWS = 300
+_FEW_LABELS = 300
 _UNSHARED = SimpleNamespace(list=[])
-_ROUNDED = (
-    "is too long for a float, which has lost its last digits and may stand for several labels. "
-    "Read the column as integers or text, for example with dtype='Int64' in read_csv"
-)
 
 
 class Labels:
@@ -72,11 +75,13 @@ class Labels:
         rows, new = self._read(table, name, sort)
         if order is None:
             return rows, new
-        rows, known = rows[order], len(self.values)
+        rows = rows[order]
+        known = len(self.values)
         if new:
             is_new = rows >= known
             codes, used = pd.factorize(rows[is_new] - known, sort=sort)
-            rows[is_new], new = codes + known, [new[position] for position in used.tolist()]
+            rows[is_new] = codes + known
+            new = [new[position] for position in used.tolist()]
         return rows, new
 
     def check_one(self, label: Any) -> Any:
@@ -84,7 +89,7 @@ class Labels:
         try:
             spelt = plain(label)
             if self.values and spelt not in self.rows:
-                _check_kind(spelt, self.values[0])
+                check_same_type(spelt, self.values[0])
                 self._check_spaces(spelt, {})
         except Problem as problem:
             raise problem.at(f"Mode {self.name!r}", label) from None
@@ -92,7 +97,8 @@ class Labels:
 
     def named(self, rows: list[int], new_labels: list[Any]) -> list[Any]:
         """Return the labels of the rows that a plan gave."""
-        values, known = self.values, len(self.values)
+        values = self.values
+        known = len(values)
         return [values[row] if row < known else new_labels[row - known] for row in rows]
 
     def lookup(self, table: Table, name: Hashable) -> np.ndarray:
@@ -110,7 +116,7 @@ class Labels:
         try:
             self.values.extend(new_labels)
             self.rows.update(zip(new_labels, range(start, len(self.values)), strict=True))
-            self._padded.update(_padded(new_labels))
+            self._padded.update(padded_texts(new_labels))
         except BaseException:
             self.truncate(start)
             raise
@@ -124,14 +130,16 @@ class Labels:
 
     def assign_one(self, label: Any) -> int:
         """Return the row of a checked label. If it has none, it takes a spare row or else the next one."""
-        rows, values = self.rows, self.values
+        rows = self.rows
+        values = self.values
         if (row := rows.get(label)) is not None:
             self.spare.pop(row, None)
             return row
         if not self.spare:
             self.extend([label])
             return len(values) - 1
-        row, self._handout = self.spare.popitem()[0], None
+        self._handout = None
+        row = self.spare.popitem()[0]
         old = values[row]
         try:
             rows[label] = row
@@ -141,9 +149,9 @@ class Labels:
             rows.pop(label, None)
             rows[values[row]] = row
             raise
-        if type(label) is str and (self._padded or label != _bare(label)):
-            self._padded.pop(_bare(old), None)
-            self._padded.update(_padded([label]))
+        if type(label) is str and (self._padded or label != bare_text(label)):
+            self._padded.pop(bare_text(old), None)
+            self._padded.update(padded_texts([label]))
         return row
 
     def release(self, rows: list[int]) -> None:
@@ -154,10 +162,11 @@ class Labels:
         """Forget all but the first `n` labels."""
         # One by one, since a copy might not fit into memory just now.
         while len(self.values) > n:
-            label, self._handout = self.values.pop(), None
+            self._handout = None
+            label = self.values.pop()
             self.rows.pop(label, None)
             if self._padded:
-                self._padded.pop(_bare(label), None)
+                self._padded.pop(bare_text(label), None)
 
     def export(self) -> dict[str, Any]:
         """Return what `restore` needs, for the `meta` of an estimator's ``_export``."""
@@ -166,9 +175,10 @@ class Labels:
     @classmethod
     def restore(cls, saved: dict[str, Any]) -> "Labels":
         """Rebuild an exported vocabulary."""
-        labels, table = cls(saved["name"]), Table({saved["name"]: saved["values"]})
+        labels = cls(saved["name"])
+        table = Table({saved["name"]: saved["values"]})
         values = table.column(labels.name).items()
-        labels.extend(values if _are_plain(values) else labels.plan(table, labels.name)[1])
+        labels.extend(values if are_plain(values) else labels.plan(table, labels.name)[1])
         if len(labels.rows) != len(values):
             raise ValueError(f"mode {labels.name!r} has a label twice")
         return labels
@@ -176,7 +186,7 @@ class Labels:
     def _read(self, table: Table, name: Hashable, sort: bool = False) -> tuple[np.ndarray, list[Any]]:
         """Return each table row's factor row, numbering new labels in the table's order or sorted."""
         column = table.column(name)
-        codes, labels = (table.n_rows > _FEW_ROWS and column.encoded()) or (None, column.items())
+        codes, labels = (table.n_rows > _FEW_LABELS and column.encoded()) or (None, column.items())
         if labels and type(labels[0]) is dt.datetime and labels[0].tzinfo:
             # To Python, the two hours that share a name when clocks go back are equal.
             labels = [pd.Timestamp(label) if type(label) is dt.datetime else label for label in labels]
@@ -186,9 +196,10 @@ class Labels:
             self._name_the_row(table, name, column.items())
             raise
         if new and is_number(new[0]):
-            _check_precision(table, name, column.array())
+            check_precision(table, name, column.array())
         if sort and new:
-            ranking, known = _ranking(new), len(self.values)
+            ranking = _ranking(new)
+            known = len(self.values)
             is_new = rows >= known
             rows[is_new] = np.argsort(ranking)[rows[is_new] - known] + known
             new = [new[position] for position in ranking]
@@ -212,8 +223,9 @@ class Labels:
         spellings = list(dict.fromkeys(misses))
         known = len(self.values)
         numbers: Iterable[int]
-        if _are_plain(spellings):
-            new, numbers = spellings, range(known, known + len(spellings))
+        if are_plain(spellings):
+            new = spellings
+            numbers = range(known, known + len(spellings))
             one_of_each_kind = new[:1]
         else:
             spelt = [plain(label) for label in spellings]
@@ -222,8 +234,8 @@ class Labels:
             numbers = [added[label] if label in added else self.rows[label] for label in spelt]
             one_of_each_kind = new
         for label in one_of_each_kind:
-            _check_kind(label, self.values[0] if known else new[0])
-        if self._padded or _padded(new):
+            check_same_type(label, self.values[0] if known else new[0])
+        if self._padded or padded_texts(new):
             earlier: dict[str, str] = {}
             for label in new:
                 self._check_spaces(label, earlier)
@@ -235,13 +247,13 @@ class Labels:
     def _name_the_row(self, table: Table, name: Hashable, labels: list[Any]) -> None:
         spelt = table.convert(name, labels, plain)
         example = self.values[0] if self.values else spelt[0]
-        table.convert(name, spelt, lambda label: _check_kind(label, example))
+        table.convert(name, spelt, lambda label: check_same_type(label, example))
         earlier: dict[str, str] = {}
         table.convert(name, spelt, lambda label: self._check_spaces(label, earlier))
 
     def _check_spaces(self, label: Any, earlier: dict[str, str]) -> None:
         """Refuse "UA " beside "UA", which would silently split one label. `earlier` has the call's own."""
-        if isinstance(label, str) and (bare := _bare(label)):
+        if isinstance(label, str) and (bare := bare_text(label)):
             twin = bare if bare in self.rows else self._padded.get(bare) or earlier.setdefault(bare, label)
             if twin != label and twin.strip() != label.strip():
                 raise Problem(
@@ -253,82 +265,6 @@ class Labels:
                     f"differs from the earlier label {show(twin)} only by the spaces around it. Spell them "
                     "alike, for example with str.strip(), or replace the spaces if they matter"
                 )
-
-
-def _are_plain(labels: list[Any]) -> bool:
-    """Tell whether labels are all text or all integers, and so need no converting."""
-    return set(map(type, labels)) in ({str}, {int})
-
-
-def _bare(text: str) -> str:
-    """Return text without the differences that cannot be seen."""
-    return normalize("NFC", text.strip())
-
-
-def _padded(labels: Sequence[Any]) -> dict[str, str]:
-    if not labels or not isinstance(labels[0], str):
-        return {}
-    if all(map(str.isascii, labels)) and all(map(is_, labels, map(str.strip, labels))):
-        return {}
-    return {bare: label for label in labels if (bare := _bare(label)) != label}
-
-
-def _check_precision(table: Table, name: Hashable, numbers: np.ndarray) -> None:
-    """Refuse identifiers that a narrow float has rounded. As Python's floats, they would look exact."""
-    if numbers.dtype.kind == "f" and numbers.itemsize < 8:
-        is_rounded = np.abs(numbers) > 2.0 ** (np.finfo(numbers.dtype).nmant + 1)
-        if is_rounded.any():
-            raise table.refusal(name, row := int(is_rounded.argmax()), numbers[row], Problem(_ROUNDED))
-
-
-def plain(label: Any) -> Any:
-    """Return the one spelling under which a label is kept, whichever library it came through."""
-    if type(label) is str or type(label) is int:
-        return label
-    if is_missing(label):
-        raise Problem(MISSING)
-    if isinstance(label, np.datetime64) and label.dtype == "M8[D]":
-        return label.item()
-    if isinstance(label, np.datetime64 | dt.datetime):
-        return pd.Timestamp(label)
-    if isinstance(label, np.timedelta64 | dt.timedelta):
-        return pd.Timedelta(label)
-    if isinstance(label, np.generic):
-        label = label.item()
-    if isinstance(label, float):
-        # A single gap in a file turns its integer identifiers into floats.
-        if 2**53 < abs(label) <= 2**64:
-            raise Problem(_ROUNDED)
-        return int(label) if label.is_integer() and abs(label) <= 2**53 else label
-    if isinstance(label, str):
-        return str.__str__(label)
-    if isinstance(label, tuple):
-        return tuple(None if is_missing(part) else plain(part) for part in label)
-    try:
-        hash(label)
-    except TypeError:
-        raise Problem("cannot be a label. Use text, numbers, dates or tuples of them", TypeError) from None
-    return label
-
-
-def _kind(label: Any) -> str:
-    if isinstance(label, str):
-        return "text"
-    if isinstance(label, int | float) or is_number(label):
-        return "a number"
-    if isinstance(label, dt.datetime):
-        return "a datetime without a zone" if label.tzinfo is None else "a datetime with a zone"
-    return f"of type {type(label).__name__}"
-
-
-def _check_kind(label: Any, example: Any) -> None:
-    """Refuse a mix of kinds, in which 525 and "525" would silently be two labels."""
-    if _kind(label) != _kind(example):
-        raise Problem(
-            f"is {_kind(label)}, but the earlier label {show(example)} is {_kind(example)}. "
-            "Give all labels of a mode one type, for example with astype or the dtype= option of read_csv",
-            TypeError,
-        )
 
 
 def _ranking(labels: list[Any]) -> list[int]:

@@ -14,7 +14,7 @@ from tensorly_stream._core.checks import is_number
 from tensorly_stream._inputs.columns import Column, as_column
 from tensorly_stream._inputs.durations import SECOND, UNITS
 from tensorly_stream._inputs.iso import parse_time, parse_times
-from tensorly_stream._inputs.tables import MISSING, Problem, is_missing
+from tensorly_stream._inputs.tables import IS_MISSING, Problem, is_missing
 
 #: The ticks of NaT.
 NAT = -(2**63)
@@ -40,7 +40,7 @@ def read_moment(value: Any) -> tuple[int, dt.tzinfo | None]:
     if cls is np.datetime64 and (scale := SCALES.get(np.datetime_data(value.dtype))):
         (ticks,) = _unpack_ticks(value)
         if ticks == NAT:
-            raise Problem(MISSING)
+            raise Problem(IS_MISSING)
         return ticks * scale, None
     return read_moment(_as_datetime(value))
 
@@ -105,7 +105,7 @@ def _as_datetime(value: Any) -> Any:
     if isinstance(value, str):
         return parse_time(value)
     if is_missing(value):
-        raise Problem(MISSING)
+        raise Problem(IS_MISSING)
     if isinstance(value, np.datetime64):
         return in_known_unit(value)
     if isinstance(value, dt.datetime):

@@ -12,7 +12,7 @@ from tensorly_stream._core.backend import to_numpy
 from tensorly_stream._core.checks import show
 from tensorly_stream._inputs.columns import Column, as_column, library_of
 
-MISSING = "is missing. Drop the rows with None or NaN, for example with dropna(), or fill them in"
+IS_MISSING = "is missing. Drop the rows with None or NaN, for example with dropna(), or fill them in"
 
 
 class Problem(Exception):
@@ -102,7 +102,7 @@ class Table:
         column = as_column(self._fetch(self.names.index(name)))
         null = None if nulls else column.first_null()
         if null is not None:
-            raise self.refusal(name, null, None, Problem(MISSING))
+            raise self.refusal(name, null, None, Problem(IS_MISSING))
         return column
 
     def refusal(self, name: Hashable, position: int, value: Any, problem: Problem) -> Exception:

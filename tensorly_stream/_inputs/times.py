@@ -23,22 +23,25 @@ from tensorly_stream._core.checks import check_int, is_number, show
 from tensorly_stream._core.codec import named_zone, zone_name
 from tensorly_stream._inputs import moments, wall
 from tensorly_stream._inputs.durations import DAY, MONTH, UNITS, months, nanoseconds
-from tensorly_stream._inputs.tables import MISSING, Problem, Table, is_missing
+from tensorly_stream._inputs.tables import IS_MISSING, Problem, Table, is_missing
 from tensorly_stream._inputs.values import as_numbers
 
 #: Kinds of time. Any other kind is the name of a zone, or an offset such as "+01:00".
 NUMBER = "number"
 NAIVE = "naive"
+#: The columns of an array of times.
+LAP = 0
+PHASE = 1
 #: Laps stop here, which leaves room to add and subtract them.
 MAX_LAP = 2**61
 
-_PLAIN: dict[type, Any] = {np.int64: int, np.float64: float}
+_PYTHON_TYPES: dict[type, Any] = {np.int64: int, np.float64: float}
 # Below this many rows, objects are quicker to read one by one.
-_FEW_ROWS = 30
+_FEW_TIMES = 30
 # Numbers count as one time if they differ by these shares of their size and of the period. The first is a few
 # roundings, and the second leaves room for times that were added up step by step.
-_ROUNDING = 4 * 2.0**-52
-_DRIFT = 1e-9
+_FEW_ROUNDINGS = 4 * 2.0**-52
+_SUMMING_ERROR = 1e-9
 _pack_float = struct.Struct("d").pack
 _unpack_int = struct.Struct("q").unpack
 _pack_int = struct.Struct("q").pack
@@ -80,7 +83,7 @@ class Timeline:
         column = table.column(name)
         if not table.n_rows:
             return np.empty((0, 2), np.int64), self.kind
-        if self.numeric or table.n_rows <= _FEW_ROWS:
+        if self.numeric or table.n_rows <= _FEW_TIMES:
             array = as_numbers(column.array())
             zone = column.zone
         else:
@@ -97,7 +100,7 @@ class Timeline:
                 return self._split_datetimes(ticks, scale, max(-low, high), kind), kind
         elif array.dtype.kind in "iuf" and self.numeric and np.isfinite(array).all():
             pairs = self._split_numbers(array)
-            if self.kind is None and abs(pairs[0, 0]) == MAX_LAP and (pairs[:, 0] == pairs[0, 0]).all():
+            if self.kind is None and abs(pairs[0, LAP]) == MAX_LAP and (pairs[:, LAP] == pairs[0, LAP]).all():
                 far = f"is over 2**61 periods from zero. Give period={self.period} in the unit of the times"
                 raise table.refusal(name, 0, array[0], Problem(far))
             return pairs, NUMBER
@@ -121,13 +124,13 @@ class Timeline:
 
         def split_number(value: Any) -> tuple[int, Any]:
             if (cls := type(value)) is not int and cls is not float:
-                value = _PLAIN.get(cls, self._as_number)(value)
+                value = _PYTHON_TYPES.get(cls, self._as_number)(value)
             lap, rest = divmod(value, period)
             return lap.__trunc__(), rest
 
         def split_fraction(value: Any) -> tuple[int, Any]:
             if (cls := type(value)) is not int and cls is not float:
-                value = _PLAIN.get(cls, self._as_number)(value)
+                value = _PYTHON_TYPES.get(cls, self._as_number)(value)
             lap, rest = self._divide(value)
             return lap.__trunc__(), rest
 
@@ -172,11 +175,11 @@ class Timeline:
     def align(self, times: np.ndarray, phase: int) -> None:
         """Give this phase to those of some times that miss it by rounding alone, as 0.3 + 1 does that of 0.3."""
         if self.numeric:
-            sizes = (np.abs(times[:, 0]) + 1.0) * self.period
-            misses = np.abs(self.shares(times[:, 1]) - self.share(phase)) * self.period
+            sizes = (np.abs(times[:, LAP]) + 1.0) * self.period
+            misses = np.abs(self.shares(times[:, PHASE]) - self.share(phase)) * self.period
             # Whole numbers are exact, however large.
-            is_whole = times[:, 1].view(np.float64) % 1 == 0
-            times[(misses <= self._slack(sizes)) & ~is_whole, 1] = phase
+            is_whole = times[:, PHASE].view(np.float64) % 1 == 0
+            times[(misses <= self._slack(sizes)) & ~is_whole, PHASE] = phase
 
     def check(self, lap: Any, phase: Any) -> tuple[int, int]:
         """Return a pair that was read from a file."""
@@ -251,7 +254,7 @@ class Timeline:
         return wall.wall_clock(kind) if self.follows_wall and kind not in (None, NAIVE, "UTC") else None
 
     def _slack(self, numbers: Any) -> Any:
-        return _ROUNDING * abs(numbers) + _DRIFT * self.period
+        return _FEW_ROUNDINGS * abs(numbers) + _SUMMING_ERROR * self.period
 
     def _divide(self, numbers: Any) -> tuple[Any, Any]:
         """Do as ``divmod``, but leave no rest of what is a multiple of a period such as 0.1 but for rounding."""
@@ -268,7 +271,7 @@ class Timeline:
 
     def _as_number(self, value: Any) -> int | float:
         if is_missing(value):
-            raise Problem(MISSING)
+            raise Problem(IS_MISSING)
         if not is_number(value):
             raise Problem(
                 f"is not a number, but period={self.period} is one. For dates and times, give period as a "
@@ -296,12 +299,12 @@ class Timeline:
         pairs = _split_ticks(ticks, scale, reach, length)
         if clock := self._wall_clock(kind):
             utc = ticks.clip(wall.FIRST_DATE // scale, wall.LAST_DATE // scale) * scale
-            phases = pairs[:, 1] + clock.leads(utc)
+            phases = pairs[:, PHASE] + clock.leads(utc)
             carried = phases // length
-            pairs = _pairs(pairs[:, 0] + carried, phases - carried * length, saturate=False)
+            pairs = _pairs(pairs[:, LAP] + carried, phases - carried * length, saturate=False)
         if self.months:
-            month, place = wall.months_of(pairs[:, 0])
-            phases = month % self.months * MONTH + wall.squeezed(place, pairs[:, 1])
+            month, place = wall.months_of(pairs[:, LAP])
+            phases = month % self.months * MONTH + wall.squeezed(place, pairs[:, PHASE])
             pairs = _pairs(month // self.months, phases, saturate=False)
         return pairs
 
@@ -334,8 +337,8 @@ def _pairs(laps: np.ndarray, phases: np.ndarray, *, saturate: bool) -> np.ndarra
         phases = np.where(bounded == laps, phases, 0)
         laps = bounded
     pairs = np.empty((len(laps), 2), np.int64)
-    pairs[:, 0] = laps
-    pairs[:, 1] = phases
+    pairs[:, LAP] = laps
+    pairs[:, PHASE] = phases
     return pairs
 
 

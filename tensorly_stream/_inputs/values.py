@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype
 
-from tensorly_stream._core import kinds
 from tensorly_stream._core.checks import is_number
+from tensorly_stream._core.kinds import MISSING, POISSON, SQUARED
 from tensorly_stream._core.limits import MAX_VALUE, MIN_SCALE
-from tensorly_stream._inputs.tables import MISSING, Problem, Table, is_missing
+from tensorly_stream._inputs.tables import IS_MISSING, Problem, Table, is_missing
 
 _NO_VALUE = (
     "is missing. If such values are unknown, as gaps in ratings or readings are, pass absent='missing'. "
@@ -31,7 +31,7 @@ def as_numbers(array: np.ndarray) -> np.ndarray:
     return array
 
 
-def read_values(table: Table, name: Hashable | None, kind: str = kinds.SQUARED) -> np.ndarray:
+def read_values(table: Table, name: Hashable | None, kind: str = SQUARED) -> np.ndarray:
     """Return a column as a new float64 array; ``None`` counts each row as 1.
 
     The values are finite, but for the NaN that stands for a missing one where `kind` allows those.
@@ -40,7 +40,7 @@ def read_values(table: Table, name: Hashable | None, kind: str = kinds.SQUARED) 
         return np.ones(table.n_rows)
     column = table.column(name, nulls=True)
     if (null := column.first_null()) is not None:
-        if kind != kinds.MISSING:
+        if kind != MISSING:
             raise table.refusal(name, null, None, Problem(_NO_VALUE))
         array = np.where(column.data.mask, np.nan, column.data) if np.ma.isMA(column.data) else column.array()
         array = np.where(pd.isna(array), np.nan, array) if array.dtype == object else array
@@ -59,9 +59,9 @@ def read_values(table: Table, name: Hashable | None, kind: str = kinds.SQUARED) 
 def first_unfit(values: np.ndarray, kind: str) -> int | None:
     """Return the flat position of the first value that a model of this kind cannot take."""
     is_fit = np.abs(values) <= MAX_VALUE
-    if kind == kinds.POISSON:
+    if kind == POISSON:
         is_fit &= values >= 0
-    elif kind == kinds.MISSING:
+    elif kind == MISSING:
         is_fit |= np.isnan(values)
     return None if np.count_nonzero(is_fit) == is_fit.size else int(is_fit.argmin())
 
@@ -78,9 +78,9 @@ def check_scale(values: np.ndarray) -> None:
         )
 
 
-def check_value(value: Any, kind: str = kinds.SQUARED, place: str = "value") -> float:
+def check_value(value: Any, kind: str = SQUARED, place: str = "value") -> float:
     """Return one value, as `read_values` would."""
-    if type(value) in (float, int) and (0 if kind == kinds.POISSON else -MAX_VALUE) <= value <= MAX_VALUE:
+    if type(value) in (float, int) and (0 if kind == POISSON else -MAX_VALUE) <= value <= MAX_VALUE:
         return float(value)
     try:
         return _value(value, kind)
@@ -117,9 +117,9 @@ def _refuse_words(value: Any) -> None:
             _value(value)
 
 
-def _value(value: Any, kind: str = kinds.SQUARED) -> float:
+def _value(value: Any, kind: str = SQUARED) -> float:
     if is_missing(value):
-        if kind == kinds.MISSING:
+        if kind == MISSING:
             return np.nan
         raise Problem(_NO_VALUE)
     if isinstance(value, str):
@@ -133,14 +133,14 @@ def _value(value: Any, kind: str = kinds.SQUARED) -> float:
     number = value if isinstance(value, int) else float(value)
     if not -MAX_VALUE <= number <= MAX_VALUE:
         raise Problem(f"is not a finite number of magnitude at most {MAX_VALUE:g}. Drop the row or rescale")
-    if number < 0 and kind == kinds.POISSON:
+    if number < 0 and kind == POISSON:
         raise Problem("is negative, but loss='poisson' is for counts. Correct it, or use loss='squared'")
     return float(number)
 
 
 def _index(value: Any, size: int, remedy: str) -> int:
     if is_missing(value):
-        raise Problem(MISSING)
+        raise Problem(IS_MISSING)
     if not is_number(value):
         raise Problem(f"is not a row index. {remedy}", TypeError)
     if not 0 <= value < size or value != int(value):

@@ -70,7 +70,9 @@ def make_stream(
     >>> list(events.columns), factors[0].shape
     (['mode_0', 'mode_1', 'time'], (30, 3))
     """
-    n_rows, rank, length = check_int(n_rows, "n_rows", 0), check_rank(rank), check_int(length, "length")
+    n_rows = check_int(n_rows, "n_rows", 0)
+    rank = check_rank(rank)
+    length = check_int(length, "length")
     check_int(len(shape), "len(shape)", 1, limits.MAX_MODES)
     sizes = [check_int(size, "Each size in shape", 1, limits.MAX_LABELS) for size in shape]
     check_size(sizes, rank if return_factors else 1)

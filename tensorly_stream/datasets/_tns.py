@@ -14,7 +14,7 @@ from tensorly_stream._core import limits
 from tensorly_stream._core.checks import check_int, show
 from tensorly_stream.models.squared.packing import to_coo
 
-_BLOCK = 2**20
+_CHARACTERS_AT_ONCE = 2**20
 # Indices are read as floats, which numpy.savetxt writes, and those are exact below this.
 _MAX_INDEX = 2**53
 
@@ -62,11 +62,12 @@ def read_tns(path: str | os.PathLike[str], *, first_index: int | None = None) ->
 
 
 def _read_blocks(text: IO[str], lowest: int) -> Iterator[np.ndarray]:
-    width, first_line = 0, 1
-    while block := text.read(_BLOCK):
-        rest = text.readline(_BLOCK)
+    width = 0
+    first_line = 1
+    while block := text.read(_CHARACTERS_AT_ONCE):
+        rest = text.readline(_CHARACTERS_AT_ONCE)
         lines = (block + rest).split("\n")
-        if len(rest) == _BLOCK:
+        if len(rest) == _CHARACTERS_AT_ONCE:
             raise ValueError(f"line {first_line + len(lines) - 1}: too long. Write one entry a line.")
         fields = next(filter(None, map(_fields, lines)), None)
         if fields:

@@ -9,7 +9,8 @@ import pandas as pd
 
 from tensorly_stream._core.checks import check_int, check_size, check_unchanged, show
 from tensorly_stream._core.kinds import MISSING, check_has_values
-from tensorly_stream._inputs.labels import Labels, plain
+from tensorly_stream._inputs.labels import Labels
+from tensorly_stream._inputs.spelling import plain
 from tensorly_stream._inputs.tables import Table
 from tensorly_stream._inputs.times import Timeline
 from tensorly_stream._inputs.values import check_index, check_value, read_indices, read_values

@@ -16,7 +16,7 @@ from tensorly_stream.incremental.growth import check_mode
 from tensorly_stream.incremental.state import FittedState
 
 
-class Call(NamedTuple):
+class FitCall(NamedTuple):
     """The arguments of `fit` or `partial_fit`."""
 
     X: Any
@@ -28,7 +28,7 @@ class Call(NamedTuple):
     coordinates: Coordinates | None = None
 
     @classmethod
-    def check(cls, X: Any, mask: Any, append: Hashable | None, accumulate: Any, is_table: bool) -> "Call":
+    def check(cls, X: Any, mask: Any, append: Hashable | None, accumulate: Any, is_table: bool) -> "FitCall":
         """Refuse arguments that do not go together."""
         accumulate = check_flag(accumulate, "accumulate")
         if append is not None and accumulate:
@@ -46,7 +46,7 @@ class Call(NamedTuple):
         """Whether the data itself can mark cells as missing."""
         return self.mask is not None or marks_gaps(self.X)
 
-    def for_new_model(self, order: int | None) -> "Call":
+    def for_new_model(self, order: int | None) -> "FitCall":
         """Take the names and the labels of a DataArray. The model's `order` may be known from `init`."""
         if not is_xarray(self.X):
             return self
@@ -61,9 +61,9 @@ class Call(NamedTuple):
             scalars = [name for name, coordinate in self.X.coords.items() if coordinate.ndim == 0]
             names.insert(append, scalars[0] if len(scalars) == 1 else unnamed(append))
         X, mask, coordinates = Labelled.of(self.X, self.mask, names)
-        return Call(X, mask, append, self.accumulate, coordinates)
+        return FitCall(X, mask, append, self.accumulate, coordinates)
 
-    def for_model(self, state: FittedState, sample_mode: Hashable | None) -> "Call":
+    def for_model(self, state: FittedState, sample_mode: Hashable | None) -> "FitCall":
         """Find the mode to append along, if any, and align a DataArray with the model's labels."""
         known = state.coordinates
         shape = state.model.shape
@@ -84,7 +84,7 @@ class Call(NamedTuple):
         for mode, (old, new) in enumerate(zip(known.indexes, given.indexes, strict=True)):
             if old is not None and new is not None:
                 indexes[mode] = _stacked(old, new, known.names[mode]) if mode == append else new
-        return Call(X, mask, append, self.accumulate, Coordinates(known.names, indexes))
+        return FitCall(X, mask, append, self.accumulate, Coordinates(known.names, indexes))
 
     def coordinates_for(
         self, shape: tuple[int, ...], window_mode: int = 0, n_gone: int = 0

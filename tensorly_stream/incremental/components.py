@@ -1,21 +1,18 @@
-"""Small things to do with the columns of factors, such as to settle their scales and signs, which CP leaves open."""
+"""The scales and signs of the columns of factors, which CP leaves open."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorly_stream._compiled.jit import entry
-from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, maximum, minimum, splat, store
-from tensorly_stream._numerics.systems import inverse_of
-from tensorly_stream.models.squared.algebra import hadamard, reciprocal
+from tensorly_stream._compiled.lanes import LANES, load, maximum, minimum, splat, store
 
 # A unit column is upside down if the sum of ``x |x|`` is below this. It is 1 if no entry is negative, and near 0
 # for a column of either sign, which so keeps the one that it has.
 _UPSIDE_DOWN = -0.5
-_FEW_TO_ALIGN = 64
 
 
 class Units(NamedTuple):
@@ -97,31 +94,3 @@ def _flip(signs: np.ndarray, mode: int, taker: int, rows: np.ndarray, least: np.
         signs[taker, r] *= signs[mode, r]
         n_flips += is_flipped
     return n_flips
-
-
-def least_loss(grams: Sequence[np.ndarray] | np.ndarray, free: int, rank: int) -> float:
-    """Return the least squared error from leaving one component out and solving for mode `free` again.
-
-    For component ``r`` that is ``‖A[:, r]‖² / G⁻¹[r, r]``, where ``A`` is the free factor and ``G`` its system. No
-    pattern can be worth a place while the whole residual is smaller.
-    """
-    inverse = inverse_of(hadamard(grams, free))
-    return (
-        0.0
-        if inverse is None
-        else float((grams[free].diagonal() * reciprocal(inverse.diagonal()))[:rank].min())
-    )
-
-
-def zero_rows(n_rows: int, width: int) -> np.ndarray:
-    """Return padded rows of zeros, which are aligned unless that would take longer than it saves."""
-    return np.zeros((n_rows, width)) if n_rows <= _FEW_TO_ALIGN else aligned_zeros((n_rows, width))
-
-
-def rows_of(factor: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Return copies of some rows of a factor. Those past its end are zero."""
-    if not len(factor):
-        return np.zeros((len(rows), factor.shape[1]))
-    taken = factor.take(rows, axis=0, mode="clip")
-    taken[rows >= len(factor)] = 0.0
-    return taken

@@ -17,7 +17,7 @@ from tensorly_stream._core.kinds import MISSING
 from tensorly_stream._inputs.tensors import Schema, new_schema
 from tensorly_stream.incremental import starts, steps
 from tensorly_stream.incremental.answers import Answers
-from tensorly_stream.incremental.calls import Call
+from tensorly_stream.incremental.calls import FitCall
 from tensorly_stream.incremental.decomposition import Decomposition
 from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.incremental.state import AnyModel, FittedState
@@ -189,7 +189,7 @@ class IncrementalParafac(Answers):
         self
         """
         with self._lock:
-            call = Call.check(X, mask, None, False, is_table=self.modes is not None)
+            call = FitCall.check(X, mask, None, False, is_table=self.modes is not None)
             outcome = starts.first(self.get_params(), call, is_partial=False)
             if outcome is None:
                 raise ValueError(NO_ROWS)
@@ -231,7 +231,7 @@ class IncrementalParafac(Answers):
         with self._lock:
             state = self._state
             is_table = (self.modes if state is None else state.schema) is not None
-            call = Call.check(X, mask, append, accumulate, is_table)
+            call = FitCall.check(X, mask, append, accumulate, is_table)
             if state is None:
                 if outcome := starts.first(self.get_params(), call, is_partial=True):
                     self._commit(outcome)
@@ -287,7 +287,8 @@ class IncrementalParafac(Answers):
                     change.apply()
                 patterns = state.patterns.followed(model.rows, model.shape, outcome.time, outcome.touched)
                 state = replace(state, patterns=patterns, n_batches=state.n_batches + 1, errors=model.errors)
-                self._state, self._dtype = state, model.settings.options.dtype
+                self._state = state
+                self._dtype = model.settings.options.dtype
             except BaseException:
                 for undo in undoings:
                     undo()

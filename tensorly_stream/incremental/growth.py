@@ -9,7 +9,7 @@ import numpy as np
 from tensorly_stream._core.checks import is_number, show
 from tensorly_stream._core.limits import MAX_MODES
 
-_OPTIONS = (
+_REMEDIES = (
     "Pass a tensor of the grown shape that holds only entries outside the block seen so far; or append=mode "
     "to stack X after the slices of that mode; or accumulate=True to add X onto cells already seen; or call "
     "fit to start again."
@@ -60,17 +60,17 @@ def grown_shape(old: tuple[int, ...], given: tuple[int, ...], append: int | None
     """Return the shape after a tensor of shape `given` has been added."""
     if len(given) != len(old):
         raise ValueError(
-            f"X has shape {given}, but the model has {len(old)} modes, of shape {old}. {_OPTIONS}"
+            f"X has shape {given}, but the model has {len(old)} modes, of shape {old}. {_REMEDIES}"
         )
     shape = tuple(size + old[mode] * (mode == append) for mode, size in enumerate(given))
     for mode, size in enumerate(shape):
         if size < old[mode]:
             raise ValueError(
-                f"X has shape {given}, which is smaller in mode {mode} than the {old} seen so far. {_OPTIONS}"
+                f"X has shape {given}, which is smaller in mode {mode} than the {old} seen so far. {_REMEDIES}"
             )
     return shape
 
 
 def overlap_error(old: tuple[int, ...]) -> ValueError:
     """Return the refusal of entries that could be old ones sent again, additions, or new slices."""
-    return ValueError(f"X has entries inside the block of shape {old} seen so far. {_OPTIONS}")
+    return ValueError(f"X has entries inside the block of shape {old} seen so far. {_REMEDIES}")

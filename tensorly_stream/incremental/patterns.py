@@ -13,14 +13,14 @@ from tensorly_stream._core.archive import take_array
 from tensorly_stream._core.checks import check_int
 from tensorly_stream.models.squared.algebra import reciprocal
 
-# A component is the pattern that it was while the product of its columns' cosines with those of then is at least this.
-_SAME = 0.75
+# A component keeps its number while the product of its columns' cosines with those of then is at least this.
+_LASTING_COSINE = 0.75
 # A mode of up to this many rows is compared whole, and a larger one on this many leading rows of each component.
-_FEW_ROWS = 256
-_N_LEADING = 16
+_COMPARED_WHOLE = 256
+_N_LANDMARKS = 16
 
 #: Takes a mode and row indices, and returns those rows of the factor, in any scale.
-Rows = Callable[[int, np.ndarray], np.ndarray]
+RowReader = Callable[[int, np.ndarray], np.ndarray]
 
 
 class Landmarks(NamedTuple):
@@ -48,7 +48,9 @@ class PatternNumbers:
         """Return the numbers of a model's first components."""
         return cls(np.arange(rank), rank, {})
 
-    def followed(self, read: Rows, shape: Sequence[int], time: int, touched: Sequence[np.ndarray]) -> Self:
+    def followed(
+        self, read: RowReader, shape: Sequence[int], time: int, touched: Sequence[np.ndarray]
+    ) -> Self:
         """Return the numbers after an update, which had entries in the rows `touched` and grew the mode `time`."""
         rank = len(self.numbers)
         modes = [mode for mode in range(len(shape)) if mode != time]
@@ -57,7 +59,7 @@ class PatternNumbers:
         cosines = np.ones(rank)
         for mode, marks in known.items():
             _times_cosines(cosines, now[mode], marks.loadings)
-        is_same = cosines >= _SAME
+        is_same = cosines >= _LASTING_COSINE
         outgrown = [mode for mode in modes if mode not in known or shape[mode] > 2 * known[mode].size]
         if is_same.all() and not outgrown and time not in self.landmarks:
             return self
@@ -71,7 +73,7 @@ class PatternNumbers:
         was_zero = np.any([~marks.loadings.any(axis=0) for marks in known.values()], axis=0)
         likeness[np.diag(is_same | (is_zero & was_zero))] = rank
         earlier = linear_sum_assignment(likeness, maximize=True)[1]
-        is_new = likeness[np.arange(rank), earlier] < _SAME
+        is_new = likeness[np.arange(rank), earlier] < _LASTING_COSINE
         numbers = self.numbers[earlier]
         numbers[is_new] = self.count + np.arange(is_new.sum())
         landmarks = {}
@@ -142,6 +144,6 @@ def _put_back(
 
 def _leading(loadings: np.ndarray) -> np.ndarray:
     """Return the sorted positions of the rows that are to be landmarks."""
-    if len(loadings) <= _FEW_ROWS:
+    if len(loadings) <= _COMPARED_WHOLE:
         return np.arange(len(loadings))
-    return np.unique(np.argpartition(np.abs(loadings), -_N_LEADING, axis=0)[-_N_LEADING:])
+    return np.unique(np.argpartition(np.abs(loadings), -_N_LANDMARKS, axis=0)[-_N_LANDMARKS:])

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from tensorly_stream._compiled.lanes import padded
+from tensorly_stream._core.archive import require
 from tensorly_stream._core.checks import check_choice, check_int, check_rank, check_real, check_tol
 from tensorly_stream._core.kinds import MISSING, check_kind, check_solver
 from tensorly_stream._core.limits import MAX_LABELS, MAX_RANK
@@ -112,8 +113,7 @@ class Settings:
     def restore(cls, saved: Mapping[str, Any], order: int, kind: str) -> Self:
         """Rebuild the exported settings of a model of this kind."""
         settings = cls.check(saved, has_gaps=kind == MISSING).for_order(order)
-        if settings.options.kind != kind:
-            raise ValueError("the settings do not go with the model")
+        require(settings.options.kind == kind, "the settings do not go with the model")
         return settings
 
     @property

@@ -11,13 +11,13 @@ from tensorly_stream._core.checks import check_random_state
 from tensorly_stream._core.kinds import SQUARED, check_has_values
 from tensorly_stream._inputs.tensors import Schema, is_xarray, new_schema
 from tensorly_stream.incremental import growth
-from tensorly_stream.incremental.calls import Call
+from tensorly_stream.incremental.calls import FitCall
 from tensorly_stream.incremental.ledgers import treatments
 from tensorly_stream.incremental.patterns import PatternNumbers
 from tensorly_stream.incremental.reading.projection import rows_for
 from tensorly_stream.incremental.reading.queries import opened_as
 from tensorly_stream.incremental.settings import Settings
-from tensorly_stream.incremental.squared.model import Model
+from tensorly_stream.incremental.squared.model import GrowingModel
 from tensorly_stream.incremental.squared.update import model_of_factors, starter
 from tensorly_stream.incremental.state import AnyModel, FittedState, model_class
 from tensorly_stream.incremental.steps import Outcome, following, learn, read_locally
@@ -26,7 +26,7 @@ from tensorly_stream.incremental.window.slices import HeldSlices
 from tensorly_stream.models.squared.options import Init, check_init
 
 
-def first(params: Mapping[str, Any], call: Call, is_partial: bool) -> Outcome | None:
+def first(params: Mapping[str, Any], call: FitCall, is_partial: bool) -> Outcome | None:
     """Return a new model of the call's data, or None if that is a table without rows."""
     start = _Start(params, call)
     if is_partial and start.has_past():
@@ -37,7 +37,7 @@ def first(params: Mapping[str, Any], call: Call, is_partial: bool) -> Outcome | 
 class _Start:
     """The checked parameters and arguments of a first call, and the three ways in which it can go."""
 
-    def __init__(self, params: Mapping[str, Any], call: Call) -> None:
+    def __init__(self, params: Mapping[str, Any], call: FitCall) -> None:
         dtype = dtype_of(call.X)
         self.init = params["init"]
         self.sample_mode = params["sample_mode"]
@@ -139,7 +139,7 @@ class _Start:
             empty = model_class(self.kind, False).empty(settings, order)
             model = treatments.started(empty, tensor, shape, init, self.rng)
         elif settings.window is None:
-            empty = Model.empty(settings, order)
+            empty = GrowingModel.empty(settings, order)
             model, changes = learn(empty, tensor, self.schema, starter(shape, init, self.rng))
         else:
             model = WindowModel.fitted(settings, tensor, shape, init, self.rng)

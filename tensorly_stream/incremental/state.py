@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tensorly_stream._core.archive import take_array
+from tensorly_stream._core.archive import require, take_array
 from tensorly_stream._core.checks import check_int
 from tensorly_stream._core.kinds import MISSING, POISSON, SQUARED
 from tensorly_stream._inputs.coordinates import Coordinates, unnamed
@@ -19,19 +19,19 @@ from tensorly_stream.incremental.ledgers.ledger import Ledger
 from tensorly_stream.incremental.ledgers.observations import ObservationLedger
 from tensorly_stream.incremental.patterns import PatternNumbers
 from tensorly_stream.incremental.settings import Settings
-from tensorly_stream.incremental.squared.model import Model
+from tensorly_stream.incremental.squared.model import GrowingModel
 from tensorly_stream.incremental.window.model import WindowModel
 from tensorly_stream.incremental.window.slices import HeldSlices
 from tensorly_stream.models.squared.algebra import normalize, reciprocal
 
-AnyModel = Model | WindowModel | Ledger
+AnyModel = GrowingModel | WindowModel | Ledger
 
 
 def model_class(kind: str, has_window: bool) -> Any:
     """Return the class of the models of this kind."""
-    return {SQUARED: WindowModel if has_window else Model, POISSON: CountLedger, MISSING: ObservationLedger}[
-        kind
-    ]
+    if kind == SQUARED:
+        return WindowModel if has_window else GrowingModel
+    return {POISSON: CountLedger, MISSING: ObservationLedger}[kind]
 
 
 @dataclass(frozen=True)
@@ -145,8 +145,10 @@ class FittedState:
         model = model_class(meta.get("kind", SQUARED), "window" in meta).restore(meta, arrays)
         shape = model.shape
         rank = model.settings.rank
-        if ("window" in meta) != (model.settings.window is not None):
-            raise ValueError("the window does not go with the settings")
+        require(
+            ("window" in meta) == (model.settings.window is not None),
+            "the window does not go with the settings",
+        )
         slices = HeldSlices.restore(meta["window"], arrays, shape) if "window" in meta else None
         if "patterns" in meta:
             patterns = PatternNumbers.restore(meta["patterns"], arrays, shape, rank)
@@ -169,6 +171,6 @@ def _restore_schema(meta: Mapping[str, Any], shape: tuple[int, ...], slices: Hel
     schema = Schema([Labels.restore(saved) for saved in meta["labels"]], meta["value"])
     new_schema(schema.names, schema.value)
     n_dropped = slices.n_dropped if slices else 0
-    if tuple(map(len, schema.labels)) != (*shape[:-1], shape[-1] + n_dropped):
-        raise ValueError("the labels do not go with the factors")
+    sizes = tuple(map(len, schema.labels))
+    require(sizes == (*shape[:-1], shape[-1] + n_dropped), "the labels do not go with the factors")
     return schema

@@ -22,12 +22,12 @@ from tensorly_stream._inputs.tensors import (
     refuse_tensor,
 )
 from tensorly_stream._inputs.values import check_scale
-from tensorly_stream.incremental.calls import Call
+from tensorly_stream.incremental.calls import FitCall
 from tensorly_stream.incremental.growth import grown_shape, overlap_error
 from tensorly_stream.incremental.ledgers import treatments
 from tensorly_stream.incremental.ledgers.ledger import Ledger
 from tensorly_stream.incremental.reading.queries import opened_as
-from tensorly_stream.incremental.squared.model import Model
+from tensorly_stream.incremental.squared.model import GrowingModel
 from tensorly_stream.incremental.squared.outliers import guarded
 from tensorly_stream.incremental.squared.update import Step, next_step
 from tensorly_stream.incremental.squared.widening import ready_for
@@ -48,7 +48,7 @@ class Outcome(NamedTuple):
     touched: Sequence[np.ndarray]
 
 
-def following(state: FittedState, model: AnyModel, call: Call) -> Outcome:
+def following(state: FittedState, model: AnyModel, call: FitCall) -> Outcome:
     """Take a call's data into `model`, which is that of `state` under the parameters as they are now."""
     if call.mask is not None and model.kind != MISSING:
         check_kind(model.settings.loss, model.settings.absent, has_gaps=True)
@@ -59,13 +59,15 @@ def following(state: FittedState, model: AnyModel, call: Call) -> Outcome:
     return _grown(state, model, call) if state.slices is None else _slid(state, model, state.slices, call)
 
 
-def learn(model: Model, tensor: Tensor, schema: Schema | None, step: Callable[[Model, Tensor], Step]) -> Step:
+def learn(
+    model: GrowingModel, tensor: Tensor, schema: Schema | None, step: Callable[[GrowingModel, Tensor], Step]
+) -> Step:
     """Take a step of the default model. Rows that each count as 1 can hold no correction, so they need no guard."""
     return guarded(model, tensor, step) if schema is None or schema.value is not None else step(model, tensor)
 
 
 def read_locally(
-    call: Call, schema: Schema | None, lone_slice: tuple[int, int] | None, kind: str
+    call: FitCall, schema: Schema | None, lone_slice: tuple[int, int] | None, kind: str
 ) -> tuple[Entries | np.ndarray, list[list[Any]]]:
     """Return the checked data for a window, and a table's new labels."""
     if schema is None:
@@ -81,14 +83,14 @@ def read_locally(
     return read_table(Table(call.X), schema, kind)
 
 
-def _grown(state: FittedState, model: AnyModel, call: Call) -> Outcome:
+def _grown(state: FittedState, model: AnyModel, call: FitCall) -> Outcome:
     """Add a call's data to all of the past."""
     assert not isinstance(model, WindowModel)
     old = model.shape
     append = call.append
     schema = state.schema
     lone_slice = None if append is None else (len(old), append)
-    has_scale = isinstance(model, Model) and bool(model.weights.any())
+    has_scale = isinstance(model, GrowingModel) and bool(model.weights.any())
     source = opened_as(model.kind, call.X, schema, model.row_size, lone_slice, has_scale, call.mask)
     with source as (tensor, given, new_labels):
         shape = grown_shape(old, given, append)
@@ -99,7 +101,7 @@ def _grown(state: FittedState, model: AnyModel, call: Call) -> Outcome:
         elif schema is None and not call.accumulate and tensor.reaches_into(old):
             raise overlap_error(old)
         changes: Sequence[Any]
-        if isinstance(model, Model):
+        if isinstance(model, GrowingModel):
             model, changes = learn(ready_for(model, tensor), tensor, schema, partial(next_step, shape=shape))
             changes = [change for change in changes if change.writes]
         else:
@@ -110,7 +112,7 @@ def _grown(state: FittedState, model: AnyModel, call: Call) -> Outcome:
     )
 
 
-def _slid(state: FittedState, model: AnyModel, slices: HeldSlices, call: Call) -> Outcome:
+def _slid(state: FittedState, model: AnyModel, slices: HeldSlices, call: FitCall) -> Outcome:
     """Add a call's data to the window, let the oldest slices go, and fit those that remain."""
     old = model.shape
     append = call.append

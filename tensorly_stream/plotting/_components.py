@@ -237,9 +237,11 @@ def _format_cycle_axis(ax: Axes, length: float, is_numeric: bool) -> float:
         name = "time of day"
         length = 24
         ax.set_xticks(range(0, 25, 6), [f"{hour:02}:00" for hour in range(0, 25, 6)])
+    elif length > DAY:
+        name = "days in the cycle"
+        length = length / DAY
     else:
-        name, length = (
-            ("days in the cycle", length / DAY) if length > DAY else ("hours in the cycle", 24 * length / DAY)
-        )
+        name = "hours in the cycle"
+        length = 24 * length / DAY
     ax.set(xlabel=name, xlim=(0, length))
     return length

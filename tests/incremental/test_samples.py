@@ -133,7 +133,7 @@ def test_a_tensor_of_the_grown_shape_is_not_taken_for_samples():
 @pytest.mark.parametrize("non_negative", [False, True])
 @pytest.mark.parametrize("kind", [np.asarray, sparse.COO])
 def test_slices_with_gaps_get_the_rows_of_least_squares(mode, non_negative, kind, monkeypatch):
-    monkeypatch.setattr(gaps, "_BLOCK", 25)  # Four slices at a time.
+    monkeypatch.setattr(gaps, "_MOST_NUMBERS", 25)  # Four slices at a time.
     rng = np.random.default_rng(0)
     model = IncrementalParafac(3, non_negative=non_negative, random_state=0).fit(rng.random((9, 8, 10)))
     new = rng.normal(size=model.shape_) * (rng.random(model.shape_) < 0.7)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tensorly.tenalg import khatri_rao
 
 from tensorly_stream import IncrementalParafac, datasets, metrics, sparse_parafac
-from tensorly_stream.incremental.squared import past, update
+from tensorly_stream.incremental.squared import past, problem
 from tensorly_stream.incremental.squared.factor import Factor
 from tensorly_stream.models.squared.pruning import least_missed
 from tests.reference.incremental import block, inparten2, low_rank, outside
@@ -163,7 +163,7 @@ def test_rows_without_entries_get_the_same_values_as_if_they_were_solved_for(mon
 
     lazy = run()
     monkeypatch.setattr(
-        update, "_rows_to_hold", lambda used, size: np.r_[used, np.setdiff1d(range(size), used)]
+        problem, "_rows_to_hold", lambda used, size: np.r_[used, np.setdiff1d(range(size), used)]
     )
     np.testing.assert_allclose(lazy, run(), atol=1e-9)
 
@@ -179,7 +179,7 @@ def test_sweeps_in_a_kernel_equal_those_in_python(shape, rank, monkeypatch):
         return dense(model), model.errors_
 
     fused, errors = run()
-    monkeypatch.setattr(past, "_SMALL", -1)
+    monkeypatch.setattr(past, "_MOST_IN_KERNEL", -1)
     plain, plain_errors = run()
     np.testing.assert_allclose(fused, plain, atol=1e-6)
     np.testing.assert_allclose(errors[-1], plain_errors[-1], atol=1e-6)

@@ -9,9 +9,10 @@ from tensorly_stream._compiled.lanes import padded
 from tensorly_stream._core.archive import take_array
 from tensorly_stream._core.kinds import POISSON
 from tensorly_stream._numerics.tolerances import NEGLIGIBLE
-from tensorly_stream.incremental.ledgers.files import Arrays, Saved
+from tensorly_stream.incremental.ledgers.files import SavedArrays, SumsPart
 from tensorly_stream.incremental.ledgers.ledger import Learnt, Ledger
-from tensorly_stream.incremental.ledgers.records import Records, take_rows
+from tensorly_stream.incremental.ledgers.records import Records
+from tensorly_stream.incremental.rows import take_rows
 from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.models.cells import Cells, PackedCells, spans
 from tensorly_stream.models.poisson.fit import EarlierCounts, PoissonFit, learn_strengths, random_shares
@@ -152,8 +153,8 @@ class CountLedger(Ledger):
         return shares
 
     @staticmethod
-    def saved_sums(rank: int) -> dict[str, Saved]:
-        return {"counts": Saved(slice(rank), 0)}
+    def saved_sums(rank: int) -> dict[str, SumsPart]:
+        return {"counts": SumsPart(slice(rank), 0)}
 
     @staticmethod
     def saved_shared(rank: int, order: int) -> dict[str, tuple[tuple[int, ...], float | None]]:
@@ -161,7 +162,7 @@ class CountLedger(Ledger):
 
     @classmethod
     def from_format_2(
-        cls, settings: Settings, order: int, arrays: Arrays
+        cls, settings: Settings, order: int, arrays: SavedArrays
     ) -> tuple[list[Records], dict[str, np.ndarray]]:
         """A record there has the counts of the `rank` components, those of a finer summary of them, and its age."""
         rank = settings.rank

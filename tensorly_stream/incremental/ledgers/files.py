@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from tensorly_stream._core.archive import take_array
+from tensorly_stream._core.archive import require, take_array
 from tensorly_stream._core.checks import check_int, check_real
 from tensorly_stream._core.kinds import POISSON
 from tensorly_stream._core.limits import MAX_MODES
@@ -18,11 +18,11 @@ from tensorly_stream.incremental.settings import Settings
 if TYPE_CHECKING:
     from tensorly_stream.incremental.ledgers.ledger import Ledger
 
-Arrays = Mapping[str, np.ndarray]
-Model = TypeVar("Model", bound="Ledger")
+SavedArrays = Mapping[str, np.ndarray]
+AnyLedger = TypeVar("AnyLedger", bound="Ledger")
 
 
-class Saved(NamedTuple):
+class SumsPart(NamedTuple):
     """A part of a record's sums."""
 
     columns: slice | int
@@ -57,7 +57,7 @@ def _export_records(model: "Ledger", records: Records, size: int, prefix: str) -
     return arrays | {f"{prefix}_ages": records.ages[:size]}
 
 
-def restore(cls: type[Model], meta: Mapping[str, Any], arrays: Arrays) -> Model:
+def restore(cls: type[AnyLedger], meta: Mapping[str, Any], arrays: SavedArrays) -> AnyLedger:
     """Rebuild an exported model, trusting none of it."""
     order = check_int(meta["order"], "order", 2, MAX_MODES)
     settings = Settings.restore(meta["settings"], order, cls.kind)
@@ -75,8 +75,9 @@ def restore(cls: type[Model], meta: Mapping[str, Any], arrays: Arrays) -> Model:
     shape = tuple(len(own.ages) for own in records)
     forms = {} if meta["is_empty"] else cls.saved_shared(rank, order)
     columns = take_array(arrays, "columns", np.int64, (rank,))
-    if not np.array_equal(np.sort(columns), np.arange(rank)):
-        raise ValueError("the columns are not an order of the components")
+    require(
+        np.array_equal(np.sort(columns), np.arange(rank)), "the columns are not an order of the components"
+    )
     retired_modes = range(order if meta["has_retired"] else 0)
     return replace(
         model,
@@ -96,7 +97,7 @@ def restore(cls: type[Model], meta: Mapping[str, Any], arrays: Arrays) -> Model:
     )
 
 
-def _restore_records(model: "Ledger", arrays: Arrays, prefix: str, n_means: int) -> Records:
+def _restore_records(model: "Ledger", arrays: SavedArrays, prefix: str, n_means: int) -> Records:
     rank = model.settings.rank
     ages = take_array(arrays, f"{prefix}_ages", np.float64, (None,), 0, np.nextafter(model.age, np.inf))
     records = Records.zeros(len(ages), n_means, model.widths(rank)[1])._replace(ages=ages)
@@ -108,7 +109,7 @@ def _restore_records(model: "Ledger", arrays: Arrays, prefix: str, n_means: int)
     return records
 
 
-def _from_format_2(model: Model, is_empty: bool, arrays: Arrays) -> Model:
+def _from_format_2(model: AnyLedger, is_empty: bool, arrays: SavedArrays) -> AnyLedger:
     """That format has no entries, so all of its cells are retired."""
     order = len(model.shape)
     shape = tuple(

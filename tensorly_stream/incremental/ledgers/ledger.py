@@ -12,9 +12,10 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from tensorly_stream.incremental.ledgers import files
-from tensorly_stream.incremental.ledgers.files import Arrays, Saved
-from tensorly_stream.incremental.ledgers.records import Records, take_rows
+from tensorly_stream.incremental.ledgers.files import SavedArrays, SumsPart
+from tensorly_stream.incremental.ledgers.records import Records
 from tensorly_stream.incremental.ledgers.store import EntryStore
+from tensorly_stream.incremental.rows import take_rows
 from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.models import engine
 from tensorly_stream.models.cells import Cells, PackedCells, spans
@@ -204,7 +205,7 @@ class Ledger(ABC):
 
     @staticmethod
     @abstractmethod
-    def saved_sums(rank: int) -> dict[str, Saved]:
+    def saved_sums(rank: int) -> dict[str, SumsPart]:
         """Return the parts of a record's sums, by the names that they are saved under."""
 
     @staticmethod
@@ -215,7 +216,7 @@ class Ledger(ABC):
     @classmethod
     @abstractmethod
     def from_format_2(
-        cls, settings: Settings, order: int, arrays: Arrays
+        cls, settings: Settings, order: int, arrays: SavedArrays
     ) -> tuple[list[Records], dict[str, np.ndarray]]:
         """Return the records and the shared arrays of a file of format 2 that has had a cell."""
 
@@ -224,6 +225,6 @@ class Ledger(ABC):
         return files.export(self)
 
     @classmethod
-    def restore(cls, meta: Mapping[str, Any], arrays: Arrays) -> Self:
+    def restore(cls, meta: Mapping[str, Any], arrays: SavedArrays) -> Self:
         """Rebuild an exported model, trusting none of it."""
         return files.restore(cls, meta, arrays)

@@ -10,9 +10,10 @@ from tensorly_stream._core.archive import take_array
 from tensorly_stream._core.kinds import MISSING
 from tensorly_stream._numerics.randomness import Random
 from tensorly_stream._numerics.tolerances import VANISHED
-from tensorly_stream.incremental.ledgers.files import Arrays, Saved
+from tensorly_stream.incremental.ledgers.files import SavedArrays, SumsPart
 from tensorly_stream.incremental.ledgers.ledger import Learnt, Ledger
-from tensorly_stream.incremental.ledgers.records import Records, take_rows
+from tensorly_stream.incremental.ledgers.records import Records
+from tensorly_stream.incremental.rows import take_rows
 from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.models.cells import Cells, spans
 from tensorly_stream.models.missing.fit import MissingFit
@@ -139,12 +140,12 @@ class ObservationLedger(Ledger):
         return fit
 
     @staticmethod
-    def saved_sums(rank: int) -> dict[str, Saved]:
+    def saved_sums(rank: int) -> dict[str, SumsPart]:
         return {
-            "grams": Saved(slice(n_pairs(rank)), None),
-            "targets": Saved(line_of(rank), None),
-            "errors": Saved(ERROR, 0),
-            "counts": Saved(N_CELLS, 0),
+            "grams": SumsPart(slice(n_pairs(rank)), None),
+            "targets": SumsPart(line_of(rank), None),
+            "errors": SumsPart(ERROR, 0),
+            "counts": SumsPart(N_CELLS, 0),
         }
 
     @staticmethod
@@ -161,7 +162,7 @@ class ObservationLedger(Ledger):
 
     @classmethod
     def from_format_2(
-        cls, settings: Settings, order: int, arrays: Arrays
+        cls, settings: Settings, order: int, arrays: SavedArrays
     ) -> tuple[list[Records], dict[str, np.ndarray]]:
         rank = settings.rank
         noise_cells, noise_errors = take_array(
@@ -179,7 +180,7 @@ class ObservationLedger(Ledger):
         return [_records_of_format_2(arrays, mode, shared) for mode in range(order)], shared
 
 
-def _records_of_format_2(arrays: Arrays, mode: int, shared: dict[str, np.ndarray]) -> Records:
+def _records_of_format_2(arrays: SavedArrays, mode: int, shared: dict[str, np.ndarray]) -> Records:
     """Convert a mode's records. There, `G` has no variances, and its diagonal with them stands apart."""
     alive = shared["alive"]
     rank = len(alive)

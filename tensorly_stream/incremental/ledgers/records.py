@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from tensorly_stream.incremental.rows import take_rows, with_room
 from tensorly_stream.models.cells import spans
 
 
@@ -41,9 +42,7 @@ class Records(NamedTuple):
 
     def with_room(self, size: int) -> "Records":
         """Return these records, or a longer copy if they have fewer than `size` rows."""
-        if size <= len(self.ages):
-            return self
-        return self.taken(np.arange(size + size // 4))
+        return Records(*(with_room(array, size) for array in self))
 
     def taken(self, rows: np.ndarray) -> "Records":
         """Return a copy of some rows."""
@@ -56,16 +55,6 @@ class Records(NamedTuple):
     def writes(self, rows: np.ndarray, new: "Records") -> list[Write]:
         """Return what puts `new` into some rows."""
         return [Write(array, rows, values) for array, values in zip(self, new, strict=True)]
-
-
-def take_rows(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Return a copy of some rows. Those that are negative or past the end are zero."""
-    is_inside = (rows >= 0) & (rows < len(array))
-    if is_inside.all():
-        return array[rows]
-    out = np.zeros((len(rows), *array.shape[1:]))
-    out[is_inside] = array[rows[is_inside]]
-    return out
 
 
 def by_mode(means: np.ndarray, sums: np.ndarray, used: Sequence[np.ndarray], age: float) -> list[Records]:

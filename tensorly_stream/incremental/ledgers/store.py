@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from tensorly_stream._core.archive import take_array
+from tensorly_stream._core.archive import require, take_array
 from tensorly_stream.models.cells import PackedCells
 
 # An entry is dropped once forgetting has left less than this share of it.
-_FADED = 1e-3
+_LEAST_LEFT = 1e-3
 
 
 class Chunk(NamedTuple):
@@ -56,7 +56,7 @@ class EntryStore(NamedTuple):
     def without_faded(self, age: float) -> "EntryStore":
         """Return the entries that still count at a model's `age`."""
         whole = self.whole()
-        n_faded = int(np.searchsorted(whole.ages, age + math.log(_FADED)))
+        n_faded = int(np.searchsorted(whole.ages, age + math.log(_LEAST_LEFT)))
         return EntryStore.of(whole.part(slice(n_faded, None)) if n_faded else whole)
 
     def split(self, n_latest: int) -> tuple["EntryStore", "EntryStore"]:
@@ -84,6 +84,5 @@ class EntryStore(NamedTuple):
         indices = take_array(arrays, "entry_indices", np.uint32, (None, len(shape)), 0, sizes)
         values = take_array(arrays, "entry_values", np.float64, (len(indices),), least)
         ages = take_array(arrays, "entry_ages", np.float64, (len(indices),), 0, np.nextafter(age, np.inf))
-        if (np.diff(ages) < 0).any():
-            raise ValueError("the entries are not in the order of their ages")
+        require((np.diff(ages) >= 0).all(), "the entries are not in the order of their ages")
         return cls.of(Chunk(indices, values, ages))

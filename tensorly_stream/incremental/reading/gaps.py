@@ -19,7 +19,7 @@ from tensorly_stream._numerics.products import add_product
 from tensorly_stream._numerics.row_solver import RowSolver
 from tensorly_stream._numerics.systems import invert, row_solver
 from tensorly_stream._numerics.tolerances import VANISHED
-from tensorly_stream.incremental.squared.model import Model
+from tensorly_stream.incremental.squared.model import GrowingModel
 from tensorly_stream.incremental.window.model import WindowModel
 from tensorly_stream.models.missing.sums import n_pairs, unpack
 from tensorly_stream.models.squared.algebra import EXACT, pad, reciprocal, solve
@@ -28,10 +28,10 @@ from tensorly_stream.models.squared.loop import Tensor
 from tensorly_stream.models.squared.sparse import SparseTensor
 
 # The most numbers in the systems of the slices that are solved together.
-_BLOCK = 2**22
+_MOST_NUMBERS = 2**22
 
 
-def rows_despite_gaps(model: Model | WindowModel, data: Entries | Observed, mode: int) -> np.ndarray:
+def rows_despite_gaps(model: GrowingModel | WindowModel, data: Entries | Observed, mode: int) -> np.ndarray:
     """Return the rows (slices x rank) of the unit-norm factor of `mode` that fit the observed cells best."""
     rank = model.settings.rank
     weights = model.scales[:rank] * (model.scales[:rank] > VANISHED)
@@ -46,7 +46,7 @@ def rows_despite_gaps(model: Model | WindowModel, data: Entries | Observed, mode
             for other, used in enumerate(tensor.used)
         ]
 
-    for first, values, mask in _blocks(data, mode, max(_BLOCK // n_pairs(rank), 1)):
+    for first, values, mask in _blocks(data, mode, max(_MOST_NUMBERS // n_pairs(rank), 1)):
         targets = np.zeros((len(mask.used[mode]), padded(rank)))
         targets[mask.used[mode].searchsorted(values.used[mode])] = _mttkrp(values, factors(values), mode)
         triangles = _mttkrp(mask, [rows[:, lines] * rows[:, columns] for rows in factors(mask)], mode)

@@ -12,8 +12,7 @@ from tensorly_stream._numerics.products import by_blocks, four_products
 from tensorly_stream._numerics.row_solver import RowSolver
 from tensorly_stream._numerics.systems import invert
 from tensorly_stream.models.squared.dense import add_by_fibres
-
-Arrays = tuple[np.ndarray, ...]
+from tensorly_stream.models.squared.kernels import Arrays, four_from
 
 
 @inlined
@@ -89,14 +88,8 @@ def explained_of_past(weights: np.ndarray, grams: np.ndarray, crosses: np.ndarra
 @by_blocks
 def _multiply_block(args: tuple[Any, ...], column: int, lanes: int) -> float:
     out, left, matrix, keep = args
-    last = len(out) - 1
     for top in range(0, len(out), 4):
-        rows = (
-            np.uint64(top),
-            np.uint64(min(top + 1, last)),
-            np.uint64(min(top + 2, last)),
-            np.uint64(min(top + 3, last)),
-        )
+        rows = four_from(top, len(out))
         products = four_products(left, rows, matrix, len(matrix), column, lanes)
         for at in range(min(4, len(out) - top)):
             before = load(out, top + at, column, lanes) if keep else splat(0.0, lanes)

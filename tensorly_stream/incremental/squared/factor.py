@@ -9,11 +9,11 @@ import numpy as np
 
 from tensorly_stream._compiled.jit import entry
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, flush, load, padded, store
-from tensorly_stream._core.archive import take_array
+from tensorly_stream._core.archive import require, take_array
 from tensorly_stream._numerics.products import add_product
 from tensorly_stream._numerics.scans import row_products
 from tensorly_stream._numerics.tolerances import NEGLIGIBLE
-from tensorly_stream.incremental.components import zero_rows
+from tensorly_stream.incremental.rows import with_room, zero_rows
 from tensorly_stream.models.squared.algebra import pad
 
 
@@ -126,8 +126,7 @@ class Factor:
     def restore(cls, arrays: Mapping[str, np.ndarray], prefix: str, rank: int) -> Self:
         """Rebuild a factor from the exported arrays whose names begin with `prefix`."""
         counts = take_array(arrays, prefix + "counts", np.int64, (None,), 0).tolist()
-        if not 1 <= len(counts) <= 255:
-            raise ValueError(f"a factor has {len(counts)} generations")
+        require(1 <= len(counts) <= 255, f"a factor has {len(counts)} generations")
         generation = take_array(arrays, prefix + "generation", np.uint8, (None,), 0, len(counts))
         stored = take_array(arrays, prefix + "stored", np.float64, (len(generation), rank))
         transforms = take_array(arrays, prefix + "transforms", np.float64, (len(counts), rank, rank))
@@ -147,7 +146,8 @@ class Factor:
             if level == levels[kept - 1] and levels[max(kept - 3, 0) : kept].count(level) < 3:
                 break
             stay = kept - (3 if level == levels[kept - 1] else 1)
-            kept, count = stay, count + sum(self.counts[stay + 1 : kept + 1])
+            count += sum(self.counts[stay + 1 : kept + 1])
+            kept = stay
         return kept + 1
 
     def _still_in(self, number: int) -> np.ndarray:
@@ -155,14 +155,7 @@ class Factor:
         return members[self.generation[members] == number]
 
     def _with_room(self, size: int) -> tuple[np.ndarray, np.ndarray]:
-        if size <= len(self.stored):
-            return self.stored, self.generation
-        room = size + size // 4
-        stored = aligned_zeros((room, self.stored.shape[1]))
-        generation = np.zeros(room, np.uint8)
-        stored[: self.size] = self.stored[: self.size]
-        generation[: self.size] = self.generation[: self.size]
-        return stored, generation
+        return with_room(self.stored, size), with_room(self.generation, size)
 
 
 @dataclass(frozen=True)

@@ -1,33 +1,38 @@
-"""The update of InParTen2 (Yang and Yong, 2020), for any order."""
+"""The update of InParTen2 (Yang and Yong, 2020), for any order. Equation numbers are the paper's.
+
+A factor ``A`` (size of its mode x rank) whose old value is ``A_1`` becomes::
+
+    A = (P + P_new) @ pinv(Q + Q_new)      Q = the element-wise product of the other modes' old Gram matrices
+                                           P = A_1 @ Q
+
+``P_new`` is the MTTKRP of the new entries, and ``Q_new`` the system of the cells outside the old block.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from tensorly_stream._numerics.tolerances import ROUNDING
-from tensorly_stream.incremental.settings import Settings
-from tensorly_stream.incremental.squared.past import Past, PastALS, zero_factors
+from tensorly_stream.incremental.squared.past import PastALS, zero_factors
+from tensorly_stream.incremental.squared.problem import UpdateProblem
 from tensorly_stream.models.squared.algebra import QUICK, THOROUGH, hadamard, inner, solve
-from tensorly_stream.models.squared.loop import ALS, Tensor
+from tensorly_stream.models.squared.loop import ALS
 
 
 class InParTen2(PastALS):
     """ALS in which the old block's normal equations, P and Q of Eq. 4, stay as they were.
 
-    The constructor runs the update. `time` is the paper's mode C, `is_new` flags the rows held that the
-    past lacks, and `total` is the squared norm of the past plus the tensor.
+    The constructor runs the update. The problem's `time` is the paper's mode C.
     """
 
-    def __init__(
-        self,
-        tensor: Tensor,
-        past: Past,
-        grams: np.ndarray,
-        time: int,
-        is_new: Sequence[np.ndarray],
-        settings: Settings,
-        total: float,
-    ) -> None:
+    def __init__(self, problem: UpdateProblem) -> None:
+        settings = problem.settings
+        tensor = problem.tensor
+        past = problem.past
+        grams = problem.grams
+        time = problem.time
+        total = problem.total
+        is_new = [rows >= size for rows, size in zip(problem.held, problem.old_shape, strict=True)]
         super().__init__(tensor, zero_factors(past), settings.rank, settings.non_negative, past)
         self.start_at_past(grams, time)
         self._time = time

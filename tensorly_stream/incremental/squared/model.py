@@ -1,4 +1,8 @@
-"""The default model of a tensor that grows: a CP model that stands for all entries so far."""
+"""The default model of a tensor that grows: a CP model that stands for all entries so far.
+
+It keeps ``[[weights; S_1, ..., S_N]]``, the *summary*, whose factors are (size of mode n x summary_rank). The user sees
+its *view* ``[[view.weights; S_1 @ mix_1, ..., S_N @ mix_N]]``, whose mixes are (summary_rank x rank).
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -8,11 +12,11 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from tensorly_stream._compiled.lanes import padded
-from tensorly_stream._core.archive import take_array
+from tensorly_stream._core.archive import require, take_array
 from tensorly_stream._core.checks import check_int, check_real
 from tensorly_stream._core.kinds import SQUARED
 from tensorly_stream._core.limits import MAX_MODES
-from tensorly_stream.incremental.components import rows_of
+from tensorly_stream.incremental.rows import take_rows
 from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.incremental.squared.factor import Factor
 from tensorly_stream.models.squared.algebra import inner, pad
@@ -36,11 +40,11 @@ class Outliers(NamedTuple):
     #: The values as they were sent, and what forgetting has left of them.
     sent: np.ndarray
     values: np.ndarray
-    clean: "Model"
+    clean: "GrowingModel"
 
 
 @dataclass(frozen=True)
-class Model:
+class GrowingModel:
     """A CP model with unit-norm or zero columns that stands for all entries so far. Arrays are padded."""
 
     kind: ClassVar[str] = SQUARED
@@ -88,6 +92,11 @@ class Model:
         ]
 
     @property
+    def next_seed(self) -> tuple[int, int]:
+        """What decides the random numbers of the next update."""
+        return self.seed, self.n_updates
+
+    @property
     def row_size(self) -> int:
         """How many numbers are kept for a slice."""
         return self.settings.summary_rank
@@ -99,7 +108,7 @@ class Model:
     def rows(self, mode: int, rows: np.ndarray) -> np.ndarray:
         """Return rows of a public factor. Those past the end are zero."""
         if mode in self.view.held:
-            return rows_of(self.view.held[mode], rows)
+            return take_rows(self.view.held[mode], rows)
         return self.factors[mode].take(rows, self.view.mixes[mode])
 
     def products(self, mode: int, vector: np.ndarray) -> np.ndarray:
@@ -154,15 +163,17 @@ class Model:
             check_real(meta.get("peak", 0.0), "peak"),  # Format 1 has none.
             unexplained=check_real(meta.get("unexplained", 0.0), "unexplained"),  # Nor has format 2 this.
         )
-        if any(len(rows) > model.shape[mode] for mode, rows in held.items()):
-            raise ValueError("the public factors do not go with the kept ones")
+        require(
+            all(len(rows) <= model.shape[mode] for mode, rows in held.items()),
+            "the public factors do not go with the kept ones",
+        )
         if "clean" not in meta:
             return model
         named = {name.removeprefix("clean_"): arrays[name] for name in arrays if name.startswith("clean_")}
         clean = cls.restore(meta["clean"], named)
         cells = take_array(arrays, "outlier_indices", np.int64, (None, len(modes)), 0)
-        if (clean.shape, clean.settings) != (model.shape, settings) or (cells >= model.shape).any():
-            raise ValueError("the outliers do not go with the factors")
+        is_alike = clean.shape == model.shape and clean.settings == settings
+        require(is_alike and (cells < model.shape).all(), "the outliers do not go with the factors")
         sent = take_array(arrays, "outlier_sent", np.float64, (len(cells),))
         values = take_array(arrays, "outlier_values", np.float64, (len(cells),))
         return dataclasses.replace(model, outliers=Outliers(cells, sent, values, clean))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorly_stream._numerics.tolerances import ROUNDING
-from tensorly_stream.incremental.squared.model import Model, Outliers
+from tensorly_stream.incremental.squared.model import GrowingModel, Outliers
 from tensorly_stream.incremental.squared.update import Step, next_step
 from tensorly_stream.models.squared.algebra import squared_norm
 from tensorly_stream.models.squared.loop import Tensor
@@ -36,7 +36,7 @@ class _Amount(NamedTuple):
     value: float
 
 
-def guarded(model: Model, tensor: Tensor, learn: Callable[[Model, Tensor], Step]) -> Step:
+def guarded(model: GrowingModel, tensor: Tensor, learn: Callable[[GrowingModel, Tensor], Step]) -> Step:
     """Return ``learn(model, tensor)``, with the outliers kept up to date and their corrections made good."""
     old = model.outliers
     forgetting = model.settings.forgetting
@@ -89,7 +89,7 @@ def _carried(
     return amounts, is_corrected
 
 
-def _least_share(model: Model) -> float:
+def _least_share(model: GrowingModel) -> float:
     settings = model.settings
     is_plain = (
         settings.summary_rank > settings.rank and settings.forgetting == 1 and not settings.non_negative

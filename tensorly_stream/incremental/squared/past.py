@@ -18,14 +18,14 @@ import numpy as np
 
 from tensorly_stream._core.limits import MAX_MODES
 from tensorly_stream._numerics.systems import row_solver
-from tensorly_stream.incremental.components import zero_rows
+from tensorly_stream.incremental.rows import zero_rows
 from tensorly_stream.incremental.squared import equations
 from tensorly_stream.models.squared.algebra import inner, multiply, solve, solve_mix
 from tensorly_stream.models.squared.dense import DenseTensor
 from tensorly_stream.models.squared.loop import ALS, Tensor
 
 # Multiply-adds of one product with the rows held, up to which whole sweeps run in a kernel.
-_SMALL = 200_000
+_MOST_IN_KERNEL = 200_000
 _NO_TENSOR = np.zeros((0, 0)), np.ones(MAX_MODES, np.int64), 0
 _NO_REST = np.zeros((0, 0))
 
@@ -143,7 +143,7 @@ class PastALS(ALS):
         """Return the arguments of `equations.sweep` that never change, if it can serve."""
         tensor = self.tensor
         width = len(self._system)
-        if self.non_negative_modes or len(self._scratch) * self.share.size > _SMALL:
+        if self.non_negative_modes or len(self._scratch) * self.share.size > _MOST_IN_KERNEL:
             return None
         fibres = tensor.as_fibres(width) if isinstance(tensor, DenseTensor) else None
         if fibres is None and tensor is not None:

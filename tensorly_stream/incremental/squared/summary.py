@@ -12,6 +12,7 @@ from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.incremental.components import upright_signs
 from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.incremental.squared.past import Past, PastALS, zero_factors
+from tensorly_stream.incremental.squared.problem import UpdateProblem
 from tensorly_stream.models.squared.algebra import (
     QUICK,
     THOROUGH,
@@ -24,7 +25,7 @@ from tensorly_stream.models.squared.options import Options
 from tensorly_stream.models.squared.pruning import SPARE, least_missed
 from tensorly_stream.models.squared.static import first_state
 
-N_FRESH = 4
+_N_FRESH = 4
 
 
 class Refit(NamedTuple):
@@ -62,41 +63,42 @@ def fit_residual(
     return residual
 
 
-def refit(
-    tensor: Tensor,
-    past: Past,
-    grams: np.ndarray,
-    time: int,
-    grown: Sequence[int],
-    settings: Settings,
-    total: float,
-    seed: tuple[int, int],
-) -> Refit:
-    """Run ALS on the past plus `tensor`, whose squared norm is `total`, starting from the past."""
+def refit(problem: UpdateProblem) -> Refit:
+    """Run ALS on the past plus the tensor, starting from the past."""
+    settings = problem.settings
+    tensor = problem.tensor
+    past = problem.past
+    grams = problem.grams
+    time = problem.time
+    total = problem.total
     kept = settings.summary_rank
     als = PastALS(tensor, zero_factors(past), kept, settings.non_negative, past)
     als.start_at_past(grams, time)
     others = [mode for mode in range(len(grams)) if mode != time]
     # Old components have the first claim on new rows. If the tensor is of low rank, that is the answer.
     als.descent = THOROUGH
-    residual = total - als.sweep([time, *(mode for mode in others if mode in grown or not grown)])
+    residual = total - als.sweep(
+        [time, *(mode for mode in others if mode in problem.grown or not problem.grown)]
+    )
     als.residuals.append(residual)
     als.descent = QUICK
     if residual <= ROUNDING * total:
         return Refit(als, None)
     # A tensor's rank is at most the product of all its sizes but the largest.
     most = math.prod(sorted(map(len, tensor.used))[:-1])
-    n_usual = min(N_FRESH, (kept - settings.rank + 1) // 2)
+    # The places that always go to fresh components, and those that the unexplained share of the total has earned.
+    n_usual = min(_N_FRESH, (kept - settings.rank + 1) // 2)
     n_earned = int(kept * residual / total)
     if n_earned > n_usual > 0:
         als.start_at_past(grams, time)
         order = [time, *others]
-        fresh = _merge(als, tensor, min(n_earned, most), time, settings, np.random.default_rng(seed))
+        fresh = _merge(als, tensor, min(n_earned, most), time, settings, np.random.default_rng(problem.seed))
     else:
         order = [*others, time]
         fresh = least_missed(als.grams, order[0], kept, min(n_usual, most), SPARE * total)
         # Seeding NumPy's generator would take a twentieth of a small update.
-        position = (seed[0] + seed[1] * int(MULTIPLIER)) % 2**63
+        seed, n_updates = problem.seed
+        position = (seed + n_updates * int(MULTIPLIER)) % 2**63
         for mode, (rows, used) in enumerate(zip(als.factors, tensor.used, strict=True)):
             position = _draw_anew(
                 rows, als.mixes[mode], fresh, 0 if mode == order[0] else len(used), position

@@ -14,9 +14,10 @@ from scipy.optimize import linear_sum_assignment
 
 from tensorly_stream._compiled.lanes import padded
 from tensorly_stream._numerics.tolerances import DEPENDENT, ROUNDING
-from tensorly_stream.incremental.components import Units, least_loss, rows_of, upright_signs
+from tensorly_stream.incremental.components import Units, upright_signs
+from tensorly_stream.incremental.rows import take_rows
 from tensorly_stream.incremental.settings import Settings
-from tensorly_stream.incremental.squared.model import Model, View
+from tensorly_stream.incremental.squared.model import GrowingModel, View
 from tensorly_stream.incremental.squared.past import Past, PastALS
 from tensorly_stream.models.squared.algebra import (
     hadamard,
@@ -27,11 +28,11 @@ from tensorly_stream.models.squared.algebra import (
     solve,
     squared_norm,
 )
-from tensorly_stream.models.squared.pruning import SPARE, least_missed, most_missed
+from tensorly_stream.models.squared.pruning import SPARE, least_loss, least_missed, most_missed
 
 # A non-negative factor is held row by row while it has at most this many rows beyond twice those with entries.
 _MOST_HELD = 2000
-_RIDGE = 0.01
+_RESTRAINT = 0.01
 # A new pattern replaces the weakest if that removes this share of the squared error.
 _WORTH_A_PLACE = 1e-3
 # A change of the relative error that is not worth another sweep or trial.
@@ -64,7 +65,7 @@ class _Restrained(PastALS):
 
     def sweep(self, modes: Sequence[int]) -> float:
         explained = super().sweep(modes)
-        self.ridge = _RIDGE * min(max(1 - explained / self.total, 0.0), 1.0)
+        self.ridge = _RESTRAINT * min(max(1 - explained / self.total, 0.0), 1.0)
         self.penalty = self.ridge * float(hadamard(self.grams).trace()) + self.l2_penalty(modes)
         return explained - self.penalty
 
@@ -75,7 +76,7 @@ def showing(weights: np.ndarray, order: int, components: np.ndarray) -> View:
     return View(weights @ mix, np.array([mix] * order))
 
 
-def modes_to_hold(model: Model, shape: Sequence[int], used: Sequence[np.ndarray]) -> list[int]:
+def modes_to_hold(model: GrowingModel, shape: Sequence[int], used: Sequence[np.ndarray]) -> list[int]:
     """Return the modes whose public factors are to be held row by row, in an update with entries in the rows `used`."""
     modes = model.settings.options.non_negative_modes(len(shape))
     return [mode for mode in modes if shape[mode] <= 2 * len(used[mode]) + _MOST_HELD]
@@ -185,7 +186,9 @@ def _carried_over(last: View, summary: Summary, time: int, settings: Settings) -
             targets[mode].dot(pseudo_inverse(gram + _ridge(len(gram))), columns[mode])
     mixes = columns.transpose(0, 2, 1).copy()
     held = {
-        mode: rows_of(last.held[mode], np.arange(len(factor))) if mode in last.held else factor @ mixes[mode]
+        mode: take_rows(last.held[mode], np.arange(len(factor)))
+        if mode in last.held
+        else factor @ mixes[mode]
         for mode, factor in whole.items()
     }
     return View(last.weights, mixes, held)

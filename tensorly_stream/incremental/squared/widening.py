@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from tensorly_stream._compiled.lanes import padded
-from tensorly_stream.incremental.squared.model import Model
+from tensorly_stream.incremental.squared.model import GrowingModel
 from tensorly_stream.models.squared.algebra import pad, squared_norm
 from tensorly_stream.models.squared.dense import DenseTensor
 from tensorly_stream.models.squared.loop import Tensor
@@ -25,7 +25,7 @@ _LATEST = 2
 _MOST_ROWS = 2**17
 
 
-def ready_for(model: Model, tensor: Tensor) -> Model:
+def ready_for(model: GrowingModel, tensor: Tensor) -> GrowingModel:
     """Return the model, with a wider summary if `tensor` calls for one and the user has not chosen its rank."""
     settings = model.settings
     if not settings.may_widen or settings.summary_rank >= _WIDE or isinstance(tensor, DenseTensor):
@@ -43,7 +43,7 @@ def ready_for(model: Model, tensor: Tensor) -> Model:
     return _widened(model, width) if tensor.squared_norm >= _WEIGHTY * past else model
 
 
-def _widened(model: Model, width: int) -> Model:
+def _widened(model: GrowingModel, width: int) -> GrowingModel:
     """Return the same model with further components, which are zero."""
     mixes = np.pad(model.view.mixes, [(0, 0), (0, width - len(model.weights)), (0, 0)])
     outliers = model.outliers

@@ -11,7 +11,8 @@ from tensorly_stream._core.archive import take_array
 from tensorly_stream._core.checks import check_int, check_real
 from tensorly_stream._core.kinds import SQUARED
 from tensorly_stream._core.limits import MAX_MODES
-from tensorly_stream.incremental.components import balanced, rows_of, upright_signs
+from tensorly_stream.incremental.components import balanced, upright_signs
+from tensorly_stream.incremental.rows import take_rows
 from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.incremental.window.slices import HeldSlices
 from tensorly_stream.incremental.window.sliding import Watch, follow
@@ -71,7 +72,7 @@ class WindowModel:
 
     def rows(self, mode: int, rows: np.ndarray) -> np.ndarray:
         """Return rows of a factor. Those past the end are zero."""
-        return rows_of(self.units[mode], rows)
+        return take_rows(self.units[mode], rows)
 
     def products(self, mode: int, vector: np.ndarray) -> np.ndarray:
         """Return a factor times a vector of `rank` numbers."""
@@ -91,18 +92,18 @@ class WindowModel:
         time = slices.mode
         tensor = slices.tensor()
         shape = slices.shape
-        # The tensor has the window's mode first, and so has ALS.
+        # The tensor has the window's mode first, and so has ALS. `at` is a mode's position there.
         modes = [time, *(mode for mode in range(len(shape)) if mode != time)]
         free = [at for at, mode in enumerate(modes) if mode not in settings.fixed_modes]
         non_negative = [at for at, mode in enumerate(modes) if settings.options.is_non_negative(mode)]
         factors = list(map(np.multiply, self.units, balanced(self.lengths, settings.fixed_modes)))
         factors[time] = factors[time][n_gone:]
-        start = [rows_of(factors[mode], used) for mode, used in zip(modes, tensor.used, strict=True)]
+        start = [take_rows(factors[mode], used) for mode, used in zip(modes, tensor.used, strict=True)]
         als = ALS(tensor, start, settings.rank, non_negative, l2_reg=settings.options.l2_reg)
         als.measure(free[1:])
         for mode in settings.fixed_modes:  # Their rows count where there is no entry, too.
             als.grams[modes.index(mode)] = inner(factors[mode], factors[mode])
-        for at in free:
+        for at in free:  # Rows of slices without entries stay zero.
             factors[modes[at]] = np.zeros((shape[modes[at]], start[0].shape[1]))
         errors: tuple[float, ...] = ()
         watch = Watch()

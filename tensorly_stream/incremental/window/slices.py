@@ -7,7 +7,7 @@ from typing import Any, Self, cast
 
 import numpy as np
 
-from tensorly_stream._core.archive import take_array
+from tensorly_stream._core.archive import require, take_array
 from tensorly_stream._core.checks import check_flag, check_int
 from tensorly_stream._core.kinds import MISSING, SQUARED
 from tensorly_stream._inputs.tensors import Entries
@@ -135,10 +135,12 @@ class HeldSlices:
         else:
             data = Entries(self._put_first(data.indices), data.values, tuple(self._put_first(data.shape)))
         if kind == SQUARED and isinstance(data, np.ndarray) and first == length and n_gone >= length:
+            # No old slice stays.
             held = DenseSlices.of(list(data[n_gone - length :]), data.shape[1:], n_spare=1)
         elif isinstance(self.held, DenseSlices) and first == length and _suits(data, self.held, window):
             held = self.held.appended(_as_array(data), n_gone, window)
         elif isinstance(self.held, DenseSlices) and first == 0 and data.shape == self.held.shape:
+            # An addition to the cells that are held.
             held = DenseSlices.of(list(self.held.array() + _as_array(data)), data.shape[1:], n_spare=1)
         else:
             old = self.held if isinstance(self.held, Entries) else Entries.of(self.held.array())
@@ -165,15 +167,13 @@ class HeldSlices:
             array = take_array(arrays, "window_slices", np.float64, shape)
             n_slots = check_int(meta["n_slots"], "n_slots", len(array), 2 * len(array) + 1)
             slots = take_array(arrays, "window_slots", np.int64, (len(array),), 0, n_slots)
-            if len(np.unique(slots)) < len(slots):
-                raise ValueError("two of the window's slices share a slot")
+            require(len(np.unique(slots)) == len(slots), "two of the window's slices share a slot")
             held = DenseSlices(np.zeros((n_slots, *shape[1:])), slots, _squared_norms(array))
             held.buffer[slots] = array
         else:
             values = take_array(arrays, "window_values", np.float64, (None,))
             indices = take_array(arrays, "window_indices", np.int32, (len(shape), len(values)), 0)
-            if (shape <= indices.T).any():
-                raise ValueError("the window's entries do not go with the factors")
+            require((shape > indices.T).all(), "the window's entries do not go with the factors")
             held = Entries(list(indices), values, shape)
         n_dropped = check_int(meta["n_dropped"], "n_dropped", 0)
         return cls(self.mode, held, n_dropped, check_flag(meta["is_settled"], "is_settled"))

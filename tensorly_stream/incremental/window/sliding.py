@@ -13,12 +13,11 @@ from scipy.optimize import linear_sum_assignment
 
 from tensorly_stream._compiled.lanes import padded
 from tensorly_stream._numerics.tolerances import ROUNDING
-from tensorly_stream.incremental.components import least_loss
 from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.models.squared.algebra import QUICK, THOROUGH, normalize, pad
 from tensorly_stream.models.squared.loop import ALS
 from tensorly_stream.models.squared.options import Options
-from tensorly_stream.models.squared.pruning import most_missed
+from tensorly_stream.models.squared.pruning import least_loss, most_missed
 from tensorly_stream.models.squared.static import first_state
 
 # The drift, as a share of the squared error, that calls for a contest, and that which calls for a fresh fit.
@@ -26,11 +25,11 @@ _CONTEST_DRIFT = 0.05
 _FRESH_DRIFT = 0.2
 _N_SPARE = 4
 _CONTEST_SWEEPS = 4
-_OVERSHOOT = 0.7
+_WINDOW_OVERSHOOT = 0.7
 # In judging what further sweeps would gain, each is taken to gain at most this share of what the last one did.
-_SLOWEST = 0.9
+_SLOWEST_FALL = 0.9
 # The share of the squared norm at which sweeps end, well inside what counts as an exact fit afterwards.
-_EXACT = ROUNDING / 100
+_EXACT_SHARE = ROUNDING / 100
 
 
 class Watch(NamedTuple):
@@ -113,9 +112,12 @@ def _swept(als: ALS, free: Sequence[int], settings: Settings) -> Swept:
     while len(residuals) < settings.most_sweeps:
         losses.append(loss_after([*free[1:], 0] if residuals else [0]))
         residuals.append(losses[-1] - als.l2_penalty(free))
-        if losses[-1] <= _EXACT * total or _gain_to_come(*losses[-3:]) <= settings.fine_tol * losses[-1]:
+        if (
+            losses[-1] <= _EXACT_SHARE * total
+            or _gain_to_come(*losses[-3:]) <= settings.fine_tol * losses[-1]
+        ):
             break
-        als.overshoot = _OVERSHOOT * settings.options.linesearch * (len(residuals) > 1)
+        als.overshoot = _WINDOW_OVERSHOOT * settings.options.linesearch * (len(residuals) > 1)
     return Swept(als, residuals, losses[-1], max(losses[0] - losses[-1], 0.0))
 
 
@@ -123,7 +125,7 @@ def _gain_to_come(first: float, second: float, third: float) -> float:
     """Return the sum of the last gain and all later ones, if they keep falling as they did among three losses."""
     gain = second - third
     earlier = first - second
-    return gain / (1 - (gain / earlier if 0 <= gain < _SLOWEST * earlier else _SLOWEST))
+    return gain / (1 - (gain / earlier if 0 <= gain < _SLOWEST_FALL * earlier else _SLOWEST_FALL))
 
 
 def _contest(als: ALS, rng: np.random.Generator) -> ALS:

@@ -12,11 +12,12 @@ from tensorly_stream._compiled.jit import entry, inlined
 from tensorly_stream._compiled.lanes import LANES, load, splat, store
 from tensorly_stream._numerics.products import four_products
 from tensorly_stream.models.squared.algebra import contracted, inner, khatri_rao, multiply
+from tensorly_stream.models.squared.kernels import Arrays, four_from
 from tensorly_stream.models.squared.memo import Memo
 from tensorly_stream.models.squared.packing import largest_of, peak_of
 
 # Multiply-adds up to which a plain loop beats the two products and the calls around them.
-_SMALL = 1_000_000
+_MOST_BY_FIBRES = 1_000_000
 # What a fibre costs that loop beside its cells, in cells.
 _FIBRE = 10
 
@@ -63,7 +64,7 @@ class DenseTensor:
         """Return the last arguments of `add_by_fibres`, if that is the quickest way for factors of this width."""
         size = self._array.size
         length = self._array.shape[self._fibre_mode]
-        if not size or (size + _FIBRE * size // length) * width > _SMALL:
+        if not size or (size + _FIBRE * size // length) * width > _MOST_BY_FIBRES:
             return None
         return self._array.reshape(-1, length), self._sizes, self._fibre_mode
 
@@ -95,7 +96,7 @@ def _plan(shape: tuple[int, ...]) -> tuple[int, int, np.ndarray]:
 @entry
 def add_by_fibres(
     out: np.ndarray,
-    factors: tuple[np.ndarray, ...],
+    factors: Arrays,
     mode: int,
     fibres: np.ndarray,
     sizes: np.ndarray,
@@ -108,12 +109,7 @@ def add_by_fibres(
     for column in range(0, out.shape[1], LANES):
         # Four fibres share each row of `along` or of `out`. Those past the end repeat the last, and count for nothing.
         for top in range(0, len(fibres), 4):
-            four = (
-                np.uint64(top),
-                np.uint64(min(top + 1, last)),
-                np.uint64(min(top + 2, last)),
-                np.uint64(min(top + 3, last)),
-            )
+            four = four_from(top, len(fibres))
             i, a = _across(top, last, factors, sizes, fibre_mode, mode, column)
             j, b = _across(top + 1, last, factors, sizes, fibre_mode, mode, column)
             k, c = _across(top + 2, last, factors, sizes, fibre_mode, mode, column)
@@ -133,7 +129,7 @@ def add_by_fibres(
 def _across(
     fibre: int,
     last: int,
-    factors: tuple[np.ndarray, ...],
+    factors: Arrays,
     sizes: np.ndarray,
     fibre_mode: int,
     mode: int,

@@ -195,7 +195,7 @@ def spread_sums(width: int) -> Kernel:
 
 
 @inlined
-def _four_from(first: int, stop: int) -> tuple[Any, Any, Any, Any]:
+def four_from(first: int, stop: int) -> tuple[Any, Any, Any, Any]:
     """Return four indices in a row. Those past the end repeat the last."""
     last = stop - 1
     second = min(first + 1, last)
@@ -209,7 +209,7 @@ def _multiply_strip(
     out: np.ndarray, column: int, left: np.ndarray, matrix: np.ndarray, depth: int, n_rows: int, width: int
 ) -> None:
     for top in range(0, n_rows, 4):
-        i, j, k, n = _four_from(top, n_rows)
+        i, j, k, n = four_from(top, n_rows)
         a, b, c, d = four_products(left, (i, j, k, n), matrix, depth, column, width)
         store(out, i, column, a)
         store(out, j, column, b)
@@ -224,7 +224,7 @@ def _add_inner_strip(
     first, stop = rows
     length = left.shape[1]
     for top in range(0, depth, 4):
-        i, j, k, n = _four_from(top, depth)
+        i, j, k, n = four_from(top, depth)
         a, b = load(out, i, column, width), load(out, j, column, width)
         c, d = load(out, k, column, width), load(out, n, column, width)
         # A block is read down its columns, which the processor does not foresee. So the next block is fetched in

@@ -48,6 +48,20 @@ def least_missed(
     return np.flatnonzero(~is_left)
 
 
+def least_loss(grams: Sequence[np.ndarray] | np.ndarray, free: int, rank: int) -> float:
+    """Return the least squared error from leaving one component out and solving for mode `free` again.
+
+    For component ``r`` that is ``‖A[:, r]‖² / G⁻¹[r, r]``, where ``A`` is the free factor and ``G`` its system. No
+    pattern can be worth a place while the whole residual is smaller.
+    """
+    inverse = inverse_of(hadamard(grams, free))
+    return (
+        0.0
+        if inverse is None
+        else float((grams[free].diagonal() * reciprocal(inverse.diagonal()))[:rank].min())
+    )
+
+
 def most_missed(grams: Sequence[np.ndarray] | np.ndarray, free: int, rank: int, count: int) -> np.ndarray:
     """Return the `count` components that `least_missed` would leave."""
     is_minor = np.isin(np.arange(rank), least_missed(grams, free, rank, rank - count, 0.0))
