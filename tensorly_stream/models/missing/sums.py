@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorly_stream._compiled.hints import keep_rolled
 from tensorly_stream._compiled.jit import entry, inlined, kernel
 from tensorly_stream._compiled.lanes import LANES, load, padded, splat, store
 from tensorly_stream._numerics.products import by_blocks
@@ -32,6 +33,9 @@ LEVEL, LEAD_MEAN, LEAD_VARIANCE = -8, -7, -6
 ERROR, N_CELLS = -8, -7
 # Cells that are taken through all parts before the next ones, so that their rows stay in the cache.
 _RUN = 64
+# Rows up to this length, which are those of 16 lanes, get a kernel of their own from this many cells on.
+_LONGEST_SHORT_ROW = 160
+_MANY_CELLS = 2**11
 
 
 def n_pairs(n_lanes: int) -> int:
@@ -92,6 +96,13 @@ def lead_product(sent: np.ndarray, ids: np.ndarray, cell: Any, n_others: int) ->
     return level, mean, variance
 
 
+@inlined
+def _error_at(anchor: float, value: float, sent: np.ndarray, ids: np.ndarray, cell: Any, n_others: int) -> float:
+    """Return what a cell adds to `ERROR`."""
+    level, mean, variance = lead_product(sent, ids, cell, n_others)
+    return level * ((value - anchor * mean) ** 2 + anchor**2 * variance)
+
+
 @by_blocks
 def _add_part(args: tuple[Any, ...], column: int, lanes: int) -> float:
     """Add the products of what cells' rows send, each times its number in `scales`, from column `start` on."""
@@ -138,8 +149,7 @@ def add_cells(
         target = load(sums, row, line, LANES)
         for cell in range(begin, end):
             weight = weights[cell * is_weighted]
-            level, mean, variance = lead_product(sent, ids, cell, n_others)
-            error += weight * level * ((values[cell] - anchor * mean) ** 2 + anchor**2 * variance)
+            error += weight * _error_at(anchor, values[cell], sent, ids, cell, n_others)
             count += weight
             scratch[0, cell - begin] = weight
             scratch[1, cell - begin] = weight * values[cell]
@@ -164,13 +174,39 @@ def group_sums(
     if anchors is None:
         anchors = sent[groups.rows, LEAD_MEAN]
     sums = np.empty((len(groups.rows), sent.shape[1])) if out is None else out
-    _add_groups(groups.ids.shape[1])(sums, sent, anchors, *groups[1:], width, new_scratch())
+    n_others = groups.ids.shape[1]
+    if sent.shape[1] <= _LONGEST_SHORT_ROW and len(groups.values) >= _MANY_CELLS:
+        _sum_short_rows(n_others, sent.shape[1] - LANES - width, width)(sums, sent, anchors, *groups[1:])
+    else:
+        _sum_rows(sums, sent, anchors, *groups[1:], width, new_scratch())
     return sums
 
 
+@entry
+def _sum_rows(
+    sums: np.ndarray,
+    sent: np.ndarray,
+    anchors: np.ndarray,
+    starts: np.ndarray,
+    ids: np.ndarray,
+    values: np.ndarray,
+    weights: np.ndarray,
+    width: int,
+    scratch: np.ndarray,
+) -> None:
+    cells = ids, values, weights
+    for at, anchor in enumerate(anchors):
+        for column in range(0, sums.shape[1], LANES):
+            store(sums, at, column, splat(0.0, LANES))
+        add_cells(sums, at, anchor, sent, cells, starts[at], starts[at + 1], ids.shape[1], width, scratch)
+
+
 @cache
-def _add_groups(n_others: int) -> Callable[..., None]:
-    def add_groups(
+def _sum_short_rows(n_others: int, triangle: int, width: int) -> Callable[..., None]:
+    """Return `_sum_rows` for parts of these lengths. All of a row's sums stay in registers."""
+    length = triangle + width + LANES
+
+    def sum_short_rows(
         sums: np.ndarray,
         sent: np.ndarray,
         anchors: np.ndarray,
@@ -178,16 +214,24 @@ def _add_groups(n_others: int) -> Callable[..., None]:
         ids: np.ndarray,
         values: np.ndarray,
         weights: np.ndarray,
-        width: int,
-        scratch: np.ndarray,
     ) -> None:
-        cells = ids, values, weights
-        for at, anchor in enumerate(anchors):
-            for column in range(0, sums.shape[1], LANES):
-                store(sums, at, column, splat(0.0, LANES))
-            first = starts[at]
-            last = starts[at + 1]
-            add_cells(sums, at, anchor, sent, cells, first, last, n_others, width, scratch)
+        is_weighted = np.uint64(len(weights) > 1)
+        for at in range(len(anchors)):
+            gram = splat(0.0, triangle)
+            target = splat(0.0, width)
+            error = count = 0.0
+            for cell in range(np.uint64(starts[at]), np.uint64(starts[at + 1])):
+                keep_rolled()
+                weight = weights[cell * is_weighted]
+                gram += _product(sent, ids, cell, n_others, 0, triangle) * weight
+                target += _product(sent, ids, cell, n_others, triangle, width) * (weight * values[cell])
+                error += weight * _error_at(anchors[at], values[cell], sent, ids, cell, n_others)
+                count += weight
+            store(sums, at, 0, gram)
+            store(sums, at, triangle, target)
+            store(sums, at, length - LANES, splat(0.0, LANES))
+            sums[at, length + ERROR] = error
+            sums[at, length + N_CELLS] = count
 
-    add_groups.__qualname__ = f"add_groups_{n_others}"
-    return entry(add_groups)
+    sum_short_rows.__qualname__ = f"sum_short_rows_{n_others}_{triangle}_{width}"
+    return entry(sum_short_rows)
