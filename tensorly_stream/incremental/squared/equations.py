@@ -113,6 +113,25 @@ def _dot(left: np.ndarray, right: np.ndarray) -> float:
 
 
 @entry
+def measure(
+    mode: int,
+    past_rows: np.ndarray,
+    rest: np.ndarray,
+    rows: np.ndarray,
+    grams: np.ndarray,
+    crosses: np.ndarray,
+    mixes: np.ndarray,
+) -> None:
+    """Do what `PastALS.measure` does for one mode. One without a rest has an empty matrix for it."""
+    keep = 1.0 if len(rest) else 0.0
+    if keep:
+        _multiply(crosses[mode], rest, mixes[mode], 0.0)
+        _multiply(grams[mode], mixes[mode].T, crosses[mode], 0.0)
+    _multiply(grams[mode], rows.T, rows, keep)
+    _multiply(crosses[mode], past_rows.T, rows, keep)
+
+
+@entry
 def sweep(
     modes: np.ndarray,
     tensor: tuple[np.ndarray, np.ndarray, int],
@@ -126,7 +145,7 @@ def sweep(
     """Take the steps of `PastALS.solve` for each of `modes`, none of which is non-negative.
 
     It stops short of the first whose system has no plain inverse. Return how many are done and, if those are all,
-    what the model explains. A mode without a rest has an empty matrix for it.
+    what the model explains.
     """
     fibres, sizes, fibre_mode = tensor
     weights, past_rows, rests = past
@@ -144,14 +163,12 @@ def sweep(
         _multiply(target, past_rows[mode], share, 0.0)
         add_by_fibres(target, factors, mode, fibres, sizes, fibre_mode)
         _multiply(rows, target, inverse, 0.0)
-        overlap = _dot(target, rows)
-        keep = 1.0 if len(rests[mode]) else 0.0
-        if keep:
+        if len(rests[mode]):
             _multiply(mixes[mode], share, inverse, 0.0)
-            _multiply(crosses[mode], rests[mode], mixes[mode], 0.0)
-            _multiply(grams[mode], mixes[mode].T, crosses[mode], 0.0)
-            overlap += _dot(share, crosses[mode])
-        _multiply(grams[mode], rows.T, rows, keep)
-        _multiply(crosses[mode], past_rows[mode].T, rows, keep)
-        overlap -= _dot(share, crosses[mode])
-    return len(modes), explained_of_past(weights, grams, crosses) + (2.0 * overlap if len(fibres) else 0.0)
+        measure(mode, past_rows[mode], rests[mode], rows, grams, crosses, mixes)
+        # The target less the past's part of it is the tensor's own MTTKRP.
+        if position == len(modes) - 1 and len(fibres):
+            overlap = _dot(target, rows)
+            _multiply(target, past_rows[mode], share, 0.0)
+            overlap -= _dot(target, rows)
+    return len(modes), explained_of_past(weights, grams, crosses) + 2.0 * overlap

@@ -107,7 +107,13 @@ class PastALS(ALS):
     def measure(self, modes: Iterable[int]) -> None:
         """Bring `grams` and `crosses` up to date for factors or mixes that were set or changed."""
         for mode in modes:
-            self._measure(mode)
+            if self._small is None:
+                self._measure(mode)
+            else:
+                _, (_, rows, rests), _ = self._small
+                equations.measure(
+                    mode, rows[mode], rests[mode], self.factors[mode], self.grams, self.crosses, self.mixes
+                )
 
     def sweep(self, modes: Sequence[int]) -> float:
         if self._small is None:

@@ -14,7 +14,7 @@ from scipy.optimize import linear_sum_assignment
 
 from tensorly_stream._compiled.lanes import padded
 from tensorly_stream._numerics.tolerances import DEPENDENT, ROUNDING
-from tensorly_stream.incremental.components import Units, upright_signs
+from tensorly_stream.incremental.components import Units, balanced, upright_signs
 from tensorly_stream.incremental.rows import take_rows
 from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.incremental.squared.model import GrowingModel, View
@@ -90,7 +90,9 @@ def compress(
     If much is new, which `is_upset` tells, the old components would all be drawn to it, so the summary's main ones
     are tried as a start too. Return the view, and the squared norm of what it leaves out.
     """
-    weights, grams, _, whole = summary
+    weights = summary.weights
+    grams = summary.grams
+    whole = summary.whole
     modes = range(len(grams))
     l2_reg = settings.options.l2_reg
     no_rows = np.empty((0, len(weights)))
@@ -103,9 +105,10 @@ def compress(
     order = [time, *(mode for mode in modes if mode != time)]
 
     def converged(view: View) -> tuple[float, _Restrained]:
-        # l2_reg is least where all modes have an equal part of the weights.
         scales = np.ones((len(modes), len(view.weights)))
-        scales[modes if l2_reg else time] = view.weights ** (1 / len(modes)) if l2_reg else view.weights
+        scales[time] = view.weights
+        if l2_reg:  # It is least where all modes have an equal part of the weights.
+            scales = balanced(scales, ())
         mixes = view.mixes * scales[:, None]
         rows = [np.empty((0, len(view.weights)))] * len(modes)
         for mode, factor in whole.items():
@@ -130,15 +133,7 @@ def compress(
     while n_sweeps < settings.most_sweeps and residual > ROUNDING * total:
         if residual < least_loss(best.grams, time, settings.rank):
             break
-        weakest = least_missed(best.grams, time, settings.rank, 1, 0.0)[0]
-        missed = (hadamard(grams) @ weights - hadamard(best.crosses).sum(axis=1)).argmax()
-        start = _view_of(best, whole)
-        for mix in start.mixes:
-            mix[:, weakest] = np.arange(len(mix)) == missed
-        for mode, rows in start.held.items():
-            rows[:, weakest] = whole[mode][:, missed]
-        start.weights[weakest] = weights[missed] if l2_reg else 0.0
-        remainder, rival = converged(start)
+        remainder, rival = converged(_with_a_newcomer(best, summary, time, settings))
         n_sweeps += len(rival.residuals)
         if remainder >= (1 - _WORTH_A_PLACE) * residual:
             break
@@ -198,6 +193,18 @@ def _carried_over(last: View, summary: Summary, time: int, settings: Settings) -
 def _ridge(width: int) -> np.ndarray:
     """Return what makes cosines regular. A mode with fewer rows than components would need their eigenvectors."""
     return 10 * DEPENDENT * np.eye(width)
+
+
+def _with_a_newcomer(als: PastALS, summary: Summary, time: int, settings: Settings) -> View:
+    """Return the view of `als`, with the summary's worst-fitted component in the place of its weakest."""
+    weakest = least_missed(als.grams, time, settings.rank, 1, 0.0)[0]
+    missed = (hadamard(summary.grams) @ summary.weights - hadamard(als.crosses).sum(axis=1)).argmax()
+    view = _view_of(als, summary.whole)
+    view.mixes[:, :, weakest] = np.arange(len(summary.weights)) == missed
+    for mode, rows in view.held.items():
+        rows[:, weakest] = summary.whole[mode][:, missed]
+    view.weights[weakest] = summary.weights[missed] if settings.options.l2_reg else 0.0
+    return view
 
 
 def _main_components(summary: Summary, time: int, settings: Settings) -> np.ndarray:

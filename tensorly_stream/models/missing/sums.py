@@ -97,7 +97,9 @@ def lead_product(sent: np.ndarray, ids: np.ndarray, cell: Any, n_others: int) ->
 
 
 @inlined
-def _error_at(anchor: float, value: float, sent: np.ndarray, ids: np.ndarray, cell: Any, n_others: int) -> float:
+def _error_at(
+    anchor: float, value: float, sent: np.ndarray, ids: np.ndarray, cell: Any, n_others: int
+) -> float:
     """Return what a cell adds to `ERROR`."""
     level, mean, variance = lead_product(sent, ids, cell, n_others)
     return level * ((value - anchor * mean) ** 2 + anchor**2 * variance)

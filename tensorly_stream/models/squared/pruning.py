@@ -1,5 +1,6 @@
 """Which components a model can best do without."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from tensorly_stream._compiled.jit import entry
 from tensorly_stream._compiled.lanes import padded
 from tensorly_stream._numerics.systems import inverse_of
 from tensorly_stream._numerics.tolerances import DEPENDENT, ROUNDING
-from tensorly_stream.models.squared.algebra import hadamard, norms_of, reciprocal
+from tensorly_stream.models.squared.algebra import hadamard, reciprocal
 
 #: A component is spare if leaving it out would lose less than this share of the squared norm.
 SPARE = 1e-10
@@ -24,13 +25,11 @@ def least_missed(
     A loss is the squared error from leaving a component out and solving for mode `free` anew. They leave one at
     a time, since of two equal ones only one is spare.
     """
-    system = hadamard(grams, free)[:rank, :rank]
-    norms = norms_of(system)
-    sizes = grams[free][:rank, :rank] * norms * norms[:, None]
-    is_left = sizes.diagonal() > negligible
-    scale = reciprocal(norms) * is_left
     unit_system = np.zeros((padded(rank), padded(rank)))
-    system = np.multiply(system * scale, scale[:, None], out=unit_system[:rank, :rank])
+    sizes = np.empty((rank, rank))
+    is_left = np.empty(rank, bool)
+    _standardise(unit_system, sizes, is_left, hadamard(grams, free), grams[free], float(negligible))
+    system = unit_system[:rank, :rank]
     inverse = inverse_of(unit_system)
     if inverse is None:
         system += ROUNDING * np.eye(rank)
@@ -45,7 +44,7 @@ def least_missed(
             sizes = takeover @ sizes @ takeover.T
     while inverse is None or not _leave(is_left, sizes, inverse, count, float(negligible)):
         inverse = np.linalg.inv(np.where(is_left & is_left[:, None], system, np.eye(rank)))
-    return np.flatnonzero(~is_left)
+    return (~is_left).nonzero()[0]
 
 
 def least_loss(grams: Sequence[np.ndarray] | np.ndarray, free: int, rank: int) -> float:
@@ -66,6 +65,26 @@ def most_missed(grams: Sequence[np.ndarray] | np.ndarray, free: int, rank: int, 
     """Return the `count` components that `least_missed` would leave."""
     is_minor = np.isin(np.arange(rank), least_missed(grams, free, rank, rank - count, 0.0))
     return np.argsort(is_minor, kind="stable")[:count]
+
+
+@entry
+def _standardise(
+    unit_system: np.ndarray,
+    sizes: np.ndarray,
+    is_left: np.ndarray,
+    system: np.ndarray,
+    gram: np.ndarray,
+    negligible: float,
+) -> None:
+    """Move the scale of each component from the `system` to the free factor's `gram`, and flag those that count."""
+    rank = len(is_left)
+    for r in range(rank):
+        is_left[r] = system[r, r] > 0 and gram[r, r] * system[r, r] > negligible
+    for r in range(rank):
+        for s in range(rank):
+            norms = math.sqrt(max(system[r, r], 0.0)) * math.sqrt(max(system[s, s], 0.0))
+            sizes[r, s] = gram[r, s] * norms
+            unit_system[r, s] = system[r, s] / norms if is_left[r] and is_left[s] else 0.0
 
 
 @entry
