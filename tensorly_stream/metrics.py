@@ -15,11 +15,9 @@ from tensorly_stream._inputs.labels import Labels
 from tensorly_stream._inputs.tables import is_table
 from tensorly_stream._inputs.tensors import Schema, is_spark
 from tensorly_stream.continuous.backtest import backtest
-from tensorly_stream.models import engine
-from tensorly_stream.models.sources import opened_cells
-from tensorly_stream.models.squared import algebra
+from tensorly_stream.models import algebra, engine
+from tensorly_stream.models.sources import opened
 from tensorly_stream.models.squared.loop import overlap
-from tensorly_stream.models.squared.sources import opened
 
 __all__ = ["backtest", "fitness", "relative_error"]
 
@@ -104,7 +102,7 @@ def fitness(
 
 
 def _on_cells(kind: str, factors: list[np.ndarray], X: Any, schema: Schema | None, mask: Any) -> float:
-    with opened_cells(X, schema, 1, kind, mask=mask) as (cells, shape, _):
+    with opened(X, schema, 1, kind, mask=mask) as (cells, shape, _):
         _check_shape(factors, shape, schema)
         rows = [
             np.vstack([factor, factor.mean(axis=0) * (kind == MISSING)])[np.minimum(used, len(factor))]

@@ -9,9 +9,8 @@ from tensorly_stream._core.kinds import MISSING, NO_OBSERVATION, SQUARED, check_
 from tensorly_stream._inputs.gaps import marks_gaps
 from tensorly_stream._inputs.tensors import new_schema
 from tensorly_stream.models import engine
-from tensorly_stream.models.sources import opened_cells
-from tensorly_stream.models.squared.options import check_init, check_options, refuse_others
-from tensorly_stream.models.squared.sources import opened
+from tensorly_stream.models.options import check_init, check_options, refuse_others
+from tensorly_stream.models.sources import opened
 from tensorly_stream.models.squared.static import decompose
 
 
@@ -128,19 +127,15 @@ def sparse_parafac(
         callback=callback,
         dtype=dtype_of(X),
     )
-    if kind == SQUARED:
-        with opened(X, schema, rank) as (tensor, shape, _):
-            options = options.for_order(len(shape))
-            start = check_init(init, shape, rank, options)
-            factors, errors = decompose(tensor, shape, rank, start, options, rng)
-        del tensor
-    else:
-        with opened_cells(X, schema, rank, kind, mask=mask) as (cells, shape, _):
-            options = options.for_order(len(shape))
-            start = check_init(init, shape, rank, options)
-            if kind == MISSING and not len(cells.used[0]):
-                raise ValueError(NO_OBSERVATION)
-            factors, errors = engine.decompose(cells, shape, rank, start, options, rng, return_errors)
-        del cells
+    with opened(X, schema, rank, kind, mask=mask) as (data, shape, _):
+        options = options.for_order(len(shape))
+        start = check_init(init, shape, rank, options)
+        if kind == SQUARED:
+            factors, errors = decompose(data, shape, rank, start, options, rng)
+        elif kind == MISSING and not len(data.used[0]):
+            raise ValueError(NO_OBSERVATION)
+        else:
+            factors, errors = engine.decompose(data, shape, rank, start, options, rng, return_errors)
+    del data  # Before the result is made, which lowers the peak of memory.
     cp = options.result(factors)
     return (cp, errors) if return_errors else cp

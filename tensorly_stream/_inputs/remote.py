@@ -11,23 +11,31 @@ from tensorly_stream._inputs.tensors import Schema
 
 
 class Opened(NamedTuple):
-    """A checked table."""
+    """A checked input."""
 
-    #: `Entries` if they were few enough to bring here. Otherwise the model's source of sweeps.
+    #: The model's source of sweeps. A `Reader` gives `Entries` instead, if they are few enough to bring here.
     data: Any
     shape: tuple[int, ...]
     #: Each mode's labels that the schema lacks, in the order of their rows.
     new_labels: list[list[Any]]
 
 
+class Purpose(NamedTuple):
+    """What an input is opened for."""
+
+    #: The model, one of `_core.kinds`.
+    kind: str
+    #: Whether as `Cells`, and not as a `Tensor`.
+    as_cells: bool
+    #: Whether values that are all vanishingly small are admitted.
+    any_scale: bool
+
+
 class Reader(Protocol):
     """The functions of a registered module. They tell `cleanup` how to release what they put on the cluster."""
 
-    def open_tensor(self, X: Any, schema: Schema, cleanup: ExitStack, any_scale: bool) -> Opened:
-        """Open `X` for squared error. `any_scale` admits values that are all vanishingly small."""
-
-    def open_cells(self, X: Any, schema: Schema, kind: str, cleanup: ExitStack) -> Opened:
-        """Open `X` for Poisson counts or missing cells."""
+    def open_table(self, X: Any, schema: Schema, purpose: Purpose, cleanup: ExitStack) -> Opened:
+        """Check `X`, and bring it here or pack it where it is."""
 
     def with_predictions(self, X: Any, schema: Schema, predict: Callable[[Any], np.ndarray]) -> Any:
         """Return `X` with a column of what `predict` gives for a local table of its modes."""

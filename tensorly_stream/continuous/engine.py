@@ -24,7 +24,7 @@ from tensorly_stream.continuous.solvers.refresh.solver import Refresh
 from tensorly_stream.continuous.window.window import Arrivals, Window
 from tensorly_stream.events.clock import Time, ages
 from tensorly_stream.events.settings import Layout
-from tensorly_stream.models.squared.algebra import normalize
+from tensorly_stream.models.algebra import normalize
 
 
 class DivergenceError(ValueError):

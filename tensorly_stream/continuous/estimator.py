@@ -30,7 +30,7 @@ from tensorly_stream.continuous.views import WindowViews
 from tensorly_stream.events.clock import Time, time_at
 from tensorly_stream.events.intake import Batch, Intake
 from tensorly_stream.events.settings import MAX_IDLE_LABELS, Layout, Policy
-from tensorly_stream.models.squared.options import INITS
+from tensorly_stream.models.options import INITS
 from tensorly_stream.monitoring.calendar import check_season
 from tensorly_stream.monitoring.monitor import Monitor
 from tensorly_stream.monitoring.scorer import N_COLUMNS

@@ -8,9 +8,9 @@ from tensorly_stream._core.kinds import MISSING, SQUARED
 from tensorly_stream.continuous.engine import Engine
 from tensorly_stream.continuous.settings import Method
 from tensorly_stream.models import engine as losses
+from tensorly_stream.models.algebra import normalize
 from tensorly_stream.models.cells import PackedCells
-from tensorly_stream.models.squared.algebra import normalize
-from tensorly_stream.models.squared.options import Init, Options, check_init
+from tensorly_stream.models.options import Init, Options, check_init
 from tensorly_stream.models.squared.sparse import SparseTensor
 from tensorly_stream.models.squared.static import decompose
 

@@ -26,7 +26,7 @@ from tensorly_stream.continuous.window.window import Arrivals
 from tensorly_stream.events.clock import ages
 from tensorly_stream.events.intake import Intake
 from tensorly_stream.events.settings import Layout, Policy
-from tensorly_stream.models.squared.algebra import normalize
+from tensorly_stream.models.algebra import normalize
 from tensorly_stream.monitoring import storage
 from tensorly_stream.monitoring import version_2 as scorer_2
 from tensorly_stream.monitoring.calendar import check_season

@@ -14,10 +14,9 @@ from tensorly_stream.continuous.engine import Engine
 from tensorly_stream.continuous.forecasts import values_ahead
 from tensorly_stream.continuous.stream import Stream
 from tensorly_stream.models import scores
+from tensorly_stream.models.algebra import cell_values, relative_error, squared_norm
 from tensorly_stream.models.cells import PackedCells
-from tensorly_stream.models.squared.algebra import relative_error, squared_norm
-from tensorly_stream.models.squared.cells import cell_values
-from tensorly_stream.models.squared.packing import renumber, to_coo
+from tensorly_stream.models.packing import renumber, to_coo
 
 
 def axes(stream: Stream) -> list[tuple[Hashable, Sequence[Any]]]:

@@ -8,7 +8,7 @@ from tensorly_stream.continuous.fitting import Fitting, start_for
 from tensorly_stream.continuous.settings import Method
 from tensorly_stream.events.clock import Time, count_through, time_at
 from tensorly_stream.events.intake import Batch, Intake
-from tensorly_stream.models.squared.algebra import normalize
+from tensorly_stream.models.algebra import normalize
 
 
 def new_engine(intake: Intake, method: Method, clock: Time) -> Engine:

@@ -12,7 +12,7 @@ import sparse
 
 from tensorly_stream._core import limits
 from tensorly_stream._core.checks import check_int, show
-from tensorly_stream.models.squared.packing import to_coo
+from tensorly_stream.models.packing import to_coo
 
 _CHARACTERS_AT_ONCE = 2**20
 # Indices are read as floats, which numpy.savetxt writes, and those are exact below this.

@@ -19,7 +19,7 @@ from tensorly_stream.incremental.reading import queries, samples
 from tensorly_stream.incremental.reading.projection import Projection, project
 from tensorly_stream.incremental.reading.rankable import RankableState
 from tensorly_stream.incremental.state import FittedState
-from tensorly_stream.models.squared.algebra import reciprocal
+from tensorly_stream.models.algebra import reciprocal
 from tensorly_stream.ranking.recommender import Rankable, Recommender
 
 _OUTPUTS = "default", "pandas", "polars"

@@ -21,7 +21,7 @@ from tensorly_stream.incremental.calls import FitCall
 from tensorly_stream.incremental.decomposition import Decomposition
 from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.incremental.state import AnyModel, FittedState
-from tensorly_stream.models.squared.options import refuse_others
+from tensorly_stream.models.options import refuse_others
 
 # Arguments of TensorLy's ``parafac`` that belong to a call.
 _ELSEWHERE = {

@@ -11,7 +11,7 @@ from scipy.optimize import linear_sum_assignment
 from tensorly_stream._compiled.jit import entry
 from tensorly_stream._core.archive import take_array
 from tensorly_stream._core.checks import check_int
-from tensorly_stream.models.squared.algebra import reciprocal
+from tensorly_stream.models.algebra import reciprocal
 
 # A component keeps its number while the product of its columns' cosines with those of then is at least this.
 _LASTING_COSINE = 0.75

@@ -9,7 +9,7 @@ from tensorly_stream._core.archive import require
 from tensorly_stream._core.checks import check_choice, check_int, check_rank, check_real, check_tol
 from tensorly_stream._core.kinds import MISSING, check_kind, check_solver
 from tensorly_stream._core.limits import MAX_LABELS, MAX_RANK
-from tensorly_stream.models.squared.options import USUAL_TOL, Options, check_options
+from tensorly_stream.models.options import USUAL_TOL, Options, check_options
 
 # The parameters that `sparse_parafac` has too. Files of earlier formats lack some.
 _SAVED_OPTIONS = (

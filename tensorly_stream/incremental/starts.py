@@ -23,7 +23,7 @@ from tensorly_stream.incremental.state import AnyModel, FittedState, model_class
 from tensorly_stream.incremental.steps import Outcome, following, learn, read_locally
 from tensorly_stream.incremental.window.model import WindowModel
 from tensorly_stream.incremental.window.slices import HeldSlices
-from tensorly_stream.models.squared.options import Init, check_init
+from tensorly_stream.models.options import Init, check_init
 
 
 def first(params: Mapping[str, Any], call: FitCall, is_partial: bool) -> Outcome | None:

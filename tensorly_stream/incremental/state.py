@@ -22,7 +22,7 @@ from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.incremental.squared.model import GrowingModel
 from tensorly_stream.incremental.window.model import WindowModel
 from tensorly_stream.incremental.window.slices import HeldSlices
-from tensorly_stream.models.squared.algebra import normalize, reciprocal
+from tensorly_stream.models.algebra import normalize, reciprocal
 
 AnyModel = GrowingModel | WindowModel | Ledger
 

@@ -6,7 +6,7 @@ across any split of the cells, so the data may as well lie on a cluster.
 
 from collections.abc import Callable, Sequence
 from copy import copy
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Protocol, Self
 
 import numpy as np
@@ -15,16 +15,16 @@ from tensorly_stream._compiled.jit import entry
 from tensorly_stream._core.threads import Result, in_parallel, n_threads_for
 from tensorly_stream._numerics.randomness import Random
 from tensorly_stream.models.groups import (
-    LONGEST_CALL,
+    MOST_CELLS_AT_ONCE,
     UNWEIGHTED,
     GroupedFibres,
-    Groups,
     GroupTask,
+    RowGroups,
     grouped,
     grouped_fibres,
     over_groups,
 )
-from tensorly_stream.models.squared.packing import renumber_modes, sorted_cells
+from tensorly_stream.models.packing import averaged_cells, renumber_modes, sorted_cells
 
 #: ``task(ids, values, rows)`` returns what the cells add to each row (perhaps no columns), and some totals.
 CellTask = Callable[[np.ndarray, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -74,26 +74,27 @@ class PackedCells:
         self.threaded = True
         # The largest mode's rows are then read in order.
         modes = largest_first(self.used)
-        sort = partial(sorted_cells, [local[mode] for mode in modes], sizes=[len(used[m]) for m in modes])
-        columns, self.values = sort(values)
+        columns = [local[mode] for mode in modes]
+        sizes = [len(used[mode]) for mode in modes]
         self.weights = UNWEIGHTED
         if average and weights is not None:
-            totals = sort(weights)[1]
-            self.values = self.values / totals
+            totals = sorted_cells(columns, weights, sizes)[1]
+            columns, sums = sorted_cells(columns, values, sizes)
+            self.values = sums / totals
             self.weights = np.minimum(totals, 1.0)
-        elif average and len(self.values) < len(values):
-            self.values /= sort(np.ones(len(values)))[1]
+        else:
+            columns, self.values = (averaged_cells if average else sorted_cells)(columns, values, sizes)
         self._spans = spans(self.used)
         self.ids = np.empty((len(self.values), len(modes)), np.uint32)
         for mode, column in zip(modes, columns, strict=True):
             np.add(column, np.uint32(self._spans[mode].start), out=self.ids[:, mode])
-        self._groups: dict[int, Groups] = {}
+        self._groups: dict[int, RowGroups] = {}
 
     def total(self, task: CellTask, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         n = len(self.values)
         # Each part sums up its own copy of the rows.
         n_threads = max(1, min(n_threads_for(n * rows.shape[1] * self.threaded), n // (4 * len(rows) + 1)))
-        n_parts = n_threads * (1 + n // (n_threads * max(LONGEST_CALL, 16 * len(rows))))
+        n_parts = n_threads * (1 + n // (n_threads * max(MOST_CELLS_AT_ONCE, 16 * len(rows))))
         parts = [slice(n * part // n_parts, n * (part + 1) // n_parts) for part in range(n_parts)]
         results = (
             result
@@ -138,7 +139,7 @@ class PackedCells:
     def nearby(self, most: int) -> Cells:
         return self
 
-    def grouped(self, mode: int) -> Groups:
+    def grouped(self, mode: int) -> RowGroups:
         """Return the cells in the order of a mode's rows. They are kept."""
         if mode not in self._groups:
             self._groups[mode] = grouped(self.ids, self.values, self.weights, mode, self._spans[mode])

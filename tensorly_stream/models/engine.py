@@ -1,4 +1,4 @@
-"""Fits either model to fixed cells."""
+"""Fits the Poisson model or that of missing cells to fixed cells: a start, sweeps, and whole factors."""
 
 from collections.abc import Sequence
 
@@ -7,11 +7,11 @@ import numpy as np
 from tensorly_stream._core.kinds import MISSING
 from tensorly_stream.models.cells import Cells, spans
 from tensorly_stream.models.missing import start as missing
+from tensorly_stream.models.options import Init, Options
 from tensorly_stream.models.poisson import fit as poisson
 from tensorly_stream.models.poisson.deviance import Deviance, sum_log_rates
 from tensorly_stream.models.progress import SETTLING, Sweeper, converge
 from tensorly_stream.models.residuals import relative_norm
-from tensorly_stream.models.squared.options import Init, Options
 
 
 def decompose(
@@ -29,17 +29,12 @@ def decompose(
         is_idle = options.n_iter_max == 0 or not options.free_modes(len(shape))
         if is_idle or (is_empty and options.kind == MISSING):
             return list(init), []
-    fixed = fixed_factors(init, options)
+    fixed = options.fixed_factors(init)
     if is_empty:
         return [fixed.get(mode, np.zeros((size, rank))) for mode, size in enumerate(shape)], []
     fit = start(cells, rank, init, options, rng, return_errors, may_be_narrow=True)
     errors = improve(fit, cells, shape, options, fixed, return_errors)
     return whole_factors(fit, cells, shape, fixed), errors
-
-
-def fixed_factors(init: Init, options: Options) -> dict[int, np.ndarray]:
-    """Return the factors that are to stay as they are, by mode."""
-    return {} if isinstance(init, str) else {mode: init[mode] for mode in options.fixed_modes}
 
 
 def start(

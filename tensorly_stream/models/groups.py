@@ -9,21 +9,21 @@ import numpy as np
 
 from tensorly_stream._compiled.jit import entry
 from tensorly_stream._core.threads import Result, in_parallel, n_threads_for
-from tensorly_stream.models.squared.packing import flat_index, renumber
+from tensorly_stream.models.packing import flat_index, renumber
 
 #: The weights of cells that all count fully.
 UNWEIGHTED = np.ones(1)
 #: Cells between two chances for Ctrl-C.
-LONGEST_CALL = 2**20
+MOST_CELLS_AT_ONCE = 2**20
 # Numbers in a block of sums that stays in a core's own cache until it is solved.
-_BLOCK = 2**17
+_CACHED_SUMS = 2**17
 # Solving a row costs about as much as adding this many cells to it.
 _CELLS_PER_ROW = 64
 # Cells per fibre from which fibres save more than they cost.
 _SHORTEST_FIBRE = 6
 
 
-class Groups(NamedTuple):
+class RowGroups(NamedTuple):
     """Cells in the order of one mode's rows. Those of the row with id ``rows[i]`` are ``starts[i]:starts[i + 1]``."""
 
     rows: np.ndarray
@@ -42,19 +42,19 @@ class GroupedFibres(NamedTuple):
     #: Each fibre's ids in the head modes.
     heads: np.ndarray
     #: The cells of each fibre, with their ids in the leaf mode; and those of each leaf row, with their fibres.
-    by_fibre: Groups
-    by_leaf: Groups
+    by_fibre: RowGroups
+    by_leaf: RowGroups
     #: For each head mode, the fibres of each row: their ids in the other head modes, and last their own number.
-    by_head: dict[int, Groups]
+    by_head: dict[int, RowGroups]
 
 
 #: ``task(groups, rows)`` returns a row of sums for each group.
-GroupTask = Callable[[Groups, np.ndarray], np.ndarray]
+GroupTask = Callable[[RowGroups, np.ndarray], np.ndarray]
 
 
-def grouped(ids: np.ndarray, values: np.ndarray, weights: np.ndarray, column: int, span: slice) -> Groups:
+def grouped(ids: np.ndarray, values: np.ndarray, weights: np.ndarray, column: int, span: slice) -> RowGroups:
     """Group cells by one column of their `ids`, whose numbers lie in `span`."""
-    groups = Groups(
+    groups = RowGroups(
         rows=np.arange(span.start, span.stop),
         starts=np.zeros(span.stop - span.start + 1, np.int64),
         ids=np.empty((len(ids), ids.shape[1] - 1), np.uint32),
@@ -98,7 +98,7 @@ def grouped_fibres(
 
 
 def over_groups(
-    groups: Groups,
+    groups: RowGroups,
     task: GroupTask,
     rows: np.ndarray,
     consume: Callable[[int, np.ndarray], Result],
@@ -109,7 +109,7 @@ def over_groups(
     n_cells = len(groups.values)
     row_size = rows.shape[1]
     n_threads = n_threads_for((n_cells + len(starts) * _CELLS_PER_ROW) * row_size * threaded)
-    most = max(len(starts) * row_size // _BLOCK, n_cells // LONGEST_CALL)
+    most = max(len(starts) * row_size // _CACHED_SUMS, n_cells // MOST_CELLS_AT_ONCE)
     n_parts = n_threads * (1 + most // n_threads)
     if n_parts == 1:
         return [consume(0, task(groups, rows))]
@@ -149,7 +149,8 @@ def _group(
         starts[row] += starts[row - 1]
     for cell in range(len(values) - 1, -1, -1):
         row = ids[cell, mode] - first_id
-        at = starts[row] = starts[row] - 1
+        starts[row] -= 1
+        at = starts[row]
         out_values[at] = values[cell]
         if len(weights) > 1:
             out_weights[at] = weights[cell]

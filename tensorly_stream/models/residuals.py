@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorly_stream._compiled.jit import entry, inlined
-from tensorly_stream._compiled.lanes import LANES, load, splat, total
+from tensorly_stream._compiled.lanes import LANES, splat, total
+from tensorly_stream.models.algebra import pad
 from tensorly_stream.models.cells import Cells
-from tensorly_stream.models.squared.algebra import pad
+from tensorly_stream.models.products import cell_product
 
 
 class Squares(NamedTuple):
@@ -19,7 +20,7 @@ class Squares(NamedTuple):
     n_cells: float
 
 
-class Moments(NamedTuple):
+class ResidualMoments(NamedTuple):
     """Of residuals that are each divided by the product of their rows' units."""
 
     mean: float
@@ -47,11 +48,12 @@ def relative_norm(cells: Cells, rows: np.ndarray) -> float:
     return math.sqrt(sums.residuals / sums.values) if sums.values else math.nan
 
 
-def moments(cells: Cells, rows: np.ndarray, units: np.ndarray) -> Moments:
+def moments(cells: Cells, rows: np.ndarray, units: np.ndarray) -> ResidualMoments:
     """Return the moments of a model's residuals, given a unit for each of its rows."""
     both = np.hstack([pad(rows), pad(1 / units[:, None])])
-    by_row, (first, second, n_cells) = cells.total(_moments_task, both)
-    return Moments(first / n_cells, second / n_cells, by_row[:, 0], by_row[:, 1])
+    by_row, (residual_sum, square_sum, n_cells) = cells.total(_moments_task, both)
+    row_squares, row_counts = by_row.T
+    return ResidualMoments(residual_sum / n_cells, square_sum / n_cells, row_squares, row_counts)
 
 
 def nonzero_counts(cells: Cells) -> np.ndarray:
@@ -68,10 +70,7 @@ def _nonzero_task(ids: np.ndarray, values: np.ndarray, rows: np.ndarray) -> tupl
 def _value_at(ids: np.ndarray, cell: Any, rows: np.ndarray, width: int) -> float:
     parts = splat(0.0, LANES)
     for column in range(0, width, LANES):
-        product = load(rows, ids[cell, 0], column, LANES)
-        for mode in range(np.uint64(1), np.uint64(ids.shape[1])):
-            product *= load(rows, ids[cell, mode], column, LANES)
-        parts += product
+        parts += cell_product(rows, ids, cell, ids.shape[1], column, LANES)
     return total(parts)
 
 
@@ -99,16 +98,18 @@ def _moments_task(ids: np.ndarray, values: np.ndarray, rows: np.ndarray) -> tupl
 def _add_moments(
     by_row: np.ndarray, totals: np.ndarray, ids: np.ndarray, values: np.ndarray, rows: np.ndarray
 ) -> None:
-    width = np.uint64(rows.shape[1] - LANES)
-    first = second = 0.0
+    """The last vector of `rows` begins with the inverse of the row's unit."""
+    inverse_unit = np.uint64(rows.shape[1] - LANES)
+    residual_sum = 0.0
+    square_sum = 0.0
     for cell in range(np.uint64(len(values))):
         residual = values[cell] - _value_at(ids, cell, rows, rows.shape[1] - LANES)
         for mode in range(np.uint64(ids.shape[1])):
-            residual *= rows[ids[cell, mode], width]
-        first += residual
-        second += residual**2
+            residual *= rows[ids[cell, mode], inverse_unit]
+        residual_sum += residual
+        square_sum += residual**2
         for mode in range(np.uint64(ids.shape[1])):
             by_row[ids[cell, mode], 0] += residual**2
             by_row[ids[cell, mode], 1] += 1.0
-    totals[0] = first
-    totals[1] = second
+    totals[0] = residual_sum
+    totals[1] = square_sum

@@ -6,10 +6,10 @@ import numpy as np
 from scipy.special import xlogy
 
 from tensorly_stream._core.kinds import POISSON
+from tensorly_stream.models.algebra import hadamard, pad, reciprocal
 from tensorly_stream.models.cells import Cells
 from tensorly_stream.models.poisson.shares import LEAST_RATE
 from tensorly_stream.models.residuals import squares, values_at
-from tensorly_stream.models.squared.algebra import hadamard, pad, reciprocal
 
 
 def of_factors(kind: str, cells: Cells, factors: list[np.ndarray]) -> float:

@@ -16,7 +16,7 @@ from tensorly_stream._core.estimator import Estimator, leading_rows
 from tensorly_stream._inputs.durations import DAY, MONTH
 from tensorly_stream.continuous import seasons
 from tensorly_stream.continuous.estimator import ContinuousCP
-from tensorly_stream.models.squared.algebra import normalize
+from tensorly_stream.models.algebra import normalize
 from tensorly_stream.plotting._drawing import (
     PERIODS,
     PLAIN,

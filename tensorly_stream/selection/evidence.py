@@ -8,18 +8,17 @@ from scipy.optimize import linear_sum_assignment
 
 from tensorly_stream._inputs.tensors import Entries
 from tensorly_stream._numerics.tolerances import DEPENDENT
-from tensorly_stream.models.squared.algebra import hadamard, normalize
-from tensorly_stream.models.squared.cells import cell_values
-from tensorly_stream.selection.trials import Factors
+from tensorly_stream.models.algebra import cell_values, hadamard, normalize
+from tensorly_stream.selection.trials import WholeFactors
 
 # Core consistency is left out beyond this many multiply-adds, or numbers in the core.
 _MOST_WORK = 2e9
 _LARGEST_CORE = 2**20
 # Numbers in the products of one block of entries.
-_BLOCK = 2**20
+_PRODUCTS_AT_ONCE = 2**20
 
 
-def agreement(best: Factors, others: Sequence[Factors]) -> float:
+def agreement(best: WholeFactors, others: Sequence[WholeFactors]) -> float:
     """Return the mean congruence of a fit's components with their likes in other fits: 1 if all are the same.
 
     The congruence of two components is the product over the modes of their columns' cosines. A component of weight 0
@@ -33,12 +32,12 @@ def agreement(best: Factors, others: Sequence[Factors]) -> float:
     return min(float(np.mean(matches)), 1.0)
 
 
-def _units(factors: Factors) -> Factors:
+def _units(factors: WholeFactors) -> WholeFactors:
     weights, units = normalize(factors)
     return [unit * (weights > 0) for unit in units]
 
 
-def core_consistency(tensor: Entries | np.ndarray, factors: Factors, has_gaps: bool) -> float:
+def core_consistency(tensor: Entries | np.ndarray, factors: WholeFactors, has_gaps: bool) -> float:
     """Return ``100 (1 - ‖G - I‖² / rank)``, or NaN where that is too costly or says nothing.
 
     ``G = X x₁ A₁† x₂ A₂† ...`` is the Tucker core that best goes with the factors, each of which has an equal part
@@ -67,11 +66,11 @@ def core_consistency(tensor: Entries | np.ndarray, factors: Factors, has_gaps: b
     return float(100 * (1 - np.square(core).sum() / rank))
 
 
-def _core_of_entries(entries: Entries, inverses: Factors) -> np.ndarray:
+def _core_of_entries(entries: Entries, inverses: WholeFactors) -> np.ndarray:
     order = len(inverses)
     rank = inverses[0].shape[1]
     core = np.zeros((rank ** (order - 1), rank))
-    step = max(_BLOCK // len(core), 1)
+    step = max(_PRODUCTS_AT_ONCE // len(core), 1)
     for first in range(0, len(entries.values), step):
         block = slice(first, first + step)
         *rows, last = (

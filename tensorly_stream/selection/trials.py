@@ -19,10 +19,9 @@ from tensorly_stream._inputs.tensors import (
     read_tensor,
     refuse_tensor,
 )
-from tensorly_stream.models.squared.algebra import hadamard
-from tensorly_stream.models.squared.cells import cell_values
-from tensorly_stream.models.squared.options import check_options
-from tensorly_stream.models.squared.packing import sorted_cells
+from tensorly_stream.models.algebra import cell_values, hadamard
+from tensorly_stream.models.options import check_options
+from tensorly_stream.models.packing import averaged_cells, sorted_cells
 from tensorly_stream.parafac import sparse_parafac
 
 #: The share of the entries, or of the counts, that is held out.
@@ -30,19 +29,19 @@ HELD_OUT = 0.2
 # Under the default model, held-out entries are filled in from the fit after this many sweeps, until they move by
 # less than this share of their error.
 _SWEEPS_PER_FILLING = 4
-_SETTLED = 0.02
+_FILLED = 0.02
 _MOST_FILLINGS = 30
 # A held-out count is never expected less than this share of the mean count, or one would outweigh all others.
-_LEAST_RATE = 1e-3
+_LEAST_HELD_OUT_RATE = 1e-3
 
 #: A matrix for each mode, with the weights in the last.
-Factors = list[np.ndarray]
+WholeFactors = list[np.ndarray]
 
 
 class Trial(NamedTuple):
     """A decomposition, and its relative error."""
 
-    factors: Factors
+    factors: WholeFactors
     error: float
 
 
@@ -85,7 +84,7 @@ class Trials:
         """Decompose the whole tensor from a new start."""
         return self._fit(self.tensor, rank)
 
-    def held_out(self, whole: Factors) -> HeldOut:
+    def held_out(self, whole: WholeFactors) -> HeldOut:
         """Decompose the rest at the rank of `whole`, a fit of all entries. Ranks must come in rising order."""
         rank = whole[0].shape[1]
         held = self._held
@@ -103,7 +102,7 @@ class Trials:
             total += at_zeros * self._is_held.mean()
         return _relative(total, losses, np.square(held.values).sum())
 
-    def _filled_in(self, factors: Factors) -> Factors:
+    def _filled_in(self, factors: WholeFactors) -> WholeFactors:
         """Fit the default model with held-out entries that follow the fit, so that they play no part in it.
 
         They begin as the last rank predicted them, since `factors` have seen them.
@@ -120,7 +119,7 @@ class Trials:
             before = self._filling
             self._filling = _values(factors, self._held)
             error = np.linalg.norm(self._filling - self._held.values)
-            if np.linalg.norm(self._filling - before) <= _SETTLED * error:
+            if np.linalg.norm(self._filling - before) <= _FILLED * error:
                 break
         return factors
 
@@ -134,7 +133,9 @@ class Trials:
         n_cells = math.prod(held.shape)
         mean = counts.sum() / n_cells
         scale = counts.sum() / np.prod([factor.sum(axis=0) for factor in factors], axis=0).sum()
-        losses = xlogy(counts, counts / np.maximum(scale * _values(factors, held), _LEAST_RATE * mean))
+        losses = xlogy(
+            counts, counts / np.maximum(scale * _values(factors, held), _LEAST_HELD_OUT_RATE * mean)
+        )
         return _relative(losses.sum(), losses, xlogy(counts, counts / mean).sum())
 
     def _fit(self, tensor: Any, rank: int, **overrides: Any) -> Trial:
@@ -168,13 +169,13 @@ class Trials:
 def _distinct(entries: Entries, is_averaged: bool) -> Entries:
     """Return one entry for each cell, so that no cell is on both sides of the split."""
     columns = [index.astype(np.uint64) for index in entries.indices]
-    indices, values = sorted_cells(columns, entries.values, entries.shape)
-    if is_averaged and len(values) < len(entries.values):
-        values = values / sorted_cells(columns, np.ones(len(entries.values)), entries.shape)[1]
+    indices, values = (averaged_cells if is_averaged else sorted_cells)(
+        columns, entries.values, entries.shape
+    )
     return Entries([index.astype(np.intp) for index in indices], values, entries.shape)
 
 
-def _values(factors: Factors, cells: Entries) -> np.ndarray:
+def _values(factors: WholeFactors, cells: Entries) -> np.ndarray:
     return cell_values(np.ones(factors[0].shape[1]), factors, cells.indices)
 
 

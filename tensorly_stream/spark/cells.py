@@ -9,7 +9,7 @@ from tensorly_stream._compiled.lanes import aligned_zeros
 from tensorly_stream._core.threads import Result
 from tensorly_stream._inputs.tensors import Entries
 from tensorly_stream.models.cells import Cells, CellTask, PackedCells, spans
-from tensorly_stream.models.groups import Groups, GroupTask
+from tensorly_stream.models.groups import GroupTask, RowGroups
 from tensorly_stream.spark.partitions import Partitions
 from tensorly_stream.spark.store import Call
 
@@ -89,5 +89,5 @@ def _unpacked(cells: PackedCells) -> tuple[list[np.ndarray], np.ndarray]:
     return [cells.ids[:, mode] - span.start for mode, span in enumerate(spans(cells.used))], cells.values
 
 
-def _row_sums(groups: Groups, task: GroupTask, rows: np.ndarray) -> np.ndarray:
+def _row_sums(groups: RowGroups, task: GroupTask, rows: np.ndarray) -> np.ndarray:
     return task(groups, rows)

@@ -24,7 +24,7 @@ from tensorly_stream.spark.columns import Header, selected
 #: What a reader raises for bad input.
 REFUSALS = TypeError, ValueError
 # About this many cells tell how many there are, and how they spread over the labels.
-_SAMPLE = 200_000
+_SAMPLED_CELLS = 200_000
 
 
 class Census(NamedTuple):
@@ -92,7 +92,7 @@ class Frame:
 
     def sample(self, n_rows: int) -> Sample:
         """Choose cells by their hash, so that one with many rows is no likelier than another."""
-        step = math.ceil(n_rows / _SAMPLE)
+        step = math.ceil(n_rows / _SAMPLED_CELLS)
         chosen = self.rows.where(F.xxhash64(*self.modes) % step == 0)
         cells = chosen.select([F.xxhash64(mode).alias(mode) for mode in self.modes]).distinct().toArrow()
         counts = [np.unique(column.to_numpy(), return_counts=True)[1] for column in cells.columns]

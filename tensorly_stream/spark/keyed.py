@@ -80,9 +80,9 @@ def score_by_key(
     header = Header.of(events, keys)._replace(names=events.columns)
     positions = list(dict.fromkeys(map(events.columns.index, keys)))
     keys = [header.names[position] for position in positions]
-    scorer = _Scorer(copy.deepcopy(model), header, keys, check_flag(explain, "explain"))
+    models = _KeyedModels(copy.deepcopy(model), header, keys, check_flag(explain, "explain"))
     added = StructType()
-    for name, (spark_type, _) in scorer.added.items():
+    for name, (spark_type, _) in models.added.items():
         added.add(name, spark_type)
     output = without_watermark(widened(events, added))
 
@@ -90,41 +90,41 @@ def score_by_key(
     for position in positions:
         if pa.types.is_nested(empty.schema.types[position]):
             raise TypeError(f"Column {header.names[position]!r} is nested. Use its fields as the key.")
-    scorer.new_model().partial_fit_score(scorer.table(empty))  # Bad parameters and columns are refused now.
+    models.new_model().partial_fit_score(models.table(empty))  # Bad parameters and columns are refused now.
 
     bundles = by_position(events).mapInArrow(partial(bundle, positions), BUNDLES)
     if events.isStreaming:
-        rows = _scored_stream(bundles, scorer).mapInArrow(unbundle, output)
+        rows = _scored_stream(bundles, models).mapInArrow(unbundle, output)
     else:
-        rows = bundles.repartition("key").sortWithinPartitions("key").mapInArrow(scorer.score_all, output)
+        rows = bundles.repartition("key").sortWithinPartitions("key").mapInArrow(models.score_all, output)
     return rows.toDF(*header.names, *added.names)
 
 
-def _scored_stream(bundles: Any, scorer: "_Scorer") -> Any:
+def _scored_stream(bundles: Any, models: "_KeyedModels") -> Any:
     """Return the bundles with their scores. Only this operator can go on from the checkpoints that exist."""
     session = bundles.sparkSession
     check_state_store(session)
     blanks = Blanks.of(session)
     padded = bundles.repartition(count_cores(session), "key").mapInArrow(blanks.add_to_bundles, BUNDLES)
     scored = padded.groupBy("key").applyInPandasWithState(
-        RepairingPartial(_score_micro_batch, scorer, blanks), _OUTPUT, _STATE, "append", "NoTimeout"
+        RepairingPartial(_score_micro_batch, models, blanks), _OUTPUT, _STATE, "append", "NoTimeout"
     )
     return scored.dropna()
 
 
 def _score_micro_batch(
-    scorer: "_Scorer", blanks: Blanks, key: tuple[str], frames: Iterable[pd.DataFrame], state: Any
+    models: "_KeyedModels", blanks: Blanks, key: tuple[str], frames: Iterable[pd.DataFrame], state: Any
 ) -> Iterator[pd.DataFrame]:
     spare_the_collector()
     bundles = pd.concat(frame.dropna(subset="rows") for frame in frames)
     rows = in_order(zip(bundles["place"], bundles["rows"], strict=True))
-    scored, model = scorer.score(key[0], rows, state.get[0] if state.exists else None)
+    scored, model = models.score(key[0], rows, state.get[0] if state.exists else None)
     saved = to_bytes(model)
     state.update((saved,))
     yield blanks.add_to_output(list(map(written, scored.to_batches())), saved)
 
 
-class _Scorer(NamedTuple):
+class _KeyedModels(NamedTuple):
     """What runs on the executors once a key's bundles have met."""
 
     template: ContinuousCP

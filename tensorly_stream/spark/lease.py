@@ -18,7 +18,7 @@ from typing import NamedTuple
 #: The file whose time of modification is the end of the lease.
 LEASE_FILE = "lease"
 #: A lease lasts this many times as long as the task or job that it must outlast.
-MARGIN = 3
+LEASE_FACTOR = 3
 _SECONDS_BETWEEN_RENEWALS = 1.0
 
 # It tries until the folder is gone, since Windows cannot remove a file while a worker has it mapped.
@@ -69,7 +69,7 @@ class Lease(NamedTuple):
             is_over.set()
             renewer.join()
         # The job's other tasks may take longer than this one did.
-        self._renew(max(self.seconds, MARGIN * (time.monotonic() - began)))
+        self._renew(max(self.seconds, LEASE_FACTOR * (time.monotonic() - began)))
 
     def end(self) -> None:
         """Remove the folder now."""

@@ -16,7 +16,7 @@ from tensorly_stream._compiled.lanes import aligned_zeros
 from tensorly_stream._inputs.labels import Labels
 from tensorly_stream._inputs.tables import Table
 from tensorly_stream._inputs.tensors import Entries, Schema, read_table
-from tensorly_stream.models.squared.packing import renumber
+from tensorly_stream.models.packing import renumber
 from tensorly_stream.spark.columns import Header
 from tensorly_stream.spark.frames import REFUSALS, Frame
 from tensorly_stream.spark.store import Call, Item, Packed, Sent
@@ -37,7 +37,7 @@ class Plan(NamedTuple):
     split: int | None
 
 
-class _Summary(NamedTuple):
+class _PartitionSummary(NamedTuple):
     """What the driver learns of a partition: each mode's labels, which of them hold anything, and its note."""
 
     labels: list[list[Any]]
@@ -54,7 +54,7 @@ class _SentRows(NamedTuple):
 
 class _Kept(NamedTuple):
     packed: Any
-    #: As in `_Summary`.
+    #: As in `_PartitionSummary`.
     sizes: list[int]
 
 
@@ -115,7 +115,7 @@ class Partitions:
             out[self.positions[mode][number], : share.shape[1]] += share
 
     def _number_labels(self, schema: Schema, summaries: Iterable[tuple[int, Any]]) -> dict[int, list[int]]:
-        """Give the partitions' labels their rows. Return the `_Summary.sizes`."""
+        """Give the partitions' labels their rows. Return the `_PartitionSummary.sizes`."""
         # For each mode: a code for every label, in the order of arrival, and those of each partition's rows.
         code_books: list[dict[Any, int]] = [{} for _ in schema.labels]
         codes: list[dict[int, np.ndarray]] = [{} for _ in schema.labels]
@@ -159,7 +159,7 @@ def _pack(
     del table
     packed, note = pack(entries)
     sizes = [len(entries.values), *map(len, packed.used)]
-    return _Kept(packed, sizes), _Summary(labels, packed.used, note, sizes)
+    return _Kept(packed, sizes), _PartitionSummary(labels, packed.used, note, sizes)
 
 
 def _unchanged(kept: _Kept | None, sizes: list[int]) -> Any:

@@ -1,7 +1,6 @@
 """The `Reader` of Spark DataFrames. A fit runs on the driver if the cells are few, and else on the executors."""
 
 import math
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -9,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tensorly_stream._core.checks import show
-from tensorly_stream._core.kinds import MISSING, SQUARED
-from tensorly_stream._inputs.remote import Opened
+from tensorly_stream._core.kinds import MISSING
+from tensorly_stream._inputs.remote import Opened, Purpose
 from tensorly_stream._inputs.tensors import Schema
 from tensorly_stream._inputs.values import check_scale
 from tensorly_stream.spark.cells import SparkCells, pack_cells
@@ -20,7 +19,7 @@ from tensorly_stream.spark.predict import with_predictions
 from tensorly_stream.spark.session import count_cores
 from tensorly_stream.spark.tensor import SparkTensor, pack_tensor
 
-__all__ = ["open_cells", "open_tensor", "with_predictions"]
+__all__ = ["open_table", "with_predictions"]
 
 #: The session's setting for the most data that is brought to the driver, in megabytes.
 GATHER_SETTING = "spark.tensorly_stream.maxGatherMB"
@@ -36,34 +35,24 @@ _LABELS_PER_PARTITION = 100
 _HEAVIEST_LABEL = 2
 
 
-def open_tensor(X: Any, schema: Schema, cleanup: ExitStack, any_scale: bool) -> Opened:
-    """See `Reader`."""
-    return _open(Frame(X, schema, SQUARED), pack_tensor, SparkTensor, cleanup, any_scale=any_scale)
-
-
-def open_cells(X: Any, schema: Schema, kind: str, cleanup: ExitStack) -> Opened:
-    """See `Reader`."""
-    pack = partial(pack_cells, average=kind == MISSING)
-    return _open(Frame(X, schema, kind), pack, SparkCells, cleanup, any_scale=kind != MISSING)
-
-
-def _open(
-    frame: Frame, pack: Pack, source_of: Callable[[Partitions], Any], cleanup: ExitStack, *, any_scale: bool
-) -> Opened:
-    """Gather the rows, or else the cells. Failing both, `pack` the partitions on the executors."""
+def open_table(X: Any, schema: Schema, purpose: Purpose, cleanup: ExitStack) -> Opened:
+    """Gather the rows, or else the cells. Failing both, pack the partitions on the executors. See `Reader`."""
+    frame = Frame(X, schema, purpose.kind)
     session = frame.rows.sparkSession
     most_bytes = _most_gathered(session)
     census = frame.census()
     if census.n_bytes <= most_bytes:
         return frame.gathered()
     values = frame.checked(census.extremes)
-    if not any_scale:
+    if not purpose.any_scale:
         check_scale(values)
     sample = frame.sample(census.n_rows)
     if sample.n_cells * census.n_bytes / census.n_rows < most_bytes:
         return frame.gathered_cells()
+    pack: Pack = partial(pack_cells, average=purpose.kind == MISSING) if purpose.as_cells else pack_tensor
     parts = Partitions(frame, pack, plan(census.n_rows, sample.shares, count_cores(session)), cleanup)
-    return Opened(source_of(parts), parts.shape, parts.new_labels)
+    source = SparkCells(parts) if purpose.as_cells else SparkTensor(parts)
+    return Opened(source, parts.shape, parts.new_labels)
 
 
 def plan(n_rows: int, shares: list[np.ndarray], n_cores: int) -> Plan:

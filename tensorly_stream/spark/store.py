@@ -21,7 +21,7 @@ from tensorly_stream.spark.lease import LEASE_FILE
 PARCEL = 2**24
 #: The name of the item `Packed`.
 PACKED = "packed"
-_UNFINISHED = "unfinished."
+_UNFINISHED_PREFIX = "unfinished."
 
 
 class ParcelKey(NamedTuple):
@@ -189,7 +189,9 @@ class Store:
         if path.exists():
             return
         with suppress(FileNotFoundError):  # The lease has run out. Whoever needs the file will say so.
-            with tempfile.NamedTemporaryFile(prefix=_UNFINISHED, dir=self._folder, delete=False) as file:
+            with tempfile.NamedTemporaryFile(
+                prefix=_UNFINISHED_PREFIX, dir=self._folder, delete=False
+            ) as file:
                 file.writelines(pieces)
             with suppress(PermissionError):  # On Windows, another worker has just written and mapped it.
                 os.replace(file.name, path)
@@ -199,10 +201,7 @@ def keep_only(folder: Path, names: Collection[str]) -> None:
     """Remove the files of all other items."""
     with suppress(FileNotFoundError):
         for file in os.listdir(folder):
-            if (
-                file != LEASE_FILE
-                and not file.startswith(_UNFINISHED)
-                and file.partition(".")[0] not in names
-            ):
+            is_of_item = file != LEASE_FILE and not file.startswith(_UNFINISHED_PREFIX)
+            if is_of_item and file.partition(".")[0] not in names:
                 with suppress(FileNotFoundError, PermissionError):  # Windows keeps a file while it is mapped.
                     (folder / file).unlink()

@@ -13,8 +13,9 @@ import numpy as np
 
 from tensorly_stream._compiled.lanes import aligned_zeros, padded
 from tensorly_stream.incremental.squared.past import PastALS
-from tensorly_stream.models.squared.algebra import Descent, inner, multiply, solve
+from tensorly_stream.models.algebra import inner, multiply
 from tensorly_stream.models.squared.loop import ALS
+from tensorly_stream.models.squared.solves import Descent, solve
 from tensorly_stream.models.squared.sparse import SparseTensor
 from tensorly_stream.spark.partitions import Partitions
 from tensorly_stream.spark.store import Call, Item

@@ -9,8 +9,8 @@ import numpy as np
 
 from tensorly_stream._compiled.lanes import padded
 from tensorly_stream._inputs.tensors import Entries
+from tensorly_stream.models.packing import largest_of, peak_of
 from tensorly_stream.models.squared.loop import ALS
-from tensorly_stream.models.squared.packing import largest_of, peak_of
 from tensorly_stream.models.squared.sparse import SparseTensor
 from tensorly_stream.spark.partitions import Partitions
 from tensorly_stream.spark.store import Call, Item, Sent

@@ -27,7 +27,7 @@ from pyspark.sql import functions as F
 
 from tensorly_stream.spark import store
 from tensorly_stream.spark.files import dumped
-from tensorly_stream.spark.lease import MARGIN, Lease
+from tensorly_stream.spark.lease import LEASE_FACTOR, Lease
 from tensorly_stream.spark.store import PACKED, Call, Item, Missing, Parcels, Pickled, Sent, Store
 from tensorly_stream.spark.wire import (
     BYTES,
@@ -164,7 +164,7 @@ class Transport:
 
     def _lease(self) -> Lease:
         gaps = [later - earlier for earlier, later in itertools.pairwise(self._job_starts)]
-        return Lease(self._token, max(_SHORTEST_LEASE, MARGIN * max(gaps, default=0.0)))
+        return Lease(self._token, max(_SHORTEST_LEASE, LEASE_FACTOR * max(gaps, default=0.0)))
 
     def _written(self, packed: Any) -> Any:
         """Return the numbers of some partitions, whose computation writes them to the executor's files."""

@@ -21,7 +21,7 @@ import sparse
 from tensorly.decomposition import parafac
 
 from tensorly_stream import ContinuousCP, sparse_parafac
-from tensorly_stream.models.squared.cells import cell_values
+from tensorly_stream.models.algebra import cell_values
 from tests.benchmarks.alto import run
 from tests.benchmarks.models import arrays, by_day, held_out_error, hidden, rmse
 from tests.benchmarks.streams import RANK, load_stream, read_departures

@@ -10,7 +10,7 @@ from sklearn.model_selection import GridSearchCV, KFold
 
 from tensorly_stream import IncrementalParafac, load, sparse_parafac
 from tensorly_stream.incremental.ledgers import treatments
-from tests.losses.common import (
+from tests.models.common import (
     COLUMNS,
     MISSING,
     POISSON,

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from tensorly_stream import IncrementalParafac, metrics, sparse_parafac
-from tensorly_stream.models.squared.packing import N_LARGEST, largest_of
+from tensorly_stream.models.packing import N_LARGEST, largest_of
 
 rng = np.random.default_rng(0)
 COUNTS = rng.poisson(np.einsum("ir,jr,kr->ijk", *(rng.gamma(1, 1.5, (size, 3)) for size in (12, 9, 8))))

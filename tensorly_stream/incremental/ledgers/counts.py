@@ -14,12 +14,12 @@ from tensorly_stream.incremental.ledgers.ledger import Learnt, Ledger
 from tensorly_stream.incremental.ledgers.records import Records
 from tensorly_stream.incremental.rows import take_rows
 from tensorly_stream.incremental.settings import Settings
+from tensorly_stream.models.algebra import multiply, pad, reciprocal
 from tensorly_stream.models.cells import Cells, PackedCells, spans
 from tensorly_stream.models.poisson.fit import EarlierCounts, PoissonFit, learn_strengths, random_shares
 from tensorly_stream.models.poisson.merging import merging
 from tensorly_stream.models.poisson.shares import Scales, cell_sums
 from tensorly_stream.models.scores import gain
-from tensorly_stream.models.squared.algebra import multiply, pad, reciprocal
 
 # The sweeps in which spare components look for what is new, and those that place a new slice.
 _SPARE_SWEEPS = 15

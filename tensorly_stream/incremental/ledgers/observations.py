@@ -15,13 +15,13 @@ from tensorly_stream.incremental.ledgers.ledger import Learnt, Ledger
 from tensorly_stream.incremental.ledgers.records import Records
 from tensorly_stream.incremental.rows import take_rows
 from tensorly_stream.incremental.settings import Settings
+from tensorly_stream.models.algebra import hadamard, reciprocal
 from tensorly_stream.models.cells import Cells, spans
 from tensorly_stream.models.missing.fit import MissingFit
 from tensorly_stream.models.missing.posterior import CERTAIN, FREE, HELD, Posterior
 from tensorly_stream.models.missing.priors import SHARED
 from tensorly_stream.models.missing.sums import ERROR, N_CELLS, line_of, n_pairs, row_length
 from tensorly_stream.models.scores import negative_rmse
-from tensorly_stream.models.squared.algebra import hadamard, reciprocal
 
 # The noise variance of a past that is given as factors, as a share of its mean square.
 _GIVEN_NOISE = 0.01

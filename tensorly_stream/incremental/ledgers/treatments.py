@@ -29,9 +29,9 @@ from tensorly_stream.incremental.ledgers.records import Records, Write, by_mode
 from tensorly_stream.incremental.ledgers.store import EntryStore
 from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.models import engine
+from tensorly_stream.models.algebra import hadamard, normalize
 from tensorly_stream.models.cells import Cells, PackedCells
-from tensorly_stream.models.squared.algebra import hadamard, normalize
-from tensorly_stream.models.squared.options import Init
+from tensorly_stream.models.options import Init
 
 #: The most entries that the store holds after a review.
 STORE_SIZE = 2**20
@@ -52,7 +52,7 @@ def of_factors(
     model = replace(
         kind.empty(settings, len(factors)),
         shape=tuple(map(len, factors)),
-        fixed=engine.fixed_factors(factors, settings.options),
+        fixed=settings.options.fixed_factors(factors),
         seed=int(rng.integers(2**62)),
         unreviewed=_REVIEW_AT,
     )
@@ -63,7 +63,7 @@ def started(
     empty: Ledger, cells: Cells, shape: tuple[int, ...], init: Init, rng: np.random.Generator
 ) -> Ledger:
     """Return the model of a first call's cells."""
-    model = replace(_grown(empty, shape), fixed=engine.fixed_factors(init, empty.settings.options))
+    model = replace(_grown(empty, shape), fixed=empty.settings.options.fixed_factors(init))
     cells = cells.nearby(STORE_SIZE)
     if len(cells.used[0]):
         model = _keeping(_fitted(model, cells, init, rng, is_first=True), cells)

@@ -21,10 +21,11 @@ from tensorly_stream._numerics.systems import invert, row_solver
 from tensorly_stream._numerics.tolerances import VANISHED
 from tensorly_stream.incremental.squared.model import GrowingModel
 from tensorly_stream.incremental.window.model import WindowModel
+from tensorly_stream.models.algebra import pad, reciprocal
 from tensorly_stream.models.missing.sums import n_pairs, unpack
-from tensorly_stream.models.squared.algebra import EXACT, pad, reciprocal, solve
 from tensorly_stream.models.squared.dense import DenseTensor
 from tensorly_stream.models.squared.loop import Tensor
+from tensorly_stream.models.squared.solves import EXACT, solve
 from tensorly_stream.models.squared.sparse import SparseTensor
 
 # The most numbers in the systems of the slices that are solved together.

@@ -23,8 +23,8 @@ from tensorly_stream.incremental.ledgers.ledger import Ledger
 from tensorly_stream.incremental.reading.gaps import rows_despite_gaps, solve_exactly
 from tensorly_stream.incremental.reading.queries import opened_as
 from tensorly_stream.incremental.state import AnyModel, FittedState
-from tensorly_stream.models.sources import opened_cells
-from tensorly_stream.models.squared.algebra import hadamard, pad, reciprocal
+from tensorly_stream.models.algebra import hadamard, pad, reciprocal
+from tensorly_stream.models.sources import opened
 from tensorly_stream.models.squared.dense import DenseTensor
 from tensorly_stream.models.squared.sparse import SparseTensor
 
@@ -93,7 +93,7 @@ def _of_tensor(state: FittedState, X: Any, mode: int | None, mask: Any) -> Proje
     n_slices = data.shape[mode]
     if isinstance(model, Ledger):
         data = data.entries() if isinstance(data, Observed) else data
-        with opened_cells(data, None, model.settings.rank, model.kind) as (cells, _, _):
+        with opened(data, None, model.settings.rank, model.kind) as (cells, _, _):
             rows = rows_for(model, cells, mode, n_slices)
     elif isinstance(data, Observed) or (has_gaps and isinstance(data, Entries)):
         rows = rows_despite_gaps(model, data, mode)

@@ -7,19 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from tensorly_stream._core.kinds import SQUARED
 from tensorly_stream._inputs.tables import Table, is_table
 from tensorly_stream._inputs.tensors import Schema, is_tensor
 from tensorly_stream._inputs.values import read_indices
 from tensorly_stream.incremental.ledgers.ledger import Ledger
 from tensorly_stream.incremental.state import AnyModel
+from tensorly_stream.models.algebra import cell_values, reciprocal, squared_norm
+from tensorly_stream.models.packing import renumber
 from tensorly_stream.models.scores import cosine
-from tensorly_stream.models.sources import opened_cells
-from tensorly_stream.models.squared.algebra import reciprocal, squared_norm
-from tensorly_stream.models.squared.cells import cell_values
+from tensorly_stream.models.sources import opened
 from tensorly_stream.models.squared.loop import overlap
-from tensorly_stream.models.squared.packing import renumber
-from tensorly_stream.models.squared.sources import opened
 
 
 def opened_as(
@@ -32,9 +29,7 @@ def opened_as(
     mask: Any = None,
 ) -> AbstractContextManager[tuple[Any, tuple[int, ...], list[list[Any]]]]:
     """Open `X` as a model of this kind takes it: as a `Tensor`, or as `Cells`."""
-    if kind == SQUARED:
-        return opened(X, schema, row_size, lone_slice, any_scale=any_scale)
-    return opened_cells(X, schema, row_size, kind, lone_slice, mask)
+    return opened(X, schema, row_size, kind, lone_slice, mask, any_scale=any_scale)
 
 
 def read_cells(X: Any, schema: Schema | None, shape: Sequence[int]) -> list[np.ndarray]:

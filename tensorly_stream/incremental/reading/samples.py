@@ -12,11 +12,10 @@ from tensorly_stream._inputs.gaps import Observed
 from tensorly_stream.incremental.ledgers.ledger import Ledger
 from tensorly_stream.incremental.reading.projection import Projection
 from tensorly_stream.incremental.state import AnyModel
+from tensorly_stream.models.algebra import cell_values, hadamard, khatri_rao
 from tensorly_stream.models.cells import spans
 from tensorly_stream.models.scores import cosine, gain
-from tensorly_stream.models.sources import opened_cells
-from tensorly_stream.models.squared.algebra import hadamard, khatri_rao
-from tensorly_stream.models.squared.cells import cell_values
+from tensorly_stream.models.sources import opened
 
 
 class Comparison(NamedTuple):
@@ -44,7 +43,7 @@ def compare(model: AnyModel, samples: Projection) -> Comparison:
         return _compare_dense(samples.X, rebuilt(model, samples.rows, mode), mode)
     kind = MISSING if samples.has_gaps else model.kind
     sums = np.zeros((len(samples.rows), len(Comparison._fields)))
-    with opened_cells(samples.X, samples.schema, 1, kind) as (cells, _, _):
+    with opened(samples.X, samples.schema, 1, kind, as_cells=True) as (cells, _, _):
         if len(cells.used[mode]):
             rows = np.concatenate(_used_rows(model, samples, cells.used))
             sums[cells.used[mode]] = cells.total(partial(_sums, mode), rows)[0][spans(cells.used)[mode]]
@@ -86,7 +85,7 @@ def score(model: AnyModel, samples: Projection) -> float:
     """Return how well the model accounts for samples, once they have their rows, under its own loss."""
     if model.kind == POISSON:
         column_sums = [factor.sum(axis=0) for factor in _factors_with(model, samples.rows, samples.mode)]
-        with opened_cells(samples.X, samples.schema, 1, POISSON) as (cells, _, _):
+        with opened(samples.X, samples.schema, 1, POISSON) as (cells, _, _):
             return gain(cells, _used_rows(model, samples, cells.used), np.array(column_sums))
     residual, data, fitted, n_cells = (float(part.sum()) for part in compare(model, samples))
     if model.kind == MISSING:

@@ -12,7 +12,8 @@ from tensorly_stream._numerics.products import by_blocks, four_products
 from tensorly_stream._numerics.row_solver import RowSolver
 from tensorly_stream._numerics.systems import invert
 from tensorly_stream.models.squared.dense import add_by_fibres
-from tensorly_stream.models.squared.kernels import Arrays, four_from
+from tensorly_stream.models.squared.kernels import ByMode
+from tensorly_stream.models.tall import four_from
 
 
 @inlined
@@ -135,10 +136,10 @@ def measure(
 def sweep(
     modes: np.ndarray,
     tensor: tuple[np.ndarray, np.ndarray, int],
-    past: tuple[np.ndarray, Arrays, Arrays],
-    room: Arrays,
-    factors: Arrays,
-    products: Arrays,
+    past: tuple[np.ndarray, ByMode, ByMode],
+    room: ByMode,
+    factors: ByMode,
+    products: ByMode,
     solver: RowSolver,
     penalties: tuple[int, float, float],
 ) -> tuple[int, float]:

@@ -14,7 +14,7 @@ from tensorly_stream._numerics.products import add_product
 from tensorly_stream._numerics.scans import row_products
 from tensorly_stream._numerics.tolerances import NEGLIGIBLE
 from tensorly_stream.incremental.rows import with_room, zero_rows
-from tensorly_stream.models.squared.algebra import pad
+from tensorly_stream.models.algebra import pad
 
 
 @dataclass(frozen=True)

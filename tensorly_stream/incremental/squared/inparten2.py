@@ -15,8 +15,9 @@ import numpy as np
 from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.incremental.squared.past import PastALS, zero_factors
 from tensorly_stream.incremental.squared.problem import UpdateProblem
-from tensorly_stream.models.squared.algebra import QUICK, THOROUGH, hadamard, inner, solve
+from tensorly_stream.models.algebra import hadamard, inner
 from tensorly_stream.models.squared.loop import ALS
+from tensorly_stream.models.squared.solves import QUICK, THOROUGH, solve
 
 
 class InParTen2(PastALS):

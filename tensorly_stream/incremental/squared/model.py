@@ -19,7 +19,7 @@ from tensorly_stream._core.limits import MAX_MODES
 from tensorly_stream.incremental.rows import take_rows
 from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.incremental.squared.factor import Factor
-from tensorly_stream.models.squared.algebra import inner, pad
+from tensorly_stream.models.algebra import inner, pad
 
 
 class View(NamedTuple):

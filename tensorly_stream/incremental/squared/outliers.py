@@ -14,9 +14,9 @@ import numpy as np
 from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.incremental.squared.model import GrowingModel, Outliers
 from tensorly_stream.incremental.squared.update import Step, next_step
-from tensorly_stream.models.squared.algebra import squared_norm
+from tensorly_stream.models.algebra import squared_norm
+from tensorly_stream.models.packing import N_LARGEST
 from tensorly_stream.models.squared.loop import Tensor
-from tensorly_stream.models.squared.packing import N_LARGEST
 from tensorly_stream.models.squared.sparse import SparseTensor
 
 # An outlier is at least this many times any ordinary cell so far...

@@ -20,9 +20,10 @@ from tensorly_stream._core.limits import MAX_MODES
 from tensorly_stream._numerics.systems import row_solver
 from tensorly_stream.incremental.rows import zero_rows
 from tensorly_stream.incremental.squared import equations
-from tensorly_stream.models.squared.algebra import inner, multiply, solve, solve_mix
+from tensorly_stream.models.algebra import inner, multiply
 from tensorly_stream.models.squared.dense import DenseTensor
 from tensorly_stream.models.squared.loop import ALS, Tensor
+from tensorly_stream.models.squared.solves import solve, solve_mix
 
 # Multiply-adds of one product with the rows held, up to which whole sweeps run in a kernel.
 _MOST_IN_KERNEL = 200_000

@@ -8,7 +8,7 @@ import numpy as np
 from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.incremental.squared.model import GrowingModel
 from tensorly_stream.incremental.squared.past import Past
-from tensorly_stream.models.squared.algebra import inner, squared_norm
+from tensorly_stream.models.algebra import inner, squared_norm
 from tensorly_stream.models.squared.loop import Tensor, overlap
 
 # Below this share of the largest weight a component is dropped: its square would underflow and its inverse overflow.

@@ -13,16 +13,11 @@ from tensorly_stream.incremental.components import upright_signs
 from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.incremental.squared.past import Past, PastALS, zero_factors
 from tensorly_stream.incremental.squared.problem import UpdateProblem
-from tensorly_stream.models.squared.algebra import (
-    QUICK,
-    THOROUGH,
-    inner,
-    pad,
-    squared_norm,
-)
+from tensorly_stream.models.algebra import inner, pad, squared_norm
+from tensorly_stream.models.options import Options
 from tensorly_stream.models.squared.loop import Tensor, overlap
-from tensorly_stream.models.squared.options import Options
 from tensorly_stream.models.squared.pruning import SPARE, least_missed
+from tensorly_stream.models.squared.solves import QUICK, THOROUGH
 from tensorly_stream.models.squared.static import first_state
 
 _N_FRESH = 4

@@ -17,10 +17,11 @@ from tensorly_stream.incremental.squared.past import PastALS, refuse_overflow, z
 from tensorly_stream.incremental.squared.problem import UpdateProblem
 from tensorly_stream.incremental.squared.summary import Refit
 from tensorly_stream.incremental.squared.view import Summary, compress, modes_to_hold, showing, upright
-from tensorly_stream.models.squared.algebra import THOROUGH, inner, pad
+from tensorly_stream.models.algebra import inner, pad
+from tensorly_stream.models.options import Init
 from tensorly_stream.models.squared.loop import Tensor
-from tensorly_stream.models.squared.options import Init
 from tensorly_stream.models.squared.pruning import SPARE, least_loss
+from tensorly_stream.models.squared.solves import THOROUGH
 from tensorly_stream.models.squared.static import decompose
 
 # From this share of the squared norm on, new entries can upset the public components.

@@ -19,16 +19,9 @@ from tensorly_stream.incremental.rows import take_rows
 from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.incremental.squared.model import GrowingModel, View
 from tensorly_stream.incremental.squared.past import Past, PastALS
-from tensorly_stream.models.squared.algebra import (
-    hadamard,
-    inner,
-    multiply,
-    pad,
-    pseudo_inverse,
-    solve,
-    squared_norm,
-)
+from tensorly_stream.models.algebra import hadamard, inner, multiply, pad, pseudo_inverse, squared_norm
 from tensorly_stream.models.squared.pruning import SPARE, least_loss, least_missed, most_missed
+from tensorly_stream.models.squared.solves import solve
 
 # A non-negative factor is held row by row while it has at most this many rows beyond twice those with entries.
 _MOST_HELD = 2000

@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorly_stream._compiled.lanes import padded
 from tensorly_stream.incremental.squared.model import GrowingModel
-from tensorly_stream.models.squared.algebra import pad, squared_norm
+from tensorly_stream.models.algebra import pad, squared_norm
 from tensorly_stream.models.squared.dense import DenseTensor
 from tensorly_stream.models.squared.loop import Tensor
 

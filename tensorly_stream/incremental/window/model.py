@@ -16,10 +16,10 @@ from tensorly_stream.incremental.rows import take_rows
 from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.incremental.window.slices import HeldSlices
 from tensorly_stream.incremental.window.sliding import Watch, follow
-from tensorly_stream.models.squared.algebra import inner, pad, reciprocal
+from tensorly_stream.models.algebra import inner, pad, reciprocal
+from tensorly_stream.models.options import Init
+from tensorly_stream.models.sources import opened
 from tensorly_stream.models.squared.loop import ALS, Tensor
-from tensorly_stream.models.squared.options import Init
-from tensorly_stream.models.squared.sources import opened
 from tensorly_stream.models.squared.static import decompose
 
 

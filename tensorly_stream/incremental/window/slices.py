@@ -11,9 +11,9 @@ from tensorly_stream._core.archive import require, take_array
 from tensorly_stream._core.checks import check_flag, check_int
 from tensorly_stream._core.kinds import MISSING, SQUARED
 from tensorly_stream._inputs.tensors import Entries
+from tensorly_stream.models.packing import sorted_cells
 from tensorly_stream.models.squared.dense import DenseTensor
 from tensorly_stream.models.squared.loop import Tensor
-from tensorly_stream.models.squared.packing import sorted_cells
 from tensorly_stream.models.squared.sparse import SparseTensor
 
 

@@ -14,10 +14,11 @@ from scipy.optimize import linear_sum_assignment
 from tensorly_stream._compiled.lanes import padded
 from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.incremental.settings import Settings
-from tensorly_stream.models.squared.algebra import QUICK, THOROUGH, normalize, pad
+from tensorly_stream.models.algebra import normalize, pad
+from tensorly_stream.models.options import Options
 from tensorly_stream.models.squared.loop import ALS
-from tensorly_stream.models.squared.options import Options
 from tensorly_stream.models.squared.pruning import least_loss, most_missed
+from tensorly_stream.models.squared.solves import QUICK, THOROUGH
 from tensorly_stream.models.squared.static import first_state
 
 # The drift, as a share of the squared error, that calls for a contest, and that which calls for a fresh fit.

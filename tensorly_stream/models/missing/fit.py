@@ -11,7 +11,7 @@ import numpy as np
 from tensorly_stream._compiled.jit import entry
 from tensorly_stream.models.cells import Cells, largest_first, spans
 from tensorly_stream.models.missing.posterior import FREE, Posterior
-from tensorly_stream.models.missing.priors import Tally
+from tensorly_stream.models.missing.priors import TurnTally
 from tensorly_stream.models.missing.summing import Summing
 from tensorly_stream.models.missing.sums import ERROR, LEAD_MEAN, N_CELLS
 from tensorly_stream.models.residuals import relative_norm
@@ -26,11 +26,11 @@ _PLAIN_SWEEPS = 3
 # A sweep that raises the loss by more than this has overshot, and the next has no momentum.
 _RISE = 1e-3
 # Components come and go only while a sweep gains less than this. Else a scout would take what the others are near.
-_CALM = 0.02
+_CALM_GAIN = 0.02
 # The sweeps that scouts get to show what they have.
 _SCOUTING_SWEEPS = 5
 # Held levels part once a sweep changes the loss by less than this, or after so many sweeps.
-_SETTLED = 5e-3
+_PARTING_GAIN = 5e-3
 _MOST_HELD_SWEEPS = 20
 
 
@@ -82,13 +82,13 @@ class MissingFit:
         #: For each mode, the Kullback-Leibler divergence of its rows from their prior.
         self._information = np.zeros(len(used))
         #: One for each block of rows, by its first, so that threads need share none.
-        self._tallies: dict[int, Tally] = defaultdict(partial(Tally, posterior.n_lanes))
+        self._tallies: dict[int, TurnTally] = defaultdict(partial(TurnTally, posterior.n_lanes))
         self._summing = Summing(posterior)
 
     def sweep(self, cells: Cells) -> float:
         self.n_sweeps += 1
         posterior = self.posterior
-        may_change = self._gain < _CALM and bool((posterior.holds == FREE).all())
+        may_change = self._gain < _CALM_GAIN and bool((posterior.holds == FREE).all())
         rehearsed = self._rehearsed_cells()
         self._summing.forget()
         for mode in self.modes:
@@ -101,9 +101,9 @@ class MissingFit:
         has_risen = self._gain < -_RISE
         self._momentum = 0.0 if has_risen or self.n_sweeps < _PLAIN_SWEEPS else _MOMENTUM
         was_holding = self.holds_levels
-        self.holds_levels &= self.n_sweeps < _MOST_HELD_SWEEPS and abs(self._gain) > _SETTLED
+        self.holds_levels &= self.n_sweeps < _MOST_HELD_SWEEPS and abs(self._gain) > _PARTING_GAIN
         self.loss = loss
-        if self._scouting_until and (self.n_alive > self._most_alive or self._gain > _CALM):
+        if self._scouting_until and (self.n_alive > self._most_alive or self._gain > _CALM_GAIN):
             self.scout()
         is_scouting = self.n_sweeps < self._scouting_until and self.n_alive < posterior.n_lanes
         return math.nan if rehearsed or was_holding or is_scouting else loss
@@ -130,7 +130,7 @@ class MissingFit:
         posterior = self.posterior
         span = self.spans[mode]
 
-        def solve(first: int, sums: np.ndarray) -> Tally:
+        def solve(first: int, sums: np.ndarray) -> TurnTally:
             start = span.start + first
             tally = self._tallies[first]
             _solve_rows(posterior, mode, start, sums, self.past[start : start + len(sums)], tally)
@@ -142,7 +142,7 @@ class MissingFit:
             tally.add(other)
         self._finish(mode, tally, may_change, self._momentum)
 
-    def _finish(self, mode: int, tally: Tally, may_change: bool, momentum: float) -> None:
+    def _finish(self, mode: int, tally: TurnTally, may_change: bool, momentum: float) -> None:
         """End a turn in which all of a mode's rows have been solved."""
         posterior = self.posterior
         span = self.spans[mode]
@@ -220,13 +220,13 @@ def placed(
     new = known.with_rows(len(sums))
     if centre is not None:
         new.priors.centres[mode] = centre
-    _place(new, mode, sums, NO_PAST, np.ascontiguousarray(anchors), Tally(known.n_lanes))
+    _place(new, mode, sums, NO_PAST, np.ascontiguousarray(anchors), TurnTally(known.n_lanes))
     return new.means * new.scouts.alive
 
 
 @entry
 def _place(
-    posterior: Posterior, mode: int, sums: np.ndarray, past: np.ndarray, anchors: np.ndarray, tally: Tally
+    posterior: Posterior, mode: int, sums: np.ndarray, past: np.ndarray, anchors: np.ndarray, tally: TurnTally
 ) -> None:
     posterior.begin(mode, tally)
     for row in range(len(sums)):
@@ -237,13 +237,13 @@ def _place(
 
 
 @entry
-def _begin(posterior: Posterior, mode: int, tally: Tally) -> None:
+def _begin(posterior: Posterior, mode: int, tally: TurnTally) -> None:
     posterior.begin(mode, tally)
 
 
 @entry
 def _solve_rows(
-    posterior: Posterior, mode: int, first: int, sums: np.ndarray, past: np.ndarray, tally: Tally
+    posterior: Posterior, mode: int, first: int, sums: np.ndarray, past: np.ndarray, tally: TurnTally
 ) -> None:
     tally.clear()
     for at in range(len(sums)):
@@ -251,13 +251,19 @@ def _solve_rows(
 
 
 @entry
-def _learn(posterior: Posterior, mode: int, tally: Tally, may_change: bool) -> bool:
+def _learn(posterior: Posterior, mode: int, tally: TurnTally, may_change: bool) -> bool:
     return posterior.learn(mode, tally, may_change)
 
 
 @entry
 def _send(
-    posterior: Posterior, mode: int, first: int, last: int, tally: Tally, holds_levels: bool, momentum: float
+    posterior: Posterior,
+    mode: int,
+    first: int,
+    last: int,
+    tally: TurnTally,
+    holds_levels: bool,
+    momentum: float,
 ) -> None:
     """Give rows their new levels, or one new multiple of their old ones, and send them."""
     misfit = 0.0
@@ -272,7 +278,7 @@ def _send(
 
 
 @entry
-def _information(posterior: Posterior, mode: int, tally: Tally) -> float:
+def _information(posterior: Posterior, mode: int, tally: TurnTally) -> float:
     """Under a prior that has been learnt from the rows, only the determinants remain of their divergence from it."""
     posterior.priors.begin(mode, posterior.scouts.alive, tally.solver)
     information = tally.log_precision
@@ -294,7 +300,7 @@ def _set_levels(posterior: Posterior, mode: int, first: int, last: int) -> None:
 
 
 @entry
-def _close(posterior: Posterior, first: int, sums: np.ndarray, tally: Tally) -> None:
+def _close(posterior: Posterior, first: int, sums: np.ndarray, tally: TurnTally) -> None:
     for at in range(len(sums)):
         sums[at, ERROR] = posterior.error_of(first + at, sums, at, tally)
 

@@ -12,8 +12,8 @@ from tensorly_stream._numerics.tolerances import VANISHED
 from tensorly_stream.models.cells import Cells, largest_first, spans
 from tensorly_stream.models.missing.fit import MissingFit
 from tensorly_stream.models.missing.posterior import CERTAIN, ROUNDING_NOISE, Posterior
+from tensorly_stream.models.options import Options
 from tensorly_stream.models.residuals import moments, squares
-from tensorly_stream.models.squared.options import Options
 
 #: The share of the squared residual that a start takes for noise.
 START_NOISE = 0.1

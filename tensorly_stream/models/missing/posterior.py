@@ -14,7 +14,7 @@ from tensorly_stream._numerics.products import add_product
 from tensorly_stream._numerics.randomness import Random
 from tensorly_stream._numerics.row_solver import NEW, OLD, RHS, SPARE, RowSolver
 from tensorly_stream._numerics.tolerances import VANISHED
-from tensorly_stream.models.missing.priors import Priors, Tally
+from tensorly_stream.models.missing.priors import Priors, TurnTally
 from tensorly_stream.models.missing.scouts import Roster
 from tensorly_stream.models.missing.sums import (
     ERROR,
@@ -22,6 +22,8 @@ from tensorly_stream.models.missing.sums import (
     LEAD_VARIANCE,
     LEVEL,
     N_CELLS,
+    diagonal_at,
+    line_start,
     n_pairs,
     row_length,
     unpack,
@@ -29,10 +31,10 @@ from tensorly_stream.models.missing.sums import (
 
 #: A mode's rows are solved for, or keep their means and get only a covariance, or are known exactly.
 FREE, HELD, CERTAIN = range(3)
-#: A noise variance is at least this share of the squared values, since those have been rounded.
-ROUNDING_NOISE = 1e-22
 #: The fields that have an item for each row.
 ROW_FIELDS = "means", "steps", "covariances", "levels", "errors", "counts", "sent"
+#: A noise variance is at least this share of the squared values, since those have been rounded.
+ROUNDING_NOISE = 1e-22
 # It is at least this share of what the lead lane leaves, since sums have been rounded. A few cells that are fitted
 # exactly prove little, so it is also at least the second share of that, over the square of their number.
 _LEAST_NOISE = 1e-10
@@ -155,14 +157,21 @@ class Posterior(State):
         self.publish(row, 0.0)
 
     @compiled
-    def begin(self, mode: int, tally: Tally) -> None:
+    def begin(self, mode: int, tally: TurnTally) -> None:
         """Start a mode's turn, and clear `tally`."""
         self.priors.begin(mode, self.scouts.alive, tally.solver)
         tally.clear()
 
     @compiled
     def solve(
-        self, mode: int, row: int, sums: np.ndarray, past: np.ndarray, at: int, anchor: float, tally: Tally
+        self,
+        mode: int,
+        row: int,
+        sums: np.ndarray,
+        past: np.ndarray,
+        at: int,
+        anchor: float,
+        tally: TurnTally,
     ) -> None:
         """Solve for a row from ``sums[at]``, and add it to `tally`.
 
@@ -185,7 +194,7 @@ class Posterior(State):
         self._find_mean(mode, row, solver)
         self.errors[row] = self._expected_error(sums, at, anchor, tally)
         self.counts[row] = sums[at, N_CELLS]
-        lead_target = sums.shape[1] - LANES - len(precision) + self.lead
+        lead_target = line_start(sums, len(precision)) + self.lead
         has_values = sums[at, lead_target] != 0.0
         if len(past):
             self.errors[row] += past[at, ERROR]
@@ -197,14 +206,14 @@ class Posterior(State):
             tally.add_noise(self.errors[row], self.counts[row])
 
     @compiled
-    def _add_equations(self, mode: int, row: int, sums: np.ndarray, at: int, tally: Tally) -> None:
+    def _add_equations(self, mode: int, row: int, sums: np.ndarray, at: int, tally: TurnTally) -> None:
         """Add to the normal equations of the live lanes' distance from the centre. `tally.gram` is left as `G`."""
         solver = tally.solver
         gram = tally.gram
         alive = self.scouts.alive
         width = len(gram)
         level = self.levels[row]
-        line = sums.shape[1] - LANES - width
+        line = line_start(sums, width)
         unpack(gram, sums, at, self.n_lanes)
         for column in range(0, width, LANES):
             scales = load(alive, 0, column, LANES) * level
@@ -243,19 +252,20 @@ class Posterior(State):
             solver.descend(0.0, np.inf)
 
     @compiled
-    def _expected_error(self, sums: np.ndarray, at: int, anchor: float, tally: Tally) -> float:
+    def _expected_error(self, sums: np.ndarray, at: int, anchor: float, tally: TurnTally) -> float:
         """Return the solved row's expected squared residual, and put ``b - G @ m`` into ``solver.rows[RHS]``."""
         rows = tally.solver.rows
         gram = tally.gram
         lead = self.lead
-        line = sums.shape[1] - LANES - len(gram)
+        line = line_start(sums, len(gram))
         for i in range(len(gram)):
             rows[SPARE, i] = rows[NEW, i]
         rows[SPARE, lead] -= anchor
         change = splat(0.0, LANES)
         for column in range(0, len(gram), LANES):
             target = load(sums, at, line + column, LANES)
-            slope = slope_at_anchor = target - load(gram, lead, column, LANES) * anchor
+            slope_at_anchor = target - load(gram, lead, column, LANES) * anchor
+            slope = slope_at_anchor
             for i in range(np.uint64(self.n_lanes)):
                 products = load(gram, i, column, LANES)
                 slope -= products * rows[SPARE, i]
@@ -267,7 +277,7 @@ class Posterior(State):
         return max(sums[at, ERROR] + total(change), least)
 
     @compiled
-    def error_of(self, row: int, sums: np.ndarray, at: int, tally: Tally) -> float:
+    def error_of(self, row: int, sums: np.ndarray, at: int, tally: TurnTally) -> float:
         """Return the expected squared residual of a row as it has been sent, given its sums."""
         unpack(tally.gram, sums, at, self.n_lanes)
         unpack(tally.covariance, self.covariances, row, self.n_lanes)
@@ -275,7 +285,7 @@ class Posterior(State):
         return self._expected_error(sums, at, self.sent[row, LEAD_MEAN], tally)
 
     @compiled
-    def _count_in(self, mode: int, row: int, tally: Tally) -> None:
+    def _count_in(self, mode: int, row: int, tally: TurnTally) -> None:
         """Take the scouts' steps, write the solved row, and add it to `tally`."""
         rows = tally.solver.rows
         gram = tally.gram
@@ -316,7 +326,7 @@ class Posterior(State):
         tally.error += self.errors[row]
 
     @compiled
-    def learn(self, mode: int, tally: Tally, may_change: int) -> bool:
+    def learn(self, mode: int, tally: TurnTally, may_change: int) -> bool:
         """End the solving of a mode's rows: set its priors. If allowed, let a component come or go, and tell if so."""
         self.priors.learn_rows(mode, self.scouts.alive, self.lead, tally)
         self.priors.learn_noise(mode, tally)
@@ -363,10 +373,10 @@ class Posterior(State):
                 store(sent, row, first + column, moment * level)
             first += i + 1
         for column in range(0, width, LANES):
-            store(sent, row, sent.shape[1] - LANES - width + column, load(ahead, 0, column, LANES) * level)
+            store(sent, row, line_start(sent, width) + column, load(ahead, 0, column, LANES) * level)
         sent[row, LEVEL] = level
         sent[row, LEAD_MEAN] = ahead[0, lead]
-        sent[row, LEAD_VARIANCE] = self.covariances[row, lead * (lead + 3) // 2]
+        sent[row, LEAD_VARIANCE] = self.covariances[row, diagonal_at(lead)]
 
     @compiled
     def balance(self, mode: int, rows: np.ndarray, last_rows: np.ndarray) -> None:

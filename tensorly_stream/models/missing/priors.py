@@ -19,11 +19,11 @@ _FURTHER_VARIANCE = 0.003
 # The variance of a log level below which its estimate gains no further weight, and the least that rows differ by.
 _LEVEL_VARIANCE = 0.1
 _LEAST_LEVEL_VARIANCE = 1e-3
-#: The numbers of a `Tally`.
+#: The numbers of a `TurnTally`.
 TOTALS = "n_rows", "n_cells", "error", "log_precision", "log_weight", "log_sum", "log_squares"
 
 
-class Tally(State):
+class TurnTally(State):
     """Sums over the rows that one thread has solved in a mode's turn, and its room to solve them in."""
 
     n_rows: float
@@ -59,7 +59,7 @@ class Tally(State):
         """Return the sums that are arrays, by name."""
         return {name: getattr(self, name) for name in ("scatter", "shifts", "worths", "precisions", "sizes")}
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "TurnTally") -> None:
         """Take in the rows of another thread."""
         for name in TOTALS:
             setattr(self, name, getattr(self, name) + getattr(other, name))
@@ -134,7 +134,7 @@ class Priors(State):
         return (self.noise_cells[mode] + n_cells) / (self.noise_errors[mode] + error)
 
     @compiled
-    def learn_rows(self, mode: int, alive: np.ndarray, lead: int, tally: Tally) -> None:
+    def learn_rows(self, mode: int, alive: np.ndarray, lead: int, tally: TurnTally) -> None:
         """Set a mode's centre and covariance from the tally of all its rows."""
         width = len(self.precision)
         n_rows = tally.n_rows
@@ -152,7 +152,7 @@ class Priors(State):
                 self.covariances[mode * width + i, j] = self.covariances[mode * width + j, i] = covariance
 
     @compiled
-    def learn_noise(self, mode: int, tally: Tally) -> None:
+    def learn_noise(self, mode: int, tally: TurnTally) -> None:
         """Set a mode's noise prior, so that the logs of the rows' noise variances have the moments in the tally."""
         if not tally.log_weight > 0.0:
             return

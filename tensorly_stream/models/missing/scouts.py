@@ -12,10 +12,10 @@ import numpy as np
 from tensorly_stream._compiled.lanes import aligned_zeros, padded
 from tensorly_stream._compiled.state import Floats, Ints, Matrix, State, compiled
 from tensorly_stream._numerics.tolerances import VANISHED
-from tensorly_stream.models.missing.priors import Priors, Tally
+from tensorly_stream.models.missing.priors import Priors, TurnTally
 
 # A scout's row is held back as if by this share of an average row's cells.
-_RIDGE = 0.25
+_SCOUT_RIDGE = 0.25
 # The sweeps after which a scout is first judged, and after which it starts again.
 _FIRST_TRIAL = 2
 _LIFE = 12
@@ -55,7 +55,7 @@ class Roster(State):
         return {name: getattr(self, name) for name in ("alive", "ages", "scales", "n_rows", "ridges")}
 
     @compiled
-    def judge(self, mode: int, tally: Tally, priors: Priors) -> bool:
+    def judge(self, mode: int, tally: TurnTally, priors: Priors) -> bool:
         """After a mode's turn, let one scout come alive or one component die. Tell whether either has happened."""
         worths = tally.worths
         chance = 0.0
@@ -89,11 +89,11 @@ class Roster(State):
         return dies or is_born
 
     @compiled
-    def go_on(self, mode: int, tally: Tally, priors: Priors) -> None:
+    def go_on(self, mode: int, tally: TurnTally, priors: Priors) -> None:
         """After a mode's turn, set `scales`, so that a scout's rows are as large as the noise."""
         order = len(self.n_rows)
         self.n_rows[mode] = tally.n_rows
-        self.ridges[mode] = _RIDGE * max(tally.n_cells / tally.n_rows, 1.0)
+        self.ridges[mode] = _SCOUT_RIDGE * max(tally.n_cells / tally.n_rows, 1.0)
         for lane in range(self.n_lanes):
             if not self.alive[0, lane]:
                 size = tally.sizes[lane]

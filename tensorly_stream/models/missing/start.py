@@ -15,9 +15,9 @@ from tensorly_stream.models.missing.levels import are_own_better, is_noise_uneve
 from tensorly_stream.models.missing.outset import Outset, begun, usable
 from tensorly_stream.models.missing.posterior import check_memory
 from tensorly_stream.models.missing.sums import n_pairs
+from tensorly_stream.models.options import Options
 from tensorly_stream.models.progress import converge
 from tensorly_stream.models.residuals import squares
-from tensorly_stream.models.squared.options import Options
 
 # Each trial has this share of `n_iter_max`, and ends when a sweep gains less than this.
 _TRIAL_SHARE = 0.4
@@ -36,7 +36,7 @@ _FEW_CELLS = 100_000
 _FEW_LANES = 16
 
 
-class Trial(NamedTuple):
+class Attempt(NamedTuple):
     """A short fit, and how it began."""
 
     outset: Outset
@@ -76,7 +76,7 @@ def start(
     sample = cells.sample(_SAMPLE_PER_NUMBER * rank, rng) if isinstance(cells, PackedCells) else cells
     given = None if init is None else usable(sample, init, options.free_modes(len(init)))
 
-    trials = _Trials(sample, given, n_sweeps, options, rng)
+    trials = _Attempts(sample, given, n_sweeps, options, rng)
     best = trials.wide_enough(rank) if may_be_narrow and is_searched else trials.trial(rank, given)
     if is_searched and rank > 1:
         best = trials.repeated(best, _n_starts(cells, sample))
@@ -102,7 +102,7 @@ def _n_starts(cells: Cells, sample: Cells) -> int:
     return min(max(affordable, _LEAST_STARTS), _MOST_STARTS)
 
 
-class _Trials:
+class _Attempts:
     """Fits of one `sample`, each of at most `n_sweeps`, from the `given` stacked rows or else from random ones."""
 
     def __init__(
@@ -121,15 +121,15 @@ class _Trials:
 
     def trial(
         self, n_lanes: int, rows: np.ndarray | None, n_alive: int | None = None, shares_noise: bool = True
-    ) -> Trial:
+    ) -> Attempt:
         """Make a trial. See `Outset` for the arguments; by default all lanes are alive."""
         n_alive = n_lanes if n_alive is None else n_alive
         outset = Outset(int(self._rng.integers(2**62)), n_lanes, rows, n_alive, shares_noise)
         fit = begun(self._sample, self._options, outset)
         converge(fit, self._sample, self._n_sweeps, _TRIAL_TOL)
-        return Trial(outset, fit)
+        return Attempt(outset, fit)
 
-    def wide_enough(self, rank: int) -> Trial:
+    def wide_enough(self, rank: int) -> Attempt:
         """Double the lanes, up to `rank`, while that lowers the cost or lets scouts find further components."""
         if rank <= _FEW_LANES:
             return self.trial(rank, None)
@@ -143,19 +143,19 @@ class _Trials:
         wide = self.trial(rank, narrow.fit.rows())
         return wide if wide.fit.n_alive > half else narrow
 
-    def repeated(self, best: Trial, n_starts: int) -> Trial:
+    def repeated(self, best: Attempt, n_starts: int) -> Attempt:
         """Start anew until two trials agree, and return the best."""
         for number in range(1, n_starts):
             # The second start has one component, and leaves the rest to scouts. It wins where the rank is to spare.
             other = self.trial(best.outset.n_lanes, None, 1 if number == 1 else best.fit.n_alive)
             agree = abs(other.cost() - best.cost()) < _AGREEMENT
-            best = min(best, other, key=Trial.cost)
+            best = min(best, other, key=Attempt.cost)
             del other
             if agree:
                 break
         return best
 
-    def with_best_levels(self, shared: Trial, cells: Cells) -> Trial:
+    def with_best_levels(self, shared: Attempt, cells: Cells) -> Attempt:
         """Return a trial with own levels if those promise more for `cells`, and else the best with a shared one."""
         if not is_noise_uneven(shared.fit):
             return shared
@@ -163,5 +163,5 @@ class _Trials:
         own = self.trial(n_lanes, self._given, shared.fit.n_alive, shares_noise=False)
         if own.residual(self._sample) < shared.residual(self._sample):
             # It has only found a better optimum, which is open to both.
-            shared = min(shared, self.trial(n_lanes, own.fit.rows()), key=Trial.cost)
+            shared = min(shared, self.trial(n_lanes, own.fit.rows()), key=Attempt.cost)
         return own if are_own_better(shared.fit, own.fit, cells, self._sample) else shared

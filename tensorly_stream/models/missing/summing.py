@@ -10,15 +10,14 @@ Here `sent` is the product over the fibre's other heads. A sweep then passes ove
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from tensorly_stream._compiled.jit import entry, inlined
+from tensorly_stream._compiled.jit import entry
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, store
 from tensorly_stream._core.threads import Result
 from tensorly_stream.models.cells import Cells, PackedCells
-from tensorly_stream.models.groups import GroupedFibres, Groups, over_groups
+from tensorly_stream.models.groups import GroupedFibres, RowGroups, over_groups
 from tensorly_stream.models.missing.posterior import Posterior
 from tensorly_stream.models.missing.sums import (
     ERROR,
@@ -26,9 +25,12 @@ from tensorly_stream.models.missing.sums import (
     LEAD_VARIANCE,
     LEVEL,
     N_CELLS,
+    diagonal_at,
     group_sums,
     lead_product,
+    line_start,
 )
+from tensorly_stream.models.products import cell_product
 
 # Fibres are used only if their rows take at most this many bytes for each cell.
 _MOST_BYTES_PER_CELL = 256
@@ -70,30 +72,19 @@ class Summing:
             self._summed = fibres
         return over_groups(fibres.by_head[mode], self._head_sums, sent, consume, threaded=True)
 
-    def _leaf_sums(self, groups: Groups, sent: np.ndarray) -> np.ndarray:
+    def _leaf_sums(self, groups: RowGroups, sent: np.ndarray) -> np.ndarray:
         return self._task(groups, self._by_fibre, sent[groups.rows, LEAD_MEAN])
 
-    def _sum_fibres(self, groups: Groups, sent: np.ndarray) -> np.ndarray:
+    def _sum_fibres(self, groups: RowGroups, sent: np.ndarray) -> np.ndarray:
         own = slice(groups.rows[0], groups.rows[-1] + 1)
         return self._task(groups, sent, self._anchors[own], self._by_fibre[own])
 
-    def _head_sums(self, groups: Groups, sent: np.ndarray) -> np.ndarray:
+    def _head_sums(self, groups: RowGroups, sent: np.ndarray) -> np.ndarray:
         posterior = self._posterior
         sums = np.zeros((len(groups.rows), sent.shape[1]))
-        lead = posterior.lead
-        lead_square = lead * (lead + 3) // 2
-        lead_target = sent.shape[1] - LANES - posterior.means.shape[1] + lead
         arguments = groups.rows, groups.starts, groups.ids, self._by_fibre, self._anchors, sent
-        _add_fibres(sums, *arguments, lead_square, lead_target)
+        _add_fibres(sums, *arguments, posterior.means.shape[1], posterior.lead)
         return sums
-
-
-@inlined
-def _product(sent: np.ndarray, ids: np.ndarray, fibre: Any, n_heads: int, column: int) -> Any:
-    product = load(sent, ids[fibre, 0], column, LANES)
-    for head in range(np.uint64(1), np.uint64(n_heads)):
-        product *= load(sent, ids[fibre, head], column, LANES)
-    return product
 
 
 @entry
@@ -103,7 +94,7 @@ def _multiply_heads(out: np.ndarray, heads: np.ndarray, sent: np.ndarray) -> Non
     n_heads = heads.shape[1]
     for fibre in range(np.uint64(len(heads))):
         for column in range(0, length - LANES, LANES):
-            store(out, fibre, column, _product(sent, heads, fibre, n_heads, column))
+            store(out, fibre, column, cell_product(sent, heads, fibre, n_heads, column, LANES))
         level, mean, variance = lead_product(sent, heads, fibre, n_heads)
         out[fibre, length + LEVEL] = level
         out[fibre, length + LEAD_MEAN] = mean
@@ -126,22 +117,26 @@ def _add_fibres(
     fibre_sums: np.ndarray,
     fibre_anchors: np.ndarray,
     sent: np.ndarray,
-    lead_square: int,
-    lead_target: int,
+    width: int,
+    lead: int,
 ) -> None:
-    """Add to each of `rows` the sums of its fibres. The last two arguments are the lead's places in `G` and `b`.
+    """Add to each of `rows` the sums of its fibres. `width` is a line's.
 
     A fibre's error is at its own anchor. Heads have moved since, and the error is quadratic in the anchor.
     """
     length = sent.shape[1]
     n_others = ids.shape[1] - 1
+    lead_square = diagonal_at(lead)
+    lead_target = line_start(sent, width) + lead
     for at in range(len(rows)):
         anchor = sent[rows[at], length + LEAD_MEAN]
         error = count = 0.0
         for member in range(np.uint64(starts[at]), np.uint64(starts[at + 1])):
             fibre = ids[member, n_others]
             for column in range(0, length - LANES, LANES):
-                term = load(fibre_sums, fibre, column, LANES) * _product(sent, ids, member, n_others, column)
+                term = load(fibre_sums, fibre, column, LANES) * cell_product(
+                    sent, ids, member, n_others, column, LANES
+                )
                 store(sums, at, column, load(sums, at, column, LANES) + term)
             level, mean, variance = lead_product(sent, ids, member, n_others)
             square = fibre_sums[fibre, lead_square]

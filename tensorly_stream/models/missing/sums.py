@@ -15,7 +15,6 @@ terms cancel and leave only rounding. So one lane, the *lead*, is taken off each
 squared residual of a row that is zero but for a number in that lane, its *anchor*. The rest follows from `G` and `b`.
 """
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -24,15 +23,25 @@ import numpy as np
 from tensorly_stream._compiled.hints import keep_rolled
 from tensorly_stream._compiled.jit import entry, inlined, kernel
 from tensorly_stream._compiled.lanes import LANES, load, padded, splat, store
+from tensorly_stream._compiled.variants import Kernel, entry_for
 from tensorly_stream._numerics.products import by_blocks
-from tensorly_stream.models.groups import Groups
+from tensorly_stream.models.groups import RowGroups
+from tensorly_stream.models.products import cell_product
 
-#: The tail of what is sent, counted from the row's end: its level, and its mean and variance in the lead lane.
-LEVEL, LEAD_MEAN, LEAD_VARIANCE = -8, -7, -6
-#: The tail of the sums: an expected squared residual, and the cells' total weight.
-ERROR, N_CELLS = -8, -7
+# The fields of the tail, counted from the row's end.
+#: Sent: the row's level.
+LEVEL = -8
+#: Sent: its mean in the lead lane.
+LEAD_MEAN = -7
+#: Sent: its variance there.
+LEAD_VARIANCE = -6
+#: Summed: the expected squared residual at the anchor.
+ERROR = -5
+#: Summed: the cells' total weight.
+N_CELLS = -4
+
 # Cells that are taken through all parts before the next ones, so that their rows stay in the cache.
-_RUN = 64
+_CELLS_AT_ONCE = 64
 # Rows up to this length, which are those of 16 lanes, get a kernel of their own from this many cells on.
 _LONGEST_SHORT_ROW = 160
 _MANY_CELLS = 2**11
@@ -54,6 +63,18 @@ def line_of(n_lanes: int) -> slice:
     return slice(start, start + n_lanes)
 
 
+@inlined
+def line_start(rows: np.ndarray, width: int) -> int:
+    """Return the column at which the line of such `rows` begins, given its padded `width`."""
+    return rows.shape[1] - LANES - width
+
+
+@inlined
+def diagonal_at(lane: int) -> int:
+    """Return where in a triangle a lane's square lies."""
+    return lane * (lane + 3) // 2
+
+
 def pair_weights(n_lanes: int) -> np.ndarray:
     """Return how often each number of a triangle stands in its symmetric matrix."""
     return 2.0 - np.equal(*np.tril_indices(n_lanes))
@@ -67,14 +88,6 @@ def unpack(matrix: np.ndarray, triangles: np.ndarray, row: int, n_lanes: int) ->
         for j in range(i + np.uint64(1)):
             matrix[i, j] = matrix[j, i] = triangles[np.uint64(row), pair]
             pair += np.uint64(1)
-
-
-@inlined
-def _product(sent: np.ndarray, ids: np.ndarray, cell: Any, n_others: int, column: int, lanes: int) -> Any:
-    product = load(sent, ids[cell, 0], column, lanes)
-    for other in range(1, n_others):
-        product *= load(sent, ids[cell, other], column, lanes)
-    return product
 
 
 @inlined
@@ -112,7 +125,7 @@ def _add_part(args: tuple[Any, ...], column: int, lanes: int) -> float:
     part = load(sums, row, start + column, lanes)
     other = splat(0.0, lanes)
     for cell in range(first, last):
-        term = _product(sent, ids, cell, n_others, start + column, lanes) * scales[cell - first]
+        term = cell_product(sent, ids, cell, n_others, start + column, lanes) * scales[cell - first]
         # Two sums take turns, so that a term need not wait for the one before it.
         part, other = other, part + term
     store(sums, row, start + column, part + other)
@@ -121,7 +134,7 @@ def _add_part(args: tuple[Any, ...], column: int, lanes: int) -> float:
 
 def new_scratch() -> np.ndarray:
     """Return the room that `add_cells` works in."""
-    return np.zeros((2, _RUN))
+    return np.zeros((2, _CELLS_AT_ONCE))
 
 
 @inlined
@@ -137,14 +150,14 @@ def add_cells(
     width: int,
     scratch: np.ndarray,
 ) -> None:
-    """Add cells ``first:last`` to ``sums[row]``. `cells` is their ids, values and weights, as in `Groups`."""
+    """Add cells ``first:last`` to ``sums[row]``. `cells` is their ids, values and weights, as in `RowGroups`."""
     ids, values, weights = cells
     length = sent.shape[1]
-    line = length - LANES - width
+    line = line_start(sent, width)
     is_weighted = np.uint64(len(weights) > 1)
-    for start in range(first, last, _RUN):
+    for start in range(first, last, _CELLS_AT_ONCE):
         begin = np.uint64(start)
-        end = np.uint64(min(start + _RUN, last))
+        end = np.uint64(min(start + _CELLS_AT_ONCE, last))
         error = count = 0.0
         # The first vector of each part goes along with the numbers, so that low ranks need no further loop.
         gram = load(sums, row, 0, LANES)
@@ -155,8 +168,8 @@ def add_cells(
             count += weight
             scratch[0, cell - begin] = weight
             scratch[1, cell - begin] = weight * values[cell]
-            gram += _product(sent, ids, cell, n_others, 0, LANES) * weight
-            target += _product(sent, ids, cell, n_others, line, LANES) * (weight * values[cell])
+            gram += cell_product(sent, ids, cell, n_others, 0, LANES) * weight
+            target += cell_product(sent, ids, cell, n_others, line, LANES) * (weight * values[cell])
         store(sums, row, 0, gram)
         store(sums, row, line, target)
         sums[row, length + ERROR] += error
@@ -167,7 +180,7 @@ def add_cells(
 
 def group_sums(
     width: int,
-    groups: Groups,
+    groups: RowGroups,
     sent: np.ndarray,
     anchors: np.ndarray | None = None,
     out: np.ndarray | None = None,
@@ -204,10 +217,11 @@ def _sum_rows(
 
 
 @cache
-def _sum_short_rows(n_others: int, triangle: int, width: int) -> Callable[..., None]:
+def _sum_short_rows(n_others: int, triangle: int, width: int) -> Kernel:
     """Return `_sum_rows` for parts of these lengths. All of a row's sums stay in registers."""
     length = triangle + width + LANES
 
+    @entry_for(n_others, triangle, width)
     def sum_short_rows(
         sums: np.ndarray,
         sent: np.ndarray,
@@ -225,8 +239,8 @@ def _sum_short_rows(n_others: int, triangle: int, width: int) -> Callable[..., N
             for cell in range(np.uint64(starts[at]), np.uint64(starts[at + 1])):
                 keep_rolled()
                 weight = weights[cell * is_weighted]
-                gram += _product(sent, ids, cell, n_others, 0, triangle) * weight
-                target += _product(sent, ids, cell, n_others, triangle, width) * (weight * values[cell])
+                gram += cell_product(sent, ids, cell, n_others, 0, triangle) * weight
+                target += cell_product(sent, ids, cell, n_others, triangle, width) * (weight * values[cell])
                 error += weight * _error_at(anchors[at], values[cell], sent, ids, cell, n_others)
                 count += weight
             store(sums, at, 0, gram)
@@ -235,5 +249,4 @@ def _sum_short_rows(n_others: int, triangle: int, width: int) -> Callable[..., N
             sums[at, length + ERROR] = error
             sums[at, length + N_CELLS] = count
 
-    sum_short_rows.__qualname__ = f"sum_short_rows_{n_others}_{triangle}_{width}"
-    return entry(sum_short_rows)
+    return sum_short_rows

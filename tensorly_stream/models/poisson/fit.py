@@ -9,7 +9,9 @@ import numpy as np
 
 from tensorly_stream._compiled.jit import entry
 from tensorly_stream._compiled.lanes import aligned_zeros, padded
+from tensorly_stream.models.algebra import multiply, pad
 from tensorly_stream.models.cells import Cells, spans
+from tensorly_stream.models.options import Options
 from tensorly_stream.models.poisson.deviance import Deviance, sum_log_rates
 from tensorly_stream.models.poisson.merging import merging
 from tensorly_stream.models.poisson.shares import (
@@ -22,8 +24,6 @@ from tensorly_stream.models.poisson.shares import (
     row_total,
     solve_row,
 )
-from tensorly_stream.models.squared.algebra import multiply, pad
-from tensorly_stream.models.squared.options import Options
 
 # A random start has twice the components, which are merged after these shares of the sweeps, or of a hundred.
 _MERGES = 0.2, 0.3
@@ -114,9 +114,9 @@ class PoissonFit:
         return np.zeros((len(self.spans), min(self.merges.values(), default=self.n_components)))
 
     def error(self, cells: Cells, shape: tuple[int, ...], is_exact: bool) -> float:
-        self._deviance = deviance = self._deviance or Deviance.of(cells, shape)
+        self._deviance = self._deviance or Deviance.of(cells, shape)
         log_rates = sum_log_rates(cells, self.rows()) if is_exact else self._log_rates
-        return deviance.relative(log_rates, deviance.total)
+        return self._deviance.relative(log_rates, self._deviance.total)
 
     def _restart(self, shares: np.ndarray, n_components: int) -> None:
         self._rows = aligned_zeros(shares.shape)
@@ -153,8 +153,7 @@ def start(
         parts = [factor[used] for factor, used in zip(init, cells.used, strict=True)]
         evened = [part + _EVENED * (part.mean() or 1.0) * rng.random(part.shape) for part in parts]
         shares = cells.total(cell_sums, pad(np.concatenate(evened)))[0]
-        fixed = {mode: init[mode] for mode in options.fixed_modes}
-        return PoissonFit(cells.used, shares, rank, strengths, fixed=fixed)
+        return PoissonFit(cells.used, shares, rank, strengths, fixed=options.fixed_factors(init))
     early, late = (int(share * min(options.n_iter_max, 100)) for share in _MERGES)
     size = padded(2 * rank) if early else rank
     fit = PoissonFit(cells.used, random_shares(cells, size, rng), size, strengths)

@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorly_stream._compiled.jit import entry, kernel
 from tensorly_stream._numerics.tolerances import ROUNDING
-from tensorly_stream.models.squared.algebra import pad
+from tensorly_stream.models.algebra import pad
 
 
 def merging(sums: np.ndarray, spans: Sequence[slice], n_components: int, rank: int) -> np.ndarray:
@@ -32,7 +32,8 @@ def merging(sums: np.ndarray, spans: Sequence[slice], n_components: int, rank: i
         is_left[second] = False
         overlaps[:, first] = overlaps[:, :, first] = [roots[:, span] @ roots[first, span] for span in spans]
         _set_costs(costs, stacked, first)
-        costs[second] = costs[:, second] = costs[first, ~is_left] = costs[~is_left, first] = np.inf
+        costs[~is_left] = np.inf
+        costs[:, ~is_left] = np.inf
     order = np.arange(rank)
     order[~is_left[:rank]] = rank + np.flatnonzero(is_left[rank:])
     return pad(mix[:, order])

@@ -1,7 +1,7 @@
 """The compiled steps of expectation-maximisation. The package's docstring has the equations."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
 from typing import Self
 
@@ -11,7 +11,9 @@ from tensorly_stream._compiled.hints import prefetch
 from tensorly_stream._compiled.jit import entry, inlined, kernel
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, maximum, splat, store, total
 from tensorly_stream._compiled.state import Floats, Matrix, State, compiled
-from tensorly_stream.models.squared.algebra import reciprocal
+from tensorly_stream._compiled.variants import Kernel, entry_for
+from tensorly_stream.models.algebra import reciprocal
+from tensorly_stream.models.products import cell_product
 
 #: The strength of a prior before it is learnt.
 START_STRENGTH = 5.0
@@ -24,16 +26,8 @@ LEAST_RATE = 1e-200
 _MOST_MOMENTUM = 0.9
 _LEAST_KEPT = 0.3
 # Rows are fetched this many cells early, if they have more numbers than stay in a core's own cache.
-_AHEAD = 8
+_CELLS_AHEAD = 8
 _CACHED = 2**16
-
-
-@inlined
-def _product(rows: np.ndarray, ids: np.ndarray, cell: int, order: int, column: int) -> np.ndarray:
-    product = load(rows, ids[cell, 0], column, LANES)
-    for mode in range(1, order):
-        product *= load(rows, ids[cell, mode], column, LANES)
-    return product
 
 
 @inlined
@@ -41,13 +35,13 @@ def add_cell(
     sums: np.ndarray, rows: np.ndarray, ids: np.ndarray, cell: int, count: float, order: int, width: int
 ) -> float:
     """Share out a cell's count among the sums of its rows. Return the model's value there."""
-    parts = _product(rows, ids, cell, order, 0)
+    parts = cell_product(rows, ids, cell, order, 0, LANES)
     for column in range(LANES, width, LANES):
-        parts += _product(rows, ids, cell, order, column)
+        parts += cell_product(rows, ids, cell, order, column, LANES)
     rate = max(total(parts), LEAST_RATE)
     ratio = count / rate
     for column in range(0, width, LANES):
-        shares = _product(rows, ids, cell, order, column) * ratio
+        shares = cell_product(rows, ids, cell, order, column, LANES) * ratio
         for mode in range(order):
             store(sums, ids[cell, mode], column, load(sums, ids[cell, mode], column, LANES) + shares)
     return rate
@@ -173,18 +167,18 @@ def cell_sums(ids: np.ndarray, counts: np.ndarray, rows: np.ndarray) -> tuple[np
 
 
 @cache
-def _add_cells(order: int, width: int) -> Callable[..., None]:
+def _add_cells(order: int, width: int) -> Kernel:
+    @entry_for(order, width)
     def add_cells(
         sums: np.ndarray, rates: np.ndarray, rows: np.ndarray, ids: np.ndarray, counts: np.ndarray
     ) -> None:
         is_large = rows.size > _CACHED
         for cell in range(np.uint64(len(counts))):
-            coming = min(cell + np.uint64(_AHEAD), np.uint64(len(counts) - 1))
+            coming = min(cell + np.uint64(_CELLS_AHEAD), np.uint64(len(counts) - 1))
             for mode in range(order if is_large else 0):
                 for column in range(0, width, LANES):
                     prefetch(rows, ids[coming, mode], column)
                     prefetch(sums, ids[coming, mode], column)
             rates[cell] = add_cell(sums, rows, ids, cell, counts[cell], order, width)
 
-    add_cells.__qualname__ = f"add_cells_{order}_{width}"
-    return entry(add_cells)
+    return add_cells

@@ -18,10 +18,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorly_stream._numerics.tolerances import DEPENDENT, TIE
-from tensorly_stream.models.squared.algebra import hadamard, norms_of, pseudo_inverse, reciprocal
+from tensorly_stream.models.algebra import hadamard, norms_of, pseudo_inverse, reciprocal
 
 # The share of a diagonal that is added to it, so that equal components can be told to be spare.
-_RIDGE = 100 * DEPENDENT
+_DIAGONAL_SHARE = 100 * DEPENDENT
 _SWEEPS_AFTER_PRUNING = 2
 _SWEEPS_FROM_VECTORS = 4
 
@@ -32,7 +32,7 @@ class Condensed:
     def __init__(self, given: Sequence[np.ndarray]) -> None:
         width = len(given[0])
         self._given = given
-        self._ridge = 1 + _RIDGE * np.eye(width)
+        self._ridge = 1 + _DIAGONAL_SHARE * np.eye(width)
         self._is_left = np.ones(width, bool)
         self.mixes = np.tile(np.eye(width), (len(given), 1, 1))
         self.crosses = np.array(given)

@@ -11,10 +11,11 @@ import numpy as np
 from tensorly_stream._compiled.jit import entry, inlined
 from tensorly_stream._compiled.lanes import LANES, load, splat, store
 from tensorly_stream._numerics.products import four_products
-from tensorly_stream.models.squared.algebra import contracted, inner, khatri_rao, multiply
-from tensorly_stream.models.squared.kernels import Arrays, four_from
+from tensorly_stream.models.algebra import contracted, inner, khatri_rao, multiply
+from tensorly_stream.models.packing import largest_of, peak_of
+from tensorly_stream.models.squared.kernels import ByMode
 from tensorly_stream.models.squared.memo import Memo
-from tensorly_stream.models.squared.packing import largest_of, peak_of
+from tensorly_stream.models.tall import four_from
 
 # Multiply-adds up to which a plain loop beats the two products and the calls around them.
 _MOST_BY_FIBRES = 1_000_000
@@ -96,7 +97,7 @@ def _plan(shape: tuple[int, ...]) -> tuple[int, int, np.ndarray]:
 @entry
 def add_by_fibres(
     out: np.ndarray,
-    factors: Arrays,
+    factors: ByMode,
     mode: int,
     fibres: np.ndarray,
     sizes: np.ndarray,
@@ -129,7 +130,7 @@ def add_by_fibres(
 def _across(
     fibre: int,
     last: int,
-    factors: Arrays,
+    factors: ByMode,
     sizes: np.ndarray,
     fibre_mode: int,
     mode: int,

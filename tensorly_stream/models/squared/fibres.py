@@ -14,10 +14,11 @@ import numpy as np
 from tensorly_stream._compiled.hints import keep_rolled
 from tensorly_stream._compiled.jit import entry
 from tensorly_stream._compiled.lanes import aligned_zeros
+from tensorly_stream._compiled.variants import strips
 from tensorly_stream._core.threads import n_threads_for
 from tensorly_stream.models.squared import kernels
 from tensorly_stream.models.squared.memo import Memo
-from tensorly_stream.models.squared.runs import Layout, Runs
+from tensorly_stream.models.squared.runs import RunLayout, Runs
 
 # A fibre costs about as much as this many entries, so shorter ones save nothing.
 _COST_OF_FIBRE = 3
@@ -27,9 +28,9 @@ _COST_OF_FAR_FIBRE = 12
 # With fewer entries, no layout matters beside the solves.
 _LEAST_ENTRIES = 2**14
 # Fibres are counted among a share of them that holds about this many entries.
-_SAMPLE = 2**13
+_SAMPLED_ENTRIES = 2**13
 # Fibres from this length on need not be in order.
-_LONG = 64
+_LONG_FIBRE = 64
 # The sums are kept only if they take at most this many bytes for each entry.
 _MOST_BYTES_PER_ENTRY = 96
 # Comparing a leaf's row with its copy costs as much as this many entries.
@@ -45,9 +46,9 @@ class Fibres(Runs):
         self, indices: Sequence[np.ndarray], values: np.ndarray, sizes: Sequence[int], leaf: int
     ) -> None:
         heads = [mode for mode in range(len(sizes)) if mode != leaf]
-        super().__init__(indices, values, sizes, Layout(heads, [leaf]))
+        super().__init__(indices, values, sizes, RunLayout(heads, [leaf]))
         lengths = np.diff(self.starts)
-        order = np.argsort(np.minimum(lengths, _LONG).astype(np.uint8), kind="stable")
+        order = np.argsort(np.minimum(lengths, _LONG_FIBRE).astype(np.uint8), kind="stable")
         sources = self.starts[order]
         self.starts[1:] = np.cumsum(lengths[order])
         for head in heads:
@@ -83,7 +84,7 @@ class Fibres(Runs):
         entries = self.starts, self.values, self.indices[leaf], factors[leaf]
 
         def task(own: np.ndarray, first: int, last: int) -> None:
-            for column, width in kernels.strips(shape[1]):
+            for column, width in strips(shape[1]):
                 if not are_known:
                     kernels.sum_fibres(width)(sums, column, first, last, *entries)
                 kernels.spread_sums(width)(own, column, first, last, sums, heads, head_factors)
@@ -114,7 +115,7 @@ def best_leaf(indices: Sequence[np.ndarray]) -> int | None:
         for index, multiplier in zip(indices, multipliers.astype(np.uint16), strict=True)
     ]
     total = sum(hashes[1:], hashes[0])
-    bound = math.ceil(2**16 * _SAMPLE / n_entries)
+    bound = math.ceil(2**16 * _SAMPLED_ENTRIES / n_entries)
     counts = []
     for leaf, own in enumerate(hashes):
         sample = np.flatnonzero(total - own < bound)

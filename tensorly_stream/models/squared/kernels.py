@@ -1,4 +1,4 @@
-"""The products of ALS: an MTTKRP over runs of entries, and tall matrices times small ones.
+"""The MTTKRP over runs of entries.
 
 The MTTKRP of mode n is ``out[i_n] += value * prod(A_m[i_m] for m != n)``, over all entries ``(i_1, ..., i_N)``.
 
@@ -9,44 +9,22 @@ compiler, and a run's shared rows stay in registers.
 Rows of the leaves in `far` are fetched `ahead` entries early, unless that is 0.
 """
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import numpy as np
 
 from tensorly_stream._compiled.hints import keep_rolled, prefetch
-from tensorly_stream._compiled.jit import HAS_AVX512, entry, inlined, signed
-from tensorly_stream._compiled.lanes import LANES, flush, load, load_as_stored, store, zeros_as_stored
-from tensorly_stream._numerics.products import copy_rows, four_products
+from tensorly_stream._compiled.jit import inlined
+from tensorly_stream._compiled.lanes import load_as_stored, store, zeros_as_stored
+from tensorly_stream._compiled.variants import Kernel, entry_for
 
-Arrays = tuple[np.ndarray, ...]
-Kernel = Callable[..., Any]
-
-#: The widest strip of a kernel that holds four rows at once: they must fit the vector registers.
-TILE = 32 if HAS_AVX512 else LANES
-#: The rows of a tall matrix that are worked on together, while they are in the nearest cache.
-ROWS_AT_ONCE = 48
-_LONGEST_ROW = 2048
-
-
-@cache
-def strips(width: int, widest: int = 32) -> list[tuple[int, int]]:
-    """Cut rows into ``(column, width)`` strips, so that a few compiled widths serve every rank."""
-    parts = np.array_split(np.arange(0, width, LANES), -(-width // widest))
-    return [(int(part[0]), min(LANES * len(part), width - int(part[0]))) for part in parts]
-
-
-def _entry_for(*constants: int) -> Callable[[Kernel], Kernel]:
-    def compile_(function: Kernel) -> Kernel:
-        function.__qualname__ = "_".join(map(str, [function.__name__, *constants]))
-        return entry(function)
-
-    return compile_
+#: An array for each of some modes.
+ByMode = tuple[np.ndarray, ...]
 
 
 @inlined
-def _fetch_rows(factors: Arrays, indices: Arrays, at: Any, column: int, width: int) -> None:
+def _fetch_rows(factors: ByMode, indices: ByMode, at: Any, column: int, width: int) -> None:
     position = min(at, np.uint64(len(indices[0]) - 1))
     for mode in range(len(factors)):
         for line in range(0, width, 64 // factors[mode].itemsize):
@@ -57,7 +35,7 @@ def _fetch_rows(factors: Arrays, indices: Arrays, at: Any, column: int, width: i
 def gather(width: int, ahead: int) -> Kernel:
     """Return the kernel that adds runs ``first:last`` to the MTTKRP of the first head mode."""
 
-    @_entry_for(width, ahead)
+    @entry_for(width, ahead)
     def gather(
         out: np.ndarray,
         column: int,
@@ -65,12 +43,12 @@ def gather(width: int, ahead: int) -> Kernel:
         last: int,
         starts: np.ndarray,
         values: np.ndarray,
-        heads: Arrays,
-        head_factors: Arrays,
-        leaves: Arrays,
-        leaf_factors: Arrays,
-        far: Arrays,
-        far_factors: Arrays,
+        heads: ByMode,
+        head_factors: ByMode,
+        leaves: ByMode,
+        leaf_factors: ByMode,
+        far: ByMode,
+        far_factors: ByMode,
     ) -> None:
         for run in range(np.uint64(first), np.uint64(last)):
             # Two sums take turns, so that a term need not wait for the one before it.
@@ -95,7 +73,7 @@ def gather(width: int, ahead: int) -> Kernel:
 def scatter(width: int, ahead: int) -> Kernel:
     """Return the kernel that adds runs ``first:last`` to the MTTKRP of the first leaf mode."""
 
-    @_entry_for(width, ahead)
+    @entry_for(width, ahead)
     def scatter(
         out: np.ndarray,
         column: int,
@@ -103,12 +81,12 @@ def scatter(width: int, ahead: int) -> Kernel:
         last: int,
         starts: np.ndarray,
         values: np.ndarray,
-        heads: Arrays,
-        head_factors: Arrays,
-        leaves: Arrays,
-        leaf_factors: Arrays,
-        far: Arrays,
-        far_factors: Arrays,
+        heads: ByMode,
+        head_factors: ByMode,
+        leaves: ByMode,
+        leaf_factors: ByMode,
+        far: ByMode,
+        far_factors: ByMode,
     ) -> None:
         for run in range(np.uint64(first), np.uint64(last)):
             shared = load_as_stored(head_factors[0], heads[0][run], column, width)
@@ -141,7 +119,7 @@ def _two_terms(
 def sum_fibres(width: int) -> Kernel:
     """Return the kernel that sets rows ``first:last`` of `sums` to those runs times the factor of their one leaf."""
 
-    @_entry_for(width)
+    @entry_for(width)
     def sum_fibres(
         sums: np.ndarray,
         column: int,
@@ -175,15 +153,15 @@ def sum_fibres(width: int) -> Kernel:
 def spread_sums(width: int) -> Kernel:
     """Return the kernel that adds runs ``first:last`` to the MTTKRP of the first head mode, given their `sums`."""
 
-    @_entry_for(width)
+    @entry_for(width)
     def spread_sums(
         out: np.ndarray,
         column: int,
         first: int,
         last: int,
         sums: np.ndarray,
-        heads: Arrays,
-        head_factors: Arrays,
+        heads: ByMode,
+        head_factors: ByMode,
     ) -> None:
         for run in range(np.uint64(first), np.uint64(last)):
             row = load_as_stored(sums, run, column, width)
@@ -192,116 +170,3 @@ def spread_sums(width: int) -> Kernel:
             store(out, heads[0][run], column, load_as_stored(out, heads[0][run], column, width) + row)
 
     return spread_sums
-
-
-@inlined
-def four_from(first: int, stop: int) -> tuple[Any, Any, Any, Any]:
-    """Return four indices in a row. Those past the end repeat the last."""
-    last = stop - 1
-    second = min(first + 1, last)
-    third = min(first + 2, last)
-    fourth = min(first + 3, last)
-    return np.uint64(first), np.uint64(second), np.uint64(third), np.uint64(fourth)
-
-
-@inlined
-def _multiply_strip(
-    out: np.ndarray, column: int, left: np.ndarray, matrix: np.ndarray, depth: int, n_rows: int, width: int
-) -> None:
-    for top in range(0, n_rows, 4):
-        i, j, k, n = four_from(top, n_rows)
-        a, b, c, d = four_products(left, (i, j, k, n), matrix, depth, column, width)
-        store(out, i, column, a)
-        store(out, j, column, b)
-        store(out, k, column, c)
-        store(out, n, column, d)
-
-
-@inlined
-def _add_inner_strip(
-    out: np.ndarray, column: int, left: np.ndarray, right: np.ndarray, depth: int, rows: Any, width: int
-) -> None:
-    first, stop = rows
-    length = left.shape[1]
-    for top in range(0, depth, 4):
-        i, j, k, n = four_from(top, depth)
-        a, b = load(out, i, column, width), load(out, j, column, width)
-        c, d = load(out, k, column, width), load(out, n, column, width)
-        # A block is read down its columns, which the processor does not foresee. So the next block is fetched in
-        # order or, if the cache cannot hold one, what comes next in each row.
-        ahead = (
-            (stop * length + top * ROWS_AT_ONCE - 4 * first) if length <= _LONGEST_ROW else top + 4 * LANES
-        )
-        stride = 4 if length <= _LONGEST_ROW else length
-        for at in range(np.uint64(first), np.uint64(stop)):
-            prefetch(left, 0, ahead + stride * signed(at))
-            row = load(right, at, column, width)
-            a += row * left[at, i]
-            b += row * left[at, j]
-            c += row * left[at, k]
-            d += row * left[at, n]
-        store(out, i, column, a)
-        store(out, j, column, b)
-        store(out, k, column, c)
-        store(out, n, column, d)
-
-
-@cache
-def multiply(width: int) -> Kernel:
-    """Return the kernel for a strip of ``out = left @ matrix``, which uses `depth` columns of `left`."""
-
-    @_entry_for(width)
-    def multiply(out: np.ndarray, column: int, left: np.ndarray, matrix: np.ndarray, depth: int) -> None:
-        _multiply_strip(out, column, left, matrix, depth, len(out), width)
-
-    return multiply
-
-
-@cache
-def inner(width: int) -> Kernel:
-    """Return the kernel for a strip of ``out += left.T @ right``, which uses `depth` columns of `left`."""
-
-    @_entry_for(width)
-    def inner(out: np.ndarray, column: int, left: np.ndarray, right: np.ndarray, depth: int) -> None:
-        for first in range(0, len(left), ROWS_AT_ONCE):
-            _add_inner_strip(
-                out, column, left, right, depth, (first, min(first + ROWS_AT_ONCE, len(left))), width
-            )
-
-    return inner
-
-
-@cache
-def renew(width: int) -> Kernel:
-    """Return the kernel for ``rows = target @ matrix + keep * rows`` and ``gram += rows.T @ rows``, in one pass.
-
-    `width` divides the length of a row. Entries up to `floor` become zero. `given` and `new` are room for a block.
-    """
-
-    @_entry_for(width)
-    def renew(
-        rows: np.ndarray,
-        target: np.ndarray,
-        matrix: np.ndarray,
-        depth: int,
-        keep: float,
-        floor: float,
-        gram: np.ndarray,
-        given: np.ndarray,
-        new: np.ndarray,
-    ) -> None:
-        n_columns = rows.shape[1]
-        for first in range(0, len(rows), ROWS_AT_ONCE):
-            n_rows = min(ROWS_AT_ONCE, len(rows) - first)
-            copy_rows(given, 0, 0, target, first, 0, (n_rows, n_columns))
-            for column in range(0, n_columns, width):
-                _multiply_strip(new, column, given, matrix, depth, n_rows, width)
-                for at in range(n_rows):
-                    row = load(new, at, column, width) + keep * load(rows, first + at, column, width)
-                    row = flush(row, floor)
-                    store(new, at, column, row)
-                    store(rows, first + at, column, row)
-            for column in range(0, n_columns, width):
-                _add_inner_strip(gram, column, new, new, depth, (0, n_rows), width)
-
-    return renew

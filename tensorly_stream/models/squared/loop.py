@@ -17,19 +17,11 @@ import numpy as np
 
 from tensorly_stream._compiled.lanes import aligned_zeros
 from tensorly_stream._numerics.tolerances import ROUNDING
-from tensorly_stream.models.squared.algebra import (
-    QUICK,
-    dot,
-    hadamard,
-    inner,
-    leanings,
-    pseudo_inverse,
-    solve,
-    transform,
-)
+from tensorly_stream.models.algebra import dot, hadamard, inner, leanings, pseudo_inverse
+from tensorly_stream.models.squared.solves import QUICK, solve, transform
 
 # Sweeps end at this share of the squared norm, well inside what counts as an exact fit afterwards.
-_SETTLED = ROUNDING / 100
+_EXACT_FIT = ROUNDING / 100
 # Sweeps that each remove this share of the squared error are heading for an exact fit.
 _BRISK = 0.05
 
@@ -150,7 +142,7 @@ class ALS:
                 self.residuals.append(residual)
                 slight = 2 * least * abs(residual) ** 0.5 * abs(squared_norm) ** 0.5
                 enough = max(tol * residual, min(slight, _BRISK * residual))
-                if residual <= _SETTLED * squared_norm or abs(previous - residual) < enough:
+                if residual <= _EXACT_FIT * squared_norm or abs(previous - residual) < enough:
                     break
         return residual
 

@@ -10,16 +10,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tqdm import tqdm
 
-from tensorly_stream.models.squared.algebra import AS_TENSORLY
+from tensorly_stream.models.options import USUAL_TOL, Options
 from tensorly_stream.models.squared.loop import ALS
-from tensorly_stream.models.squared.options import USUAL_TOL, Options
 from tensorly_stream.models.squared.rough import RoughALS, roughened
+from tensorly_stream.models.squared.solves import AS_TENSORLY
 
 #: The overshoot before anything is known about the rate of convergence.
 FIRST_OVERSHOOT = 0.75
 _MOST_OVERSHOOT = 0.9
-# An overshoot b bounds the rate of convergence by b. A rate below b ** _MARGIN is taken for that bound.
-_MARGIN = 0.75
+# An overshoot b bounds the rate of convergence by b. A rate below b ** _RATE_EXPONENT is taken for that bound.
+_RATE_EXPONENT = 0.75
 _RETREAT = 0.85
 # By default, a fit ends with a sweep whose gain is a slight share of what is explained, and of what is not. That share
 # is this times the square of the part of `n_iter_max` that is used up: a fit that settles soon is finished cheaply.
@@ -81,7 +81,7 @@ class Progress:
 def _next_overshoot(overshoot: float, earlier_gain: float, gain: float) -> float:
     """Return the best overshoot for the rate of convergence that two sweeps show (Hageman and Young, 1981)."""
     rate = min(gain / earlier_gain, 1.0) ** 0.5 if min(gain, earlier_gain) > 0 else 0.0
-    if rate <= overshoot**_MARGIN:
+    if rate <= overshoot**_RATE_EXPONENT:
         return _RETREAT * overshoot
     plain_rate = min((rate + overshoot) ** 2 / ((1 + overshoot) ** 2 * rate), 1.0)
     return min(2 / (1 + (1 - plain_rate) ** 0.5) - 1, _MOST_OVERSHOOT)

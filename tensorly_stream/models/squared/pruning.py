@@ -10,7 +10,7 @@ from tensorly_stream._compiled.jit import entry
 from tensorly_stream._compiled.lanes import padded
 from tensorly_stream._numerics.systems import inverse_of
 from tensorly_stream._numerics.tolerances import DEPENDENT, ROUNDING
-from tensorly_stream.models.squared.algebra import hadamard, reciprocal
+from tensorly_stream.models.algebra import hadamard, reciprocal
 
 #: A component is spare if leaving it out would lose less than this share of the squared norm.
 SPARE = 1e-10

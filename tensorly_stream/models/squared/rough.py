@@ -10,21 +10,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorly_stream._compiled.lanes import aligned_zeros
-from tensorly_stream.models.squared.algebra import hadamard, norms_of, reciprocal
+from tensorly_stream.models.algebra import hadamard, norms_of, reciprocal
 from tensorly_stream.models.squared.loop import ALS, Tensor
 from tensorly_stream.models.squared.sparse import SparseTensor
 
 # A gain must be this share of the components' squared norms to stand above the rounding of rough sweeps.
 _RESOLUTION = 1e-7
 # Entries from which rough sweeps save more than their copies cost.
-_MANY_ENTRIES = 2**16
+_ENTRIES_FOR_FLOAT32 = 2**16
 # About the norm of a rough tensor. With unit columns in all modes but one, nothing overflows or is flushed to zero.
 _NORM = 2.0**20
 
 
 def roughened(tensor: Tensor | None) -> SparseTensor | None:
     """Return a multiple of `tensor` for factors of float32, or None if that is not worth it."""
-    if isinstance(tensor, SparseTensor) and tensor.n_entries >= _MANY_ENTRIES:
+    if isinstance(tensor, SparseTensor) and tensor.n_entries >= _ENTRIES_FOR_FLOAT32:
         return tensor.in_float32(2.0 ** round(math.log2(_NORM / tensor.squared_norm**0.5)))
     return None
 

@@ -8,15 +8,16 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from tensorly_stream._compiled.lanes import HALF, aligned_zeros
+from tensorly_stream._compiled.variants import strips
 from tensorly_stream._core.threads import in_parallel, n_threads_for
-from tensorly_stream.models.squared import kernels
-from tensorly_stream.models.squared.packing import (
+from tensorly_stream.models.packing import (
     index_type,
     is_sorted,
     narrowed,
     sorted_cells,
     starts_of_runs,
 )
+from tensorly_stream.models.squared import kernels
 
 # Entries per run from which a further head mode pays for the mispredicted branch that ends each run.
 _SHORTEST_RUN = 16
@@ -26,16 +27,16 @@ _COST_OF_ADDING = 10
 _ENTRIES_PER_COPIED_ROW = 4
 # The rows of a factor of over this size are fetched this many entries early. For a smaller one that only costs time.
 _FAR_BYTES = 2**22
-_AHEAD = 48
+_ENTRIES_AHEAD = 48
 # Entries from which it pays to compile kernels that leave out the padding, or read narrow values.
-_MANY_ENTRIES = 2**18
+_ENTRIES_FOR_VARIANTS = 2**18
 _FLOAT32 = np.finfo(np.float32)
 
 #: ``task(out, first, last)`` adds runs ``first:last`` to `out`.
-Task = Callable[[np.ndarray, int, int], None]
+RunTask = Callable[[np.ndarray, int, int], None]
 
 
-class Layout(NamedTuple):
+class RunLayout(NamedTuple):
     """The modes in which a run's entries agree, and the others. A head costs once a run, and a leaf once an entry."""
 
     heads: list[int]
@@ -54,7 +55,7 @@ class Runs:
     """
 
     def __init__(
-        self, indices: Sequence[np.ndarray], values: np.ndarray, sizes: Sequence[int], layout: Layout
+        self, indices: Sequence[np.ndarray], values: np.ndarray, sizes: Sequence[int], layout: RunLayout
     ) -> None:
         self.sizes = sizes
         self.heads, self.leaves = layout
@@ -70,7 +71,7 @@ class Runs:
         }
         self.starts = np.append(starts, len(values)).astype(np.uint64)
         self.squared_norm = _squared_norm(values)
-        self.values = narrowed(values) if len(values) >= _MANY_ENTRIES else values
+        self.values = narrowed(values) if len(values) >= _ENTRIES_FOR_VARIANTS else values
         #: The mode of whose rows each thread has its own, if there is one.
         self._root: int | None = self.heads[0]
         self._blank = np.empty(0)
@@ -115,11 +116,11 @@ class Runs:
         is_head = mode in self.heads
         kernel = kernels.gather if is_head else kernels.scatter
         large = [leaf for leaf, rows in enumerate(leaf_factors) if rows.nbytes > _FAR_BYTES]
-        ahead = _AHEAD if large else 0
+        ahead = _ENTRIES_AHEAD if large else 0
         far = large or [0]
         far_indices = tuple(leaves[leaf] for leaf in far)
         n_columns = out.shape[1]
-        if len(self.values) >= _MANY_ENTRIES and out.dtype == np.float64:
+        if len(self.values) >= _ENTRIES_FOR_VARIANTS and out.dtype == np.float64:
             read = leaf_factors if is_head else head_factors + leaf_factors[1:]
             if not min(read, key=len)[:, -HALF:].any():
                 n_columns -= HALF
@@ -127,19 +128,19 @@ class Runs:
 
         def task(own: np.ndarray, first: int, last: int) -> None:
             far_factors = tuple(leaf_factors[leaf] if is_head or leaf else own for leaf in far)
-            for column, width in kernels.strips(n_columns):
+            for column, width in strips(n_columns):
                 kernel(width, ahead)(own, column, first, last, *arguments, far_factors)
 
         self._run(task, out, mode, len(self.values) * threaded)
 
     def _arguments(
         self, modes: list[int], factors: Sequence[np.ndarray], first: int
-    ) -> tuple[kernels.Arrays, kernels.Arrays]:
+    ) -> tuple[kernels.ByMode, kernels.ByMode]:
         """Return the indices and the factors of `modes`, as kernels take them: mode `first` leads."""
         modes = sorted(modes, key=first.__ne__)
         return tuple([self.indices[mode] for mode in modes]), tuple([factors[mode] for mode in modes])
 
-    def _run(self, task: Task, out: np.ndarray, mode: int, n_terms: int) -> None:
+    def _run(self, task: RunTask, out: np.ndarray, mode: int, n_terms: int) -> None:
         """Run `task` on all runs, with as many threads as `n_terms` products of rows keep busy."""
         n_rows = self.sizes[mode]
         n_threads = self._n_threads(n_terms, out)
@@ -178,7 +179,7 @@ class Runs:
         return np.searchsorted(root, root[np.searchsorted(self.starts, entries, "right") - 1])
 
 
-def by_largest_mode(sizes: Sequence[int], n_entries: int) -> Layout:
+def by_largest_mode(sizes: Sequence[int], n_entries: int) -> RunLayout:
     """Return the layout in which the largest factor is read in order, and only the smaller ones at random."""
     largest, *leaves = sorted(range(len(sizes)), key=lambda mode: -sizes[mode])
     heads = [largest]
@@ -190,7 +191,7 @@ def by_largest_mode(sizes: Sequence[int], n_entries: int) -> Layout:
             break
         heads.append(smallest)
         leaves.remove(smallest)
-    return Layout(heads, leaves)
+    return RunLayout(heads, leaves)
 
 
 def _drain(out: np.ndarray, copies: Sequence[np.ndarray], rows: slice) -> None:

@@ -12,12 +12,12 @@ import numpy as np
 
 from tensorly_stream._compiled.lanes import aligned_zeros, padded
 from tensorly_stream._numerics.tolerances import TIE
-from tensorly_stream.models.squared.algebra import QUICK, Descent, transform
 from tensorly_stream.models.squared.condensing import Condensed
 from tensorly_stream.models.squared.loop import ALS, Tensor
 from tensorly_stream.models.squared.progress import FIRST_OVERSHOOT
 from tensorly_stream.models.squared.rough import roughened
 from tensorly_stream.models.squared.sketch import Columns, random_columns, random_probes, singular_vectors
+from tensorly_stream.models.squared.solves import QUICK, Descent, transform
 
 _FIRST_SWEEPS = 2
 _SWEEPS_PER_ROUND = 4

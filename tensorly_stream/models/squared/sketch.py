@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from tensorly_stream._compiled.lanes import aligned_zeros, padded
 from tensorly_stream._numerics.tolerances import DEPENDENT
-from tensorly_stream.models.squared.algebra import hadamard, inner, multiply, pad
+from tensorly_stream.models.algebra import hadamard, inner, multiply, pad
 from tensorly_stream.models.squared.loop import Tensor
 
 #: Some columns of factors, by mode.

@@ -8,10 +8,10 @@ from functools import reduce
 import numpy as np
 
 from tensorly_stream._compiled.lanes import aligned_zeros
-from tensorly_stream.models.squared.algebra import contracted, khatri_rao
+from tensorly_stream.models.algebra import contracted, khatri_rao
+from tensorly_stream.models.packing import flat_index, largest_of, peak_of, renumber_modes
 from tensorly_stream.models.squared.fibres import Fibres, best_leaf
 from tensorly_stream.models.squared.memo import Memo
-from tensorly_stream.models.squared.packing import flat_index, largest_of, peak_of, renumber_modes
 from tensorly_stream.models.squared.runs import Runs, by_largest_mode
 
 # Dense arithmetic on a factor row is worth it if the row stands for this many entries.

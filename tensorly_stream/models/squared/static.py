@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorly_stream.models.squared.algebra import hadamard, normalize, pad, relative_error
+from tensorly_stream.models.algebra import hadamard, normalize, pad, relative_error
+from tensorly_stream.models.options import Init, Options
 from tensorly_stream.models.squared.loop import ALS, Tensor, overlap
-from tensorly_stream.models.squared.options import Init, Options
 from tensorly_stream.models.squared.progress import improve
 from tensorly_stream.models.squared.search import searched
 from tensorly_stream.models.squared.sketch import random_probes, singular_vectors
@@ -40,7 +40,7 @@ def decompose(
     free = _sweep_order(options, len(shape), init)
     if not isinstance(init, str) and not (options.n_iter_max and free):
         return Fitted(list(init), [])
-    fixed = {} if isinstance(init, str) else {mode: init[mode] for mode in options.fixed_modes}
+    fixed = options.fixed_factors(init)
     if tensor.squared_norm == 0:
         return Fitted([fixed.get(mode, np.zeros((size, rank))) for mode, size in enumerate(shape)], [])
     als = first_state(tensor, rank, init, options, rng)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorly_stream.continuous.solvers.missing.chains import PeriodChains
 from tensorly_stream.continuous.window.window import Window
-from tensorly_stream.models.groups import UNWEIGHTED, Groups
+from tensorly_stream.models.groups import UNWEIGHTED, RowGroups
 from tensorly_stream.models.missing.fit import placed
 from tensorly_stream.models.missing.posterior import Posterior
 from tensorly_stream.models.missing.sums import group_sums
@@ -30,7 +30,7 @@ def solved_periods(
     sizes = [*map(len, samples)]
     chosen = np.concatenate(samples)
     cells = window.cells
-    groups = Groups(
+    groups = RowGroups(
         rows=periods,
         starts=np.cumsum([0, *sizes], dtype=np.int64),
         ids=np.ascontiguousarray(cells.entries.ids.take(chosen, axis=0)[:, :-1]),

@@ -22,7 +22,7 @@ from tensorly_stream.models.groups import UNWEIGHTED
 from tensorly_stream.models.missing.fit import NO_PAST
 from tensorly_stream.models.missing.outset import START_NOISE
 from tensorly_stream.models.missing.posterior import FREE, HELD, ROW_FIELDS, Posterior
-from tensorly_stream.models.missing.priors import TOTALS, Tally
+from tensorly_stream.models.missing.priors import TOTALS, TurnTally
 from tensorly_stream.models.missing.sums import LEAD_MEAN, add_cells, new_scratch, row_length
 
 # Multiply-adds for each row of the stream and each lane, and the most sweeps while the window's rows change once.
@@ -42,7 +42,7 @@ class MissingSolver(Passes):
     """
 
     posterior: Posterior
-    tally: Tally
+    tally: TurnTally
     kalman: Kalman
     chains: PeriodChains
     #: The copy. A cell's `links`, and a row's head, are the position of a cell plus one, or 0.
@@ -76,7 +76,7 @@ class MissingSolver(Passes):
         self.rank = rank
         self.adopted_at = -1
         self.posterior = Posterior(0, order, rank, n_lanes, non_negative, random)
-        self.tally = Tally(n_lanes)
+        self.tally = TurnTally(n_lanes)
         self.kalman = Kalman(order, n_lanes)
         self.chains = PeriodChains(window)
         self.ids = self.links = np.zeros((0, order), np.uint32)

@@ -1,25 +1,14 @@
-"""The packed tensors and the dense arithmetic, against plain NumPy."""
+"""The packed tensors, against plain NumPy."""
 
-import numba
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from scipy.optimize import nnls
 
-from tensorly_stream._core import threads
-from tensorly_stream.models.squared import algebra, fibres, kernels, packing
-from tensorly_stream.models.squared.algebra import pad
+from tensorly_stream.models import algebra, packing
+from tensorly_stream.models.algebra import pad
+from tensorly_stream.models.squared import fibres
 from tensorly_stream.models.squared.dense import DenseTensor
-from tensorly_stream.models.squared.packing import sorted_cells
 from tensorly_stream.models.squared.sparse import SparseTensor
 from tests.reference.incremental import block, mttkrp
-
-
-@pytest.fixture
-def three_threads(monkeypatch):
-    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 3)
-    monkeypatch.setattr(threads, "_WORK_PER_THREAD", 1)
 
 
 @pytest.mark.usefixtures("three_threads")
@@ -43,8 +32,8 @@ def test_mttkrp(shape, density, rank, is_large, monkeypatch):
     if is_large:  # Dense ones are then stored as fibres.
         monkeypatch.setattr(fibres, "_LEAST_ENTRIES", 0)
         monkeypatch.setattr(fibres, "_COST_OF_COMPARING", 0)
-        monkeypatch.setattr(packing, "_MANY_ENTRIES", 0)
-    monkeypatch.setattr("tensorly_stream.models.squared.runs._MANY_ENTRIES", 400)
+        monkeypatch.setattr(packing, "_ENTRIES_FOR_COUNTING", 0)
+    monkeypatch.setattr("tensorly_stream.models.squared.runs._ENTRIES_FOR_VARIANTS", 400)
     rng = np.random.default_rng(0)
     X = rng.normal(size=shape) * (rng.random(shape) < density)
     factors = [rng.normal(size=(size, rank)) for size in shape]
@@ -85,7 +74,7 @@ def test_narrow_values_change_no_bit(last, monkeypatch):
     cells, values = list(np.indices((9, 9, 9)).reshape(3, -1)), np.append(rng.integers(1, 2**20, 728), last)
     factors, results = [pad(rng.normal(size=(9, 3))) for _ in range(3)], []
     for many in 1, 1000:
-        monkeypatch.setattr("tensorly_stream.models.squared.runs._MANY_ENTRIES", many)
+        monkeypatch.setattr("tensorly_stream.models.squared.runs._ENTRIES_FOR_VARIANTS", many)
         tensor, outs = SparseTensor(cells, values, (9, 9, 9)), np.zeros((3, 9, 8))
         for mode, out in enumerate(outs):
             tensor.add_mttkrp(out, factors, mode)
@@ -102,49 +91,3 @@ def test_indices_past_16_bits_and_rows_that_are_fetched_early(mode):
     SparseTensor(indices, values, (n, n, n)).add_mttkrp(out, factors, mode)
     product = algebra.hadamard([factor[index] for factor, index in zip(factors, indices, strict=True)], mode)
     np.testing.assert_allclose(out[indices[mode]], values[:, None] * product)
-
-
-@given(st.lists(st.sampled_from([1, 3, 1000, 2**31]), min_size=1, max_size=6), st.integers(0, 200))
-def test_cells_are_sorted_and_summed_however_wide_their_keys(sizes, n):
-    rng = np.random.default_rng(n)
-    columns = [rng.choice([0, size // 2, size - 1], n).astype(np.uint32) for size in sizes]
-    values = rng.integers(1, 9, n).astype(float)
-    cells, inverse = np.unique(np.stack(columns), axis=1, return_inverse=True)
-    found, sums = sorted_cells(columns, values, sizes)
-    np.testing.assert_array_equal(found, cells)
-    np.testing.assert_array_equal(sums, np.bincount(inverse.ravel(), values))
-
-
-@pytest.mark.usefixtures("three_threads")
-@pytest.mark.parametrize("tile", [8, 32])
-def test_products_of_tall_matrices(tile, monkeypatch):
-    monkeypatch.setattr(kernels, "TILE", tile)
-    monkeypatch.setattr(algebra, "_LONGEST_CALL", 10**6)
-    rng = np.random.default_rng(0)
-    left, right = pad(rng.normal(size=(4001, 45))), pad(rng.normal(size=(4001, 3)))
-    matrix = pad(rng.normal(size=(48, 20)))
-    np.testing.assert_allclose(algebra.multiply(left, matrix), left @ matrix, atol=1e-11)
-    np.testing.assert_allclose(algebra.inner(left, right), left.T @ right, atol=1e-10)
-    np.testing.assert_allclose(algebra.inner(left, left, 45), left.T @ left, atol=1e-10)
-
-
-@pytest.mark.parametrize("n_rows", [20, 3])
-def test_pseudo_inverse_solves_whatever_the_scales(n_rows):
-    rng = np.random.default_rng(0)
-    basis = pad(rng.normal(size=(n_rows, 6)) * [1e-20, 1, 1e20, 0, 1, 1])
-    data = basis @ algebra.pseudo_inverse(basis.T @ basis) @ basis.T
-    assert np.trace(data) == pytest.approx(min(n_rows, 5))
-    np.testing.assert_allclose(data @ data, data, atol=1e-10)
-
-
-def test_coordinate_descent_reaches_the_non_negative_solution():
-    rng = np.random.default_rng(0)
-    basis, data = pad(rng.normal(size=(30, 6))), rng.normal(size=(8, 30))
-    gram, rows, mix = basis.T @ basis, np.zeros((8, 8)), np.zeros((8, 8))
-    algebra.solve(rows, data @ basis, gram, True, algebra.Descent(500, 0.0))
-    np.testing.assert_allclose(rows[:, :6], [nnls(basis[:, :6], row)[0] for row in data], atol=1e-10)
-    old = rng.normal(size=(40, 8))
-    for _ in range(200):
-        algebra.solve_mix(mix, old.T @ old, data @ basis, gram, True)
-    expected = nnls(np.kron(old, basis[:, :6]), (old @ data).ravel())[0]
-    np.testing.assert_allclose(mix[:, :6].ravel(), expected, atol=1e-8)

@@ -7,45 +7,28 @@ on the cores that the next MTTKRP needs.
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from operator import imul
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, padded
+from tensorly_stream._compiled.variants import strips
 from tensorly_stream._core.threads import in_parallel, n_threads_for
 from tensorly_stream._numerics import systems
-from tensorly_stream._numerics.tolerances import DEPENDENT, NEGLIGIBLE, VANISHED
-from tensorly_stream.models.squared import kernels
+from tensorly_stream._numerics.tolerances import DEPENDENT, VANISHED
+from tensorly_stream.models import tall
 
-# Multiply-adds up to which BLAS stays on the calling thread.
-_SMALL = 200_000
+#: Multiply-adds up to which BLAS stays on the calling thread.
+SMALL_PRODUCT = 200_000
 # Up to this many numbers, aligning an array takes longer than it saves.
 _FEW_NUMBERS = 2**13
 # Multiply-adds between two chances for Ctrl-C.
-_LONGEST_CALL = 2**30
-# Passes after which coordinate descent has mostly met its tolerance.
-_USUAL_PASSES = 30
-# In float32, entries up to this size count as zero. Their products would be subnormal, which is slow.
-_NEGLIGIBLE_IN_FLOAT32 = 1e-10
+_MOST_WORK_AT_ONCE = 2**30
+# Numbers in a block of rows that stays in the processor's cache.
+_CACHED_NUMBERS = 2**15
 _DOUBLE = np.dtype(np.float64)
-
-
-class Descent(NamedTuple):
-    """How far coordinate descent takes a non-negative solution."""
-
-    n_passes: int
-    tol: float
-
-
-#: Within ALS, the next sweep goes on where this one stopped.
-QUICK = Descent(3, 0.0)
-#: As many passes as TensorLy's HALS makes.
-AS_TENSORLY = Descent(5, 0.0)
-#: For rows that start from nothing.
-THOROUGH = Descent(100, 1e-11)
-#: For rows that a user gets as they are.
-EXACT = Descent(2000, 1e-24)
 
 
 def pad(matrix: np.ndarray, width: int | None = None, dtype: DTypeLike = np.float64) -> np.ndarray:
@@ -119,6 +102,19 @@ def normalize(factors: Sequence[np.ndarray]) -> tuple[np.ndarray, list[np.ndarra
     return np.prod(norms, axis=0), units
 
 
+def cell_values(
+    weights: np.ndarray, factors: Sequence[np.ndarray], cells: Sequence[np.ndarray]
+) -> np.ndarray:
+    """Return the model's values at `cells`, which holds an array of row indices for each factor."""
+    out = np.empty(len(cells[0]))
+    step = _CACHED_NUMBERS // len(weights)
+    for first in range(0, len(out), step):
+        block = slice(first, first + step)
+        rows = (factor.take(index[block], axis=0) for factor, index in zip(factors, cells, strict=True))
+        out[block] = np.einsum("ir,r->i", reduce(imul, rows), weights)
+    return out
+
+
 def dot(left: np.ndarray, right: np.ndarray) -> float:
     """Return the sum of the element-wise products of two matrices."""
     if left.size <= _FEW_NUMBERS and left.dtype is _DOUBLE:
@@ -128,7 +124,7 @@ def dot(left: np.ndarray, right: np.ndarray) -> float:
 
 def multiply(left: np.ndarray, matrix: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """Return ``left @ matrix``."""
-    if len(left) * matrix.size <= _SMALL:
+    if len(left) * matrix.size <= SMALL_PRODUCT:
         # The method takes a third of the time of a small matmul, but converts nothing.
         is_plain = out is None or (out.dtype is _DOUBLE and out.flags.c_contiguous)
         return left.dot(matrix, out) if is_plain else np.matmul(left, matrix, out=out)
@@ -137,29 +133,29 @@ def multiply(left: np.ndarray, matrix: np.ndarray, out: np.ndarray | None = None
     matrix = pad(matrix)
 
     def task(rows: slice) -> None:
-        for column, width in kernels.strips(matrix.shape[1], kernels.TILE):
-            kernels.multiply(width)(product[rows], column, left[rows], matrix, depth)
+        for column, width in strips(matrix.shape[1], tall.TILE):
+            tall.multiply(width)(product[rows], column, left[rows], matrix, depth)
 
-    _over_rows(task, len(left), matrix.size)
+    over_rows(task, len(left), matrix.size)
     return product
 
 
 def inner(left: np.ndarray, right: np.ndarray, depth: int | None = None) -> np.ndarray:
     """Return ``left.T @ right``, given that `left` is zero from column `depth` on."""
-    if left.size * right.shape[1] <= _SMALL:
+    if left.size * right.shape[1] <= SMALL_PRODUCT:
         return left.T.dot(right) if left.dtype is _DOUBLE else np.matmul(left.T, right, dtype=np.float64)
     shape = left.shape[1], right.shape[1]
 
     def task(rows: slice) -> np.ndarray:
         product = aligned_zeros(shape)
-        for column, width in kernels.strips(shape[1], kernels.TILE):
+        for column, width in strips(shape[1], tall.TILE):
             needed = min(depth or shape[0], column + width if left is right else shape[0])
-            kernels.inner(width)(product, column, left[rows], right[rows], needed)
+            tall.inner(width)(product, column, left[rows], right[rows], needed)
             if left is right:  # What lies below the diagonal is the mirror image.
                 product[column : column + width, :column] = product[:column, column : column + width].T
         return product
 
-    return reduce(np.add, _over_rows(task, len(left), shape[0] * shape[1]))
+    return reduce(np.add, over_rows(task, len(left), shape[0] * shape[1]))
 
 
 def pseudo_inverse(gram: np.ndarray) -> np.ndarray:
@@ -172,89 +168,17 @@ def pseudo_inverse(gram: np.ndarray) -> np.ndarray:
     return vectors * reciprocal(values * (values > DEPENDENT / 10)) @ vectors.T
 
 
-def solve(
-    rows: np.ndarray,
-    target: np.ndarray,
-    gram: np.ndarray,
-    non_negative: bool,
-    descent: Descent = QUICK,
-    overshoot: float = 0.0,
-) -> None:
-    """Set `rows` to the least-squares solution of ``rows @ gram = target``, or improve non-negative ones.
-
-    With an `overshoot` b, the rows go on past the solution by that share of their step. That is the solution
-    for the target ``(1 + b) * target - b * rows @ gram``, which also says how non-negative rows overshoot.
-    """
-    if non_negative:
-        if overshoot:
-            pulled = multiply(rows, gram.T * (-overshoot / (1 + overshoot)), np.empty_like(target))
-            pulled += target
-            target = pulled
-            gram = gram / (1 + overshoot)
-        work = gram.size * min(descent.n_passes, _USUAL_PASSES)
-        _over_rows(lambda part: systems.descend(rows[part], target[part], gram, *descent), len(rows), work)
-    elif len(rows):
-        _move(rows, target, pseudo_inverse(gram), overshoot)
-
-
-def _move(rows: np.ndarray, target: np.ndarray, inverse: np.ndarray, overshoot: float) -> None:
-    if overshoot:
-        rows *= -overshoot
-        rows += multiply(target, (1 + overshoot) * inverse)
-    else:
-        multiply(target, inverse, rows)
-
-
-def transform(
-    rows: np.ndarray, target: np.ndarray, inverse: np.ndarray, rank: int, overshoot: float = 0.0
-) -> np.ndarray:
-    """Move `rows` to ``target @ inverse``, or past it, and return their Gram matrix. Tall ones are read only once.
-
-    Without an overshoot, `target` may be `rows`.
-    """
-    is_rough = rows.dtype == np.float32
-    if len(rows) * inverse.size <= _SMALL and not is_rough:
-        _move(rows, target, inverse, overshoot)
-        return rows.T.dot(rows)
-    width = len(inverse)
-    kernel = kernels.renew(
-        max(strip for strip in range(LANES, kernels.TILE + 1, LANES) if width % strip == 0)
-    )
-    inverse = pad((1 + overshoot) * inverse)
-    floor = _NEGLIGIBLE_IN_FLOAT32 if is_rough else NEGLIGIBLE
-
-    def task(part: slice) -> np.ndarray:
-        room = aligned_zeros((width + 2 * kernels.ROWS_AT_ONCE, width))
-        product = room[:width]
-        given = room[width : -kernels.ROWS_AT_ONCE]
-        new = room[-kernels.ROWS_AT_ONCE :]
-        kernel(rows[part], target[part], inverse, rank, -overshoot, floor, product, given, new)
-        return product
-
-    return reduce(np.add, _over_rows(task, len(rows), 2 * inverse.size))
-
-
-def solve_mix(
-    mix: np.ndarray, basis: np.ndarray, target: np.ndarray, gram: np.ndarray, non_negative: bool
-) -> None:
-    """Like `solve`, for rows ``U @ mix`` and a target ``U @ target``, where ``U.T @ U`` is `basis`."""
-    if non_negative:
-        systems.descend_mix(mix, basis, target, gram, QUICK.n_passes)
-    else:
-        target.dot(pseudo_inverse(gram), mix)
-
-
 def _depth(matrix: np.ndarray) -> int:
     """Return the number of rows without the padding at the end."""
     first = max(len(matrix) - LANES, 0)
     return first + int(np.flatnonzero(matrix[first:].any(axis=1)).max(initial=-1)) + 1
 
 
-def _over_rows(task: Callable[[slice], Any], n_rows: int, work_per_row: int) -> list[Any]:
+def over_rows(task: Callable[[slice], Any], n_rows: int, work_per_row: int) -> list[Any]:
     """Run `task` on ranges that together hold all rows."""
     work = n_rows * work_per_row
     n_threads = n_threads_for(work / 4)
-    n_parts = n_threads * (1 + work // (n_threads * _LONGEST_CALL))
+    n_parts = n_threads * (1 + work // (n_threads * _MOST_WORK_AT_ONCE))
     parts = [slice(n_rows * part // n_parts, n_rows * (part + 1) // n_parts) for part in range(n_parts)]
     return [
         result

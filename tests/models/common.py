@@ -4,11 +4,18 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from tensorly_stream.models.cells import PackedCells
 from tests.reference.losses import components
 
 POISSON, MISSING = {"loss": "poisson"}, {"absent": "missing"}
 both = pytest.mark.parametrize("kind", [POISSON, MISSING], ids=["poisson", "missing"])
 COLUMNS = {"modes": ["a", "b", "c"], "value": "value"}
+SIZES = pytest.mark.parametrize(("shape", "rank"), [((9, 14), 2), ((7, 60, 5), 3), ((5, 4, 6, 3), 11)])
+
+
+def packed(X, average):
+    cells = np.nonzero(~np.isnan(X))
+    return PackedCells(list(cells), X[cells], X.shape, average)
 
 
 def counts(shape=(30, 25, 12), rank=4, total=6000, seed=0):

@@ -7,7 +7,7 @@ from scipy.special import xlogy
 from tensorly.metrics import congruence_coefficient
 
 from tensorly_stream import metrics, sparse_parafac
-from tests.losses.common import COLUMNS, MISSING, POISSON, both, counts, data, readings, rmse, rows_of
+from tests.models.common import COLUMNS, MISSING, POISSON, both, counts, data, readings, rmse, rows_of
 
 pytestmark = pytest.mark.filterwarnings("error")
 

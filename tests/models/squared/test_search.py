@@ -6,8 +6,8 @@ import sparse
 import tensorly as tl
 
 from tensorly_stream import metrics, sparse_parafac
-from tensorly_stream.models.squared import algebra, rough
-from tensorly_stream.models.squared.algebra import pad
+from tensorly_stream.models.algebra import pad
+from tensorly_stream.models.squared import rough
 from tensorly_stream.models.squared.condensing import Condensed
 
 
@@ -80,14 +80,14 @@ def test_the_search_finds_the_largest_patterns_more_often_than_plain_sweeps(non_
 def test_rough_sweeps_give_the_same_fit_at_any_scale(scale, non_negative, monkeypatch):
     X = sparse.COO(collinear(0, 0.3))
     exact = errors_of(X, 4, non_negative=non_negative)
-    monkeypatch.setattr(rough, "_MANY_ENTRIES", 0)
+    monkeypatch.setattr(rough, "_ENTRIES_FOR_FLOAT32", 0)
     cp, errors = sparse_parafac(X * scale, 4, non_negative=non_negative, random_state=0, return_errors=True)
     assert errors[-1] == pytest.approx(exact[-1], rel=1e-3)
     assert errors[-1] == pytest.approx(metrics.relative_error(cp, X * scale), rel=1e-10)
 
 
 def test_rough_sweeps_hand_over_in_time_for_an_exact_fit(monkeypatch):
-    monkeypatch.setattr(rough, "_MANY_ENTRIES", 0)
+    monkeypatch.setattr(rough, "_ENTRIES_FOR_FLOAT32", 0)
     X = collinear(0, 0.0)
     start = sparse_parafac(X, 4, n_iter_max=300, random_state=0)
     start.factors[1] = np.random.default_rng(1).random((20, 4))
@@ -96,18 +96,6 @@ def test_rough_sweeps_hand_over_in_time_for_an_exact_fit(monkeypatch):
     )
     np.testing.assert_array_equal(cp.factors[0], start.factors[0])
     assert metrics.relative_error(cp, X) < 1e-5
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("rank", [3, 37])
-def test_tall_rows_overshoot_and_are_measured_in_one_pass(rank, dtype):
-    rng = np.random.default_rng(0)
-    rows, target = (pad(rng.normal(size=(4001, rank)), dtype=dtype) for _ in range(2))
-    inverse = pad(pad(rng.normal(size=(rank, rank))).T)
-    expected = 1.5 * target.astype(float) @ inverse - 0.5 * rows
-    gram = algebra.transform(rows, target, inverse, rank, 0.5)
-    np.testing.assert_allclose(rows, expected, atol=1e-5)
-    np.testing.assert_allclose(gram, expected.T @ expected, atol=1e-1 if dtype == np.float32 else 1e-7)
 
 
 @pytest.mark.filterwarnings("error")

@@ -26,7 +26,7 @@ from tests.continuous.common import (
     table,
     table_of,
 )
-from tests.losses.common import MISSING, POISSON, both, readings, rmse, rows_of
+from tests.models.common import MISSING, POISSON, both, readings, rmse, rows_of
 
 pytestmark = pytest.mark.filterwarnings("error")
 EVENTS = random_table(2000, (12, 9), 0, 40)

@@ -19,7 +19,7 @@ from tensorly_stream._core.checks import (
     show,
 )
 from tensorly_stream._core.kinds import MISSING, POISSON, SQUARED
-from tensorly_stream.models.squared.algebra import normalize
+from tensorly_stream.models.algebra import normalize
 
 INITS = ("svd", "random")
 #: One of `INITS`, or whole factors.
@@ -86,6 +86,10 @@ class Options:
     def free_modes(self, order: int) -> list[int]:
         """Return the modes that a sweep solves for."""
         return [mode for mode in range(order) if mode not in self.fixed_modes]
+
+    def fixed_factors(self, init: Init) -> dict[int, np.ndarray]:
+        """Return the factors of `init` that are to stay as they are, by mode."""
+        return {} if isinstance(init, str) else {mode: init[mode] for mode in self.fixed_modes}
 
     def result(self, factors: Sequence[np.ndarray]) -> Any:
         """Return whole factors as the CPTensor that the user gets."""

@@ -13,7 +13,7 @@ from tensorly_stream._core.threads import Part, Result, in_parallel, n_threads_f
 #: How many of its largest cells a tensor can name.
 N_LARGEST = 65
 # Entries from which a sort by counting is worth compiling.
-_MANY_ENTRIES = 2**14
+_ENTRIES_FOR_COUNTING = 2**14
 # In a pass of NumPy at random, an entry takes as long as this many multiply-adds.
 _COST_OF_PASS = 10
 
@@ -108,6 +108,16 @@ def sorted_cells(
     return columns, np.require(values, np.float64, ["C", "A", "W"])
 
 
+def averaged_cells(
+    columns: list[np.ndarray], values: np.ndarray, sizes: Sequence[int]
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Like `sorted_cells`, with the mean of each cell's entries."""
+    cells, sums = sorted_cells(columns, values, sizes)
+    if len(sums) == len(values):
+        return cells, sums
+    return cells, sums / sorted_cells(columns, np.ones(len(values)), sizes)[1]
+
+
 def to_coo(
     columns: list[np.ndarray], values: np.ndarray, shape: tuple[int, ...], fill: float = 0.0
 ) -> sparse.COO:
@@ -136,7 +146,7 @@ def _sorted_by(
 ) -> list[np.ndarray]:
     """Return `arrays` in the stable order of `keys`. Where there are fewer possible keys than entries, count them."""
     n = len(keys[0])
-    if n >= _MANY_ENTRIES and math.prod(sizes) <= min(n, 2**31):
+    if n >= _ENTRIES_FOR_COUNTING and math.prod(sizes) <= min(n, 2**31):
         places = flat_index(keys, sizes).astype(np.intp)
         _place_by_counting(places, np.zeros(math.prod(sizes) + 1, np.intp))
         move = partial(_put, places)
