@@ -4,7 +4,7 @@ import numpy as np
 
 from tensorly_stream._compiled.hints import prefetch
 from tensorly_stream._compiled.jit import entry
-from tensorly_stream._compiled.lanes import LANES, load, padded, splat, total
+from tensorly_stream._compiled.lanes import LANES, load, splat, total
 from tensorly_stream._core.threads import in_parallel, n_threads_for
 
 # A row is fetched this many rows early.
@@ -19,14 +19,13 @@ def row_products(
 
     `vectors` has shape (n_choices, width), or (width,) if there is no `choice`. The width is a multiple of `LANES`.
     """
-    vectors = np.atleast_2d(vectors)
+    vectors = np.ascontiguousarray(np.atleast_2d(vectors))
     if vectors.shape[1] % LANES or start + vectors.shape[1] > stored.shape[1]:
         raise ValueError("the vectors do not fit the rows")
-    # Lanes that no component uses need not be read.
-    vectors = vectors[:, : padded(np.flatnonzero(vectors.any(axis=0)).max(initial=0) + 1)].copy()
     rows = rows.astype(np.uint32, copy=False)
     out = np.empty(len(rows))
-    edges = np.linspace(0, len(rows), n_threads_for(len(rows) * vectors.shape[1]) + 1).astype(int).tolist()
+    n_parts = n_threads_for(len(rows) * vectors.shape[1])
+    edges = [len(rows) * part // n_parts for part in range(n_parts + 1)]
     in_parallel(
         lambda part: _scan(out[part], stored, rows[part], vectors, start, choice[part]),
         [*map(slice, edges, edges[1:])],

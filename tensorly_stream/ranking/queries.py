@@ -13,6 +13,9 @@ from tensorly_stream._inputs.tables import Table
 from tensorly_stream._inputs.values import read_indices
 from tensorly_stream.ranking.best import Exclusions
 
+# Up to so many labels are looked up one by one, and more once for each distinct one.
+_FEW = 100
+
 
 class Mode(NamedTuple):
     """A mode whose labels can be asked about."""
@@ -31,6 +34,8 @@ class Mode(NamedTuple):
         """Return the labels of some indices, as `Named` has them, for a DataFrame."""
         if self.labels is None:
             return indices
+        if len(indices) <= _FEW:
+            return pd.Index(self.labels.named(indices.tolist(), unknown), tupleize_cols=False).array
         codes, used = pd.factorize(indices)
         return pd.Index(self.labels.named(used.tolist(), unknown), tupleize_cols=False).array.take(codes)
 

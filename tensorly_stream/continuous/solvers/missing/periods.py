@@ -14,10 +14,10 @@ from tensorly_stream.models.missing.fit import placed
 from tensorly_stream.models.missing.posterior import Posterior
 from tensorly_stream.models.missing.sums import group_sums
 
-# A sample has up to this many cells for each lane, and at least half as many. That adds at most 1% to the expected
+# A sample has up to this many cells for each lane, and at least half as many. That adds at most 2% to the expected
 # squared error. It has more as long as the rows that those send have no more than `_MOST_NUMBERS` in all.
-_CELLS_PER_LANE = 200
-_MOST_NUMBERS = 2**20
+_CELLS_PER_LANE = 100
+_MOST_NUMBERS = 2**19
 
 
 def solved_periods(
