@@ -22,7 +22,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 from numpy.typing import DTypeLike
 
-from tensorly_stream._compiled.pipeline import array_field
+from tensorly_stream._compiled.pipeline import field_of
 
 LANES = 8
 #: A vector may end in this many lanes, so that a kernel can leave out padding.
@@ -93,9 +93,7 @@ def _pick(builder: Any, left: Any, right: Any, lanes: Sequence[int]) -> Any:
 
 def _addresses(context: Any, builder: Any, signature: Any, args: Any, vector: Vector) -> list[Any]:
     """Point at each part from ``matrix[row, column]``, given as the first three arguments."""
-    data, shape = (
-        array_field(context, builder, signature.args[0], args[0], name) for name in ("data", "shape")
-    )
+    data, shape = (field_of(context, builder, signature.args[0], args[0], name) for name in ("data", "shape"))
     row, column = (context.cast(builder, args[i], signature.args[i], types.intp) for i in (1, 2))
     n_rows, n_columns = cgutils.unpack_tuple(builder, shape)
     if context.enable_boundscheck:

@@ -1,11 +1,12 @@
 """numba's compiler, without the work that kernels do not need. That shortens the wait at a first call.
 
 Kernels count no references and have no closures or array expressions, so the passes for those are left out. And
-numba spells out ``array[i, j]`` in some sixty instructions, which Python must build and LLVM then remove.
+numba spells out ``array[i, j]`` or a loop in some sixty instructions, which Python must build and LLVM then remove.
 """
 
 import copy
-from functools import cache
+import operator
+from functools import cache, partial
 from typing import Any
 
 from numba import types
@@ -27,13 +28,41 @@ _UNUSED_PASSES = (
 )
 
 
-def array_field(context: Any, builder: Any, kind: Any, array: Any, name: str) -> Any:
-    """Return the ``data`` or ``shape`` of an array."""
-    return builder.extract_value(array, context.data_model_manager[kind].get_field_position(name))
+def field_of(context: Any, builder: Any, kind: Any, value: Any, name: str) -> Any:
+    """Return a field of one of numba's structures, such as the ``shape`` of an array."""
+    return builder.extract_value(value, context.data_model_manager[kind].get_field_position(name))
+
+
+def with_fields(context: Any, builder: Any, kind: Any, **fields: Any) -> Any:
+    """Return a structure with these fields, and zeros in the others."""
+    value = context.get_constant_null(kind)
+    for name, field in fields.items():
+        value = builder.insert_value(value, field, context.data_model_manager[kind].get_field_position(name))
+    return value
 
 
 class _Lower(Lower):
-    """Reads and writes single items of C-ordered arrays directly."""
+    """Spells out loops over a range, and single items of C-ordered arrays, as a C compiler would."""
+
+    def lower_expr(self, kind: Any, expression: Any) -> Any:
+        own = self.typeof(expression.value.name) if expression.op in ("getiter", "iternext") else None
+        if not isinstance(own, types.RangeType | types.RangeIteratorType):
+            return super().lower_expr(kind, expression)
+        builder = self.builder
+        field = partial(field_of, self.context, builder, own, self.loadvar(expression.value.name))
+        if isinstance(own, types.RangeType):
+            counter = cgutils.alloca_once_value(builder, field("start"))
+            return with_fields(
+                self.context, builder, kind, iter=counter, stop=field("stop"), step=field("step")
+            )
+        counter = field("iter")
+        number = builder.load(counter)
+        stop = field("stop")
+        step = field("step")
+        builder.store(builder.add(number, step, flags=["nsw"]), counter)
+        rises = builder.icmp_signed(">", step, step.type(0))
+        is_inside = builder.select(rises, *(builder.icmp_signed(sign, number, stop) for sign in "<>"))
+        return with_fields(self.context, builder, kind, first=number, second=is_inside)
 
     def lower_getitem(self, kind: Any, expression: Any, array: Any, index: Any, signature: Any) -> Any:
         if (address := self._address(array, index)) is None:
@@ -48,6 +77,21 @@ class _Lower(Lower):
             return super().lower_setitem(array, index, value, signature)
         dtype = self.typeof(array.name).dtype
         self.context.pack_value(self.builder, dtype, self._cast_var(value, dtype), address)
+
+    def lower_binop(self, kind: Any, expression: Any, function: Any) -> Any:
+        """Remember the signature, for which numba would search up to four more times."""
+        if function in (operator.pow, operator.ipow):  # These have special code for a constant.
+            return super().lower_binop(kind, expression, function)
+        signature = self.fndesc.calltypes[expression]
+        operands = list(map(self._cast_var, (expression.lhs, expression.rhs), signature.args))
+        typer = _remembering(self.context.typing_context)
+        function = typer.resolve_value_type(function)
+        build = self.context.get_function(function, typer.resolve_function_type(function, signature.args, {}))
+        return self.context.cast(self.builder, build(self.builder, operands), signature.return_type, kind)
+
+    def alloca_lltype(self, name: str, kind: Any, datamodel: Any = None) -> Any:
+        """Make room for a variable, without describing it to a debugger."""
+        return cgutils.alloca_once(self.builder, kind, name=name)
 
     def _address(self, array: Any, index: Any) -> Any:
         """Point at ``array[index]`` if that is one item, and otherwise return None."""
@@ -66,7 +110,7 @@ class _Lower(Lower):
             return None
         value = self.loadvar(array.name)
         indices = self.loadvar(index.name)
-        shape = array_field(context, builder, kind, value, "shape")
+        shape = field_of(context, builder, kind, value, "shape")
         offset = None
         for axis, own in enumerate(cgutils.unpack_tuple(builder, indices) if is_tuple else [indices]):
             length = builder.extract_value(shape, axis)
@@ -76,7 +120,7 @@ class _Lower(Lower):
                     builder.icmp_signed("<", own, own.type(0)), builder.add(own, length), own
                 )
             offset = builder.add(builder.mul(offset, length), own) if axis else own
-        return builder.gep(array_field(context, builder, kind, value, "data"), [offset])
+        return builder.gep(field_of(context, builder, kind, value, "data"), [offset])
 
 
 @register_pass(mutates_CFG=True, analysis_only=False)

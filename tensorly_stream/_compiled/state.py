@@ -31,6 +31,7 @@ from numba.np.numpy_support import as_dtype, from_dtype
 from tensorly_stream._compiled.cache import fingerprint
 from tensorly_stream._compiled.jit import Function, inlined, kernel
 from tensorly_stream._compiled.lanes import aligned_zeros, data_address
+from tensorly_stream._compiled.pipeline import with_fields
 
 Floats = Annotated[np.ndarray, types.float64[::1]]
 Matrix = Annotated[np.ndarray, types.float64[:, ::1]]
@@ -235,17 +236,16 @@ def _get(context: Any, builder: Any, kind: _StateType, state: Any, name: str) ->
     shape = [constant(1 + axis, _WORD) for axis in range(field.ndim)]
     size = _WORD(field.dtype.bitwidth // 8)
     strides = [*(builder.mul(length, size) for length in shape[1:]), size]
-    parts = {
-        "nitems": reduce(builder.mul, shape),
-        "itemsize": size,
-        "data": constant(0, context.get_data_type(field.dtype).as_pointer()),
-        "shape": cgutils.pack_array(builder, shape),
-        "strides": cgutils.pack_array(builder, strides),
-    }
-    array = context.get_constant_null(field)
-    for part, value in parts.items():
-        array = builder.insert_value(array, value, context.data_model_manager[field].get_field_position(part))
-    return array
+    return with_fields(
+        context,
+        builder,
+        field,
+        nitems=reduce(builder.mul, shape),
+        itemsize=size,
+        data=constant(0, context.get_data_type(field.dtype).as_pointer()),
+        shape=cgutils.pack_array(builder, shape),
+        strides=cgutils.pack_array(builder, strides),
+    )
 
 
 @lower_setattr_generic(_StateType)

@@ -130,3 +130,20 @@ def test_items_of_arrays_are_those_of_numpy():
         shuffle.py_func(*expected, row)
         for pair in zip(arrays, expected, strict=True):
             np.testing.assert_array_equal(*pair)
+
+
+@pytest.mark.parametrize(
+    "bounds", [(0, 5, 1), (2, 9, 3), (4, -1, -1), (7, 0, -3), (3, 3, 1), (5, 2, 1), (-4, 0, 2)]
+)
+def test_loops_are_those_of_python(bounds):
+    assert visited(*bounds) == visited.py_func(*bounds)
+
+
+@jit.entry
+def visited(start, stop, step):
+    digits = last = 0
+    for last in range(start, stop, step):
+        digits = 10 * digits + last
+    for position, number in enumerate(range(start, stop, step)):
+        digits += position * number
+    return digits, last

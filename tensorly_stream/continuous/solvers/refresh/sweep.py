@@ -177,15 +177,13 @@ class Sweep(State):
         work = 0.0
         while position < modes.n_live[mode] and work < budget:
             row = modes.live[mode, np.uint64(position)]
-            size = splat(0.0, LANES)
             for column in range(0, self.factors.width, LANES):
                 keep_rolled()
                 # Adding 0.0 turns -0.0 into it, so a retired row has the same bits as after loading.
                 published = load(kept, 0, column, LANES) * load(rows, row, front + column, LANES) + 0.0
                 store(rows, row, front + column, published)
                 store(rows, row, back + column, splat(0.0, LANES))
-                size += published * published
-            if modes.usage[row].support or total(size):
+            if modes.usage[row].support or self.has_entries(row):
                 position += 1
             else:
                 modes.retire(mode, position)
@@ -199,6 +197,16 @@ class Sweep(State):
                 self.pairs.begin(window)
                 self.mode = self.mode_after(-1)
         return work
+
+    @compiled
+    def has_entries(self, row: int) -> bool:
+        """Tell whether a published row is not zero."""
+        size = splat(0.0, LANES)
+        for column in range(self.front, self.front + self.factors.width, LANES):
+            keep_rolled()
+            published = load(self.factors.rows, row, column, LANES)
+            size += published * published
+        return total(size) != 0
 
     @compiled
     def gather(self, window: Window, budget: float) -> float:
