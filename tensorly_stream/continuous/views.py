@@ -211,8 +211,7 @@ class WindowViews(Recommender):
         That is its middle, unless the rows all lie on its end, as those of a table of daily totals do.
         """
         stream = self._fitted()
-        times = stream.engine.records(since=stream.intake.layout.n_periods - 1)[0]
-        is_on_end = len(times) > 0 and (times[:, 1] == stream.engine.clock[1]).all()
+        is_on_end = stream.engine.window.latest_rows_are_on_clock()
         return {"middle_to_end": 0 if is_on_end else stream.intake.timeline.period / 2}
 
     def _recent(self, activity: np.ndarray) -> np.ndarray:

@@ -118,6 +118,12 @@ class Window(State):
         ]
         return any((first["lap"], first["phase"]) <= (self.lap, self.phase) for first in firsts)
 
+    def latest_rows_are_on_clock(self) -> bool:
+        """Tell whether the latest period has rows, and all of them lie on its end."""
+        parts = self.schedule.ring.parts() + self.schedule.late.parts()
+        phases = np.concatenate([part["phase"][part["period"] == self.n_periods - 1] for part in parts])
+        return len(phases) > 0 and bool((phases == self.phase).all())
+
     def rows(self, since: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the times, indices and values of the rows from a period on, in the order that `load` takes."""
         parts = self.schedule.ring.parts() + self.schedule.late.parts()
