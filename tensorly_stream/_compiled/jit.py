@@ -33,12 +33,16 @@ signed = cast(Callable[[Any], int], np.int64)
 
 def kernel(function: Function) -> Function:
     """Compile a function that only other compiled functions call."""
-    return cast(Function, _dispatcher(function, InnerCompiler, no_cpython_wrapper=True, forceinline=False))
+    return cast(
+        Function, _dispatcher(_Inner, function, InnerCompiler, no_cpython_wrapper=True, forceinline=False)
+    )
 
 
 def inlined(function: Function) -> Function:
     """Compile a `kernel` that is always expanded in its callers, so its vectors stay in registers."""
-    return cast(Function, _dispatcher(function, InnerCompiler, no_cpython_wrapper=True, forceinline=True))
+    return cast(
+        Function, _dispatcher(_Inner, function, InnerCompiler, no_cpython_wrapper=True, forceinline=True)
+    )
 
 
 def entry(function: Function) -> Function:
@@ -46,17 +50,24 @@ def entry(function: Function) -> Function:
 
     It should return scalars only: Ctrl-C during a call that returns arrays becomes a ``SystemError``.
     """
-    dispatcher = _dispatcher(function, EntryCompiler, nogil=True)
+    dispatcher = _dispatcher(CPUDispatcher, function, EntryCompiler, nogil=True)
     dispatcher.compile = _compiling()(dispatcher.compile)
     with suppress(RuntimeError):  # No folder is writable.
         dispatcher._cache = DigestCache(function)
     return cast(Function, dispatcher)
 
 
-def _dispatcher(function: Callable[..., Any], pipeline: type, **options: Any) -> Any:
+class _Inner(CPUDispatcher):
+    """Has no wrapper for Python, which therefore runs the function as it is written."""
+
+    def __call__(self, *args: Any) -> Any:
+        return self.py_func(*args)
+
+
+def _dispatcher(kind: type, function: Callable[..., Any], pipeline: type, **options: Any) -> Any:
     """Do what ``numba.njit`` does unless it is disabled."""
     options = {"nopython": True, "boundscheck": None, **OPTIONS, **options}
-    return CPUDispatcher(function, locals={}, targetoptions=options, pipeline_class=pipeline)
+    return kind(function, locals={}, targetoptions=options, pipeline_class=pipeline)
 
 
 @contextmanager

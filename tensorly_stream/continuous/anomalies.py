@@ -7,26 +7,22 @@ import pandas as pd
 
 from tensorly_stream.continuous.forecasts import labelled, modes_of
 from tensorly_stream.continuous.stream import Stream
-from tensorly_stream.monitoring import answers
-from tensorly_stream.monitoring import scorer as scoring
+from tensorly_stream.monitoring import period
 from tensorly_stream.monitoring.flags import REASONS
 from tensorly_stream.monitoring.incidents import incidents
 from tensorly_stream.monitoring.outlook import learnt_through, place_of
 
 
-def explained(rows: np.ndarray, modes: list[Any], index: Any) -> pd.DataFrame:
-    """Return the table of ``partial_fit_score(explain=True)``, from the kernel's results."""
-    is_scored = ~np.isnan(rows[:, scoring.SCORE])
-    reasons, kinds = (
-        np.where(is_scored, rows[:, column], -1).astype(np.int8) for column in (scoring.REASON, scoring.KIND)
-    )
-    by = np.fromiter([tuple(modes), *zip(modes), (), None], object)
+def explained(found: np.ndarray, modes: list[Any], index: Any) -> pd.DataFrame:
+    """Return the table of ``partial_fit_score(explain=True)``, from one of `Explanation`."""
+    is_scored = ~np.isnan(found["score"])
+    by_kind = np.fromiter([tuple(modes), *zip(modes), (), None], object)
     columns = {
-        "score": rows[:, scoring.SCORE],
-        "reason": pd.Categorical.from_codes(reasons, pd.Index(REASONS)),
-        "by": by[kinds],
-        "observed": np.where(is_scored, rows[:, scoring.OBSERVED], np.nan),
-        "expected": np.where(is_scored, rows[:, scoring.EXPECTED], np.nan),
+        "score": found["score"],
+        "reason": pd.Categorical.from_codes(np.where(is_scored, found["reason"], -1), pd.Index(REASONS)),
+        "by": by_kind[np.where(is_scored, found["kind"], -1)],
+        "observed": np.where(is_scored, found["observed"], np.nan),
+        "expected": np.where(is_scored, found["expected"], np.nan),
     }
     return pd.DataFrame(columns, index)
 
@@ -37,9 +33,9 @@ def strangest(stream: Stream, top: int, by: Any) -> pd.DataFrame:
     modes = modes_of(stream, by)
     clock = stream.engine.clock
     _, indices, values = stream.engine.records(since=stream.engine.layout.n_periods - 1)
-    found = answers.judge_period(monitor, clock, indices, values, modes)
+    found = period.judge_period(monitor, clock, indices, values, modes)
     scorer = monitor.scorer
-    has_lasted = scorer.n_rows > 0 and clock >= (scorer.first_lap + 1, scorer.first_phase)
+    has_lasted = scorer.n_rows > 0 and clock >= (scorer.arrivals.first_lap + 1, scorer.arrivals.first_phase)
     best = _highest(found.score, top * has_lasted)
     columns = [(name, getattr(found, name)[best]) for name in ("observed", "expected", "score")]
     reasons = pd.Categorical.from_codes(found.reason[best], pd.Index(REASONS))

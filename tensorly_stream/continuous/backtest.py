@@ -66,7 +66,7 @@ def backtest(
     horizon = check_int(horizon, "horizon", 1, MAX_HORIZON)
     n_origins = check_int(n_origins, "n_origins")
     clone = type(model)(**copy.deepcopy(model.get_params()))
-    past = _Past(clone._new_intake(), Table(events))
+    past = _Replay(clone._new_intake(), Table(events))
     origins = _origins(past.n_periods, horizon, n_origins)
     cycle = _naive_cycle(check_season(model.season, past.intake.timeline), origins[0])
 
@@ -81,7 +81,7 @@ def backtest(
     return pd.concat(parts).groupby("horizon").mean().reindex(pd.RangeIndex(1, horizon + 1, name="horizon"))
 
 
-class _Past:
+class _Replay:
     """A table's rows in time order without its strays, with numbers for labels. Periods count from 1."""
 
     def __init__(self, intake: Intake, table: Table) -> None:

@@ -32,8 +32,8 @@ from tensorly_stream.events.intake import Batch, Intake
 from tensorly_stream.events.settings import MAX_IDLE_LABELS, Layout, Policy
 from tensorly_stream.models.options import INITS
 from tensorly_stream.monitoring.calendar import check_season
+from tensorly_stream.monitoring.findings import unscored
 from tensorly_stream.monitoring.monitor import Monitor
-from tensorly_stream.monitoring.scorer import N_COLUMNS
 
 
 class ContinuousCP(WindowViews):
@@ -240,16 +240,14 @@ class ContinuousCP(WindowViews):
             raise ValueError(NOT_MONITORED.format("partial_fit_score"))
         with self._lock:
             batch = self._read(table := self._table(X))
-            scores = np.full((len(batch.times), N_COLUMNS if explain else 1), np.nan)
+            scores = unscored(len(batch.times), explain)
             if self._stream is not None:
                 self._stream.feed(batch, scores, verbose=self.verbose)
         if batch.positions is not None:
             ordered = scores
-            scores = np.full((table.n_rows, scores.shape[1]), np.nan)
+            scores = unscored(table.n_rows, explain)
             scores[batch.positions] = ordered
-        return (
-            anomalies.explained(scores, check_modes(self.modes, 1), table.index) if explain else scores[:, 0]
-        )
+        return anomalies.explained(scores, check_modes(self.modes, 1), table.index) if explain else scores
 
     def update(self, labels: Any, time: Any, value: float = 1.0) -> float:
         """Process one event, with no table overhead.

@@ -20,10 +20,10 @@ from tensorly_stream.continuous.shortcut import Shortcut, Take
 from tensorly_stream.events.clock import Time, count_through, time_at
 from tensorly_stream.events.intake import Batch, Intake
 from tensorly_stream.monitoring.calendar import check_season
+from tensorly_stream.monitoring.findings import unscored
 from tensorly_stream.monitoring.held import score_held
 from tensorly_stream.monitoring.monitor import Monitor, NoMonitor
 from tensorly_stream.monitoring.outlook import place_of
-from tensorly_stream.monitoring.scorer import N_COLUMNS
 
 # A review of idle labels looks at every label. So that its cost per row is bounded, and also how far a mode can
 # overshoot, it comes at least this often in as many rows as there are labels.
@@ -142,7 +142,7 @@ class Feeder:
     ) -> None:
         """Feed some rows, reporting how far it has got.
 
-        `scores` has a row for each of the batch, and one column or all those of an explanation. If it `overlaps`, the
+        `scores` is from `unscored`, with a place for each row of the batch. If it `overlaps`, the
         monitor works on another thread. Call `level` before the first such call, and after the last.
         """
         engine = self.engine
@@ -226,7 +226,7 @@ class Feeder:
     def score_held(self, time: Time, labels: Sequence[Any], value: float, count: int) -> np.ndarray:
         """Return the explained score of a row ahead of the clock, the last of `count` like it. Nothing changes."""
         if not isinstance(self.monitor, Monitor):
-            return np.full(N_COLUMNS, np.nan)
+            return unscored(1, True)
         by_label = self.intake.indices_by_label
         indices = list(map(dict.get, by_label, labels) if by_label else labels)
         return score_held(self.watching().scorer, time, indices, value, count)

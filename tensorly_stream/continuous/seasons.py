@@ -7,7 +7,6 @@ import numpy as np
 
 from tensorly_stream._core.limits import MAX_CYCLE_BINS
 from tensorly_stream.continuous.stream import Stream
-from tensorly_stream.monitoring.answers import main_track
 from tensorly_stream.monitoring.monitor import Monitor
 from tensorly_stream.monitoring.outlook import Outlook, learnt_before, place_of, ratio
 from tensorly_stream.monitoring.series import FORGOTTEN, Series
@@ -29,7 +28,7 @@ def recent(stream: Stream) -> np.ndarray | None:
     series = monitor.scorer.series
     if (
         not monitor.cycles
-        or stream.engine.clock[0] - monitor.scorer.first_lap < 2 * monitor.calendar.shortest
+        or stream.engine.clock[0] - monitor.scorer.arrivals.first_lap < 2 * monitor.calendar.shortest
     ):
         return None
     positions, weights = _leading(stream, series)
@@ -39,7 +38,7 @@ def recent(stream: Stream) -> np.ndarray | None:
     n_rows, sums = (np.bincount(found, each, series.size + 1)[positions + 1] for each in (None, values))
     if stream.averages:
         return ratio(np.abs(sums) @ weights, n_rows * usual @ weights, 1.0)
-    size = np.abs(monitor.scorer.spreads["centre"][0]) if monitor.scorer.has_values else 1.0
+    size = np.abs(monitor.scorer.values.spreads["centre"][0]) if monitor.scorer.has_values else 1.0
     one = size * ratio((weights**2).sum(axis=0), weights.sum(axis=0), 0.0)
     return ratio(np.abs(sums) @ weights + one, usual @ weights + one, 0.0)
 
@@ -49,12 +48,8 @@ def profiles(stream: Stream) -> list[tuple[np.ndarray, np.ndarray]]:
     monitor = stream.feeder.watching("plot_seasons")
     calendar = monitor.calendar
     # A year counts once the stream has lasted that long.
-    lasted = stream.engine.clock[0] - monitor.scorer.first_lap
-    cycles = [
-        cycle
-        for number, cycle in enumerate(calendar.cycles)
-        if cycle["length"] <= lasted or not cycle["is_coarse"]
-    ]
+    lasted = stream.engine.clock[0] - monitor.scorer.arrivals.first_lap
+    cycles = [cycle for cycle in calendar.cycles if cycle["length"] <= lasted or not cycle["is_coarse"]]
     if not cycles:
         return []
     positions, weights = _leading(stream, monitor.scorer.series)
@@ -76,7 +71,7 @@ def profiles(stream: Stream) -> list[tuple[np.ndarray, np.ndarray]]:
 def _outlook(stream: Stream, monitor: Monitor) -> Outlook:
     place = place_of(monitor, stream.engine.clock)
     learner = learnt_before(monitor, place)
-    return Outlook(learner, main_track(learner), place)
+    return Outlook(learner, learner.main_track(), place)
 
 
 def _leading(stream: Stream, series: Series) -> tuple[np.ndarray, np.ndarray]:

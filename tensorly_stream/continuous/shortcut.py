@@ -152,7 +152,7 @@ class Shortcut(State):
     def _offer(self) -> None:
         row = self.task.rows
         self._monitor.offer(
-            self.n_before, row.times.copy(), row.indices.copy(), row.values.copy(), np.zeros((1, 1))
+            self.n_before, row.times.copy(), row.indices.copy(), row.values.copy(), np.zeros(1)
         )
         self.is_unfinished = 0
 
@@ -206,7 +206,7 @@ def _run(address: int) -> float:
         shortcut.is_unfinished = 0
         return np.nan
     scorer = shortcut.scorer
-    copy = scorer.rows
+    copy = scorer.offer
     copy.times[0, 0] = row.times[0, 0]
     copy.times[0, 1] = row.times[0, 1]
     copy.values[0] = row.values[0]
@@ -217,4 +217,4 @@ def _run(address: int) -> float:
     if call(shortcut.scorer_loop, (scorer,)) != scoring.DONE:
         return _UNFINISHED
     shortcut.is_unfinished = 0
-    return scorer.result[scoring.SCORE]
+    return scorer.finding.score

@@ -103,14 +103,14 @@ class Stream:
         self.feeder.expect_value(value)
         if self._only_waits(time):
             self._hold([row := Row(time, self.n_seen, labels, value)])
-            return float(self._score_held(row)[0])
+            return self._score_held(row)["score"].item()
         if (
             time <= self.intake.edge(clock)
             or entrance.gaps.is_unusual(clock, time)
             or (held and (self.holding.waiting or held[0].time <= time))
             or (self._doubts_start() and self._reviews_start(1))
         ):
-            scores = np.full((1, 1), np.nan)
+            scores = np.full(1, np.nan)
             self.feed(self.intake.batch_of(time, labels, value), scores)
             return scores.item()
         try:
@@ -251,7 +251,8 @@ class Stream:
             self._hold(far := self.intake.rows(batch, stop, n_rows, first))
             if scores is not None:
                 for position, row in enumerate(far, stop):
-                    scores[position] = self._score_held(row)[: scores.shape[1]]
+                    found = self._score_held(row)
+                    scores[position] = (found if scores.dtype.names else found["score"])[0]
             # In the table itself, the stream may have gone on without them.
             if batch.positions is not None and batch.positions[stop:].max() < batch.positions.max():
                 self._left_behind += far

@@ -17,10 +17,11 @@ from tensorly_stream._inputs.durations import DAY, MONTH
 from tensorly_stream._inputs.times import NAIVE, NUMBER, Timeline
 from tensorly_stream._inputs.wall import zone_offsets
 from tensorly_stream.monitoring.constants import (
+    FEW,
     LONGEST_GAP,
     LONGEST_MEMORY,
     PATIENCE,
-    ROUNDING,
+    SLACK,
     TURNS,
 )
 
@@ -67,7 +68,7 @@ class Cycle(Record):
     first_bin: int
     #: Whether a bin spans the cycle before, as the weeks of a year do. Its index then multiplies that cycle's.
     is_coarse: int
-    #: Set by `Calendar.visit`: the bin, and the steps until its end, the visited one included.
+    #: Set by `Calendar.look`: the bin, and the steps until its end, this one included.
     bin: int
     steps_left: float
 
@@ -81,7 +82,7 @@ class Stage(Record):
     is_pooled: int
     #: The cycle whose bin it reads: its own, or for the last turn of a day within a week, the day.
     source: int
-    #: Set by `Calendar.visit`: the bin that it reads.
+    #: Set by `Calendar.look`: the bin that it reads.
     bin: int
 
 
@@ -113,7 +114,7 @@ class Calendar(State):
 
     #: Set by `locate`.
     step: int
-    position: float
+    fraction: float
 
     def __init__(self, timeline: Timeline, lengths: list[float]) -> None:
         self.is_numeric = timeline.numeric
@@ -129,8 +130,8 @@ class Calendar(State):
         self.error_memory = max(LONGEST_MEMORY / 2, 2.0 * self.season)
         self.bin_length = self.shortest / (self.cycles["n_bins"][0] if lengths else 1)
         self.patience = max(PATIENCE, round(self.season / 7))
-        self.n_first_steps = int(min(max(self.shortest, 2.0 * PATIENCE), MAX_CYCLE_BINS))
-        self.regular_gap = min(max(self.shortest + 1.0, PATIENCE), LONGEST_GAP)
+        self.n_first_steps = int(min(max(self.shortest, 2.0 * FEW), MAX_CYCLE_BINS))
+        self.regular_gap = min(max(self.shortest + 1.0, FEW), LONGEST_GAP)
 
     def _divide(self, lengths: list[float], week: float) -> None:
         """Give each cycle its bins and its stages."""
@@ -139,11 +140,11 @@ class Calendar(State):
         stages = []
         for number, (cycle, length) in enumerate(zip(self.cycles, lengths, strict=True)):
             n_inner = length / lengths[number - 1] if number else 1.0
-            is_nested = abs(n_inner - round(n_inner)) < ROUNDING and length <= MAX_CYCLE_BINS
+            is_nested = abs(n_inner - round(n_inner)) < SLACK and length <= MAX_CYCLE_BINS
             cycle["length"] = length
             cycle["is_coarse"] = is_coarse = number > 0 and not is_nested
             cycle["n_bins"] = n_bins = int(
-                np.clip((n_inner if is_coarse else length) + ROUNDING, 2, MAX_CYCLE_BINS)
+                np.clip((n_inner if is_coarse else length) + SLACK, 2, MAX_CYCLE_BINS)
             )
             cycle["first_bin"] = len(pooled_bins)
             if length == week and round(n_inner) == 7 and n_bins % 7 == 0 and not is_coarse:
@@ -163,7 +164,7 @@ class Calendar(State):
         self.n_bins = len(pooled_bins)
 
     def middle(self, steps: np.ndarray) -> np.ndarray:
-        """Return the middles of steps near the last one visited, in steps since the cycles' start."""
+        """Return the middles of steps near the last one looked at, in steps since the cycles' start."""
         return steps + 0.5 + self.origin + self.shifts["lead"][self.cursor]
 
     def start_of(self, step: int) -> tuple[int, int]:
@@ -186,31 +187,31 @@ class Calendar(State):
 
     @expanded
     def locate(self, lap: int, phase: int) -> None:
-        """Find the step of a time, and its position there, which is above 0 and at most 1."""
+        """Find the step of a time, and the fraction of that which has passed, which is above 0 and at most 1."""
         if self.is_numeric:
-            position = np.int64(phase).view(np.float64) / self.length
+            fraction = np.int64(phase).view(np.float64) / self.length
         else:
             if len(self.shifts) > 1:
                 self.seek(lap, phase)
             shift = self.shifts[self.cursor]
             past = phase - (self.period - shift.added_phase)
             lap += shift.added_laps + (past >= 0)
-            position = (past if past >= 0 else past + self.period) / self.length
-        self.step = lap if position > 0 else lap - 1
-        self.position = position if position > 0 else 1.0
+            fraction = (past if past >= 0 else past + self.period) / self.length
+        self.step = lap if fraction > 0 else lap - 1
+        self.fraction = fraction if fraction > 0 else 1.0
 
     @compiled
-    def visit(self, step: int) -> None:
+    def look(self, step: int) -> None:
         """Find a step's bin in each cycle."""
         self.seek(step - self.shifts[-1].added_laps, 0)
         middle = step + 0.5 + self.origin + self.shifts[self.cursor].lead
         for number in range(len(self.cycles)):
             cycle = self.cycles[number]
             turns = middle / cycle.length
-            place = min(turns - np.floor(turns), 1.0 - ROUNDING) * cycle.n_bins
+            place = min(turns - np.floor(turns), 1.0 - SLACK) * cycle.n_bins
             cycle.bin = signed(place)
             cycle.steps_left = max(
-                np.ceil((cycle.bin + 1 - place) * cycle.length / cycle.n_bins - ROUNDING), 1.0
+                np.ceil((cycle.bin + 1 - place) * cycle.length / cycle.n_bins - SLACK), 1.0
             )
         for at in range(len(self.stages)):
             stage = self.stages[at]

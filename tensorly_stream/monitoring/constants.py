@@ -17,6 +17,8 @@ YOUNG_SHARE = 0.25
 TURNS = 6.0
 #: A change counts as lasting after this many steps, or a seventh of the season if that is longer.
 PATIENCE = 3.0
+#: The windows for which a faulty cell's readings are not learnt as its relation to its peers.
+FAULT_WINDOWS = 3.0
 
 # Mixing.
 #: Levels are judged at these horizons: each forecast is held for up to so many steps.
@@ -25,8 +27,10 @@ SPANS = (1.0, 8.0, 48.0, 288.0)
 STEEPNESS = 4
 #: The share of a trend that is left after a step.
 DAMPING = 0.98
-#: What the peers of a series have shown counts for this many of its own observations.
+#: What the pool of a series has shown counts for this many of its own observations.
 PRIOR = 30.0
+#: The fewest observations that show anything. A first guess counts for as many.
+FEW = 3.0
 
 # Robustness.
 #: What is further off than this many standard deviations is learnt as if it were that far.
@@ -46,6 +50,9 @@ TAIL_SHARE = 0.002
 TAIL_STEP = 0.15
 #: The tail of values is this multiple of their mean log ratio to ``LIMIT - 1`` standard deviations, where above it.
 TAIL_SLOPE = 35.0
+#: That multiple for a cell's distance from its peers, and the readings after which half of the doubt about it is left.
+PEERS_TAIL_SLOPE = 15.0
+PEERS_DOUBT = 10.0
 
 # Floors.
 #: A share that is too small to matter: the quietest season adds noise as if it had this share of the level, and a
@@ -54,7 +61,7 @@ LITTLE = 0.1
 #: Values that have never varied are taken to have a spread of this share of their size.
 FLAT_SPREAD = 0.05
 #: Differences below this share of a number are rounding.
-ROUNDING = 1e-9
+SLACK = 1e-9
 
 # Resolutions.
 #: A series with rows in fewer than one of this many steps is always thin.

@@ -8,15 +8,21 @@ counts, and about the size of a clump otherwise. Its root is close to normal, as
 Far out, where scores lie, the root of the deviance is closer. Heavy tails are allowed for by Johnson's transform,
 ``asinh(k z) / k``, whose *tail* k**2 is 0 for a normal distribution.
 
-The functions serve kernels, and arrays too, through ``py_func``.
+The functions serve kernels, and most serve arrays too.
 """
+
+import math
+from typing import Any
 
 import numpy as np
 from scipy.special import xlogy
 
 from tensorly_stream._compiled.jit import inlined
 from tensorly_stream._core.limits import MIN_SCALE
-from tensorly_stream.monitoring.constants import LITTLE, ROUNDING
+from tensorly_stream.monitoring.constants import LIMIT, LITTLE, SLACK, TAIL_SLOPE
+
+#: A number in a kernel, and a number or an array in Python.
+Real = Any
 
 _OFFSET = 3 / 8
 
@@ -28,14 +34,14 @@ def median(a: float, b: float, c: float) -> float:
 
 
 @inlined
-def deviation(amount: float, mean: float, dispersion: float) -> float:
+def deviation(amount: Real, mean: Real, dispersion: Real) -> Real:
     """Return z."""
     offset = _OFFSET * dispersion
     return 2.0 * (np.sqrt(amount + offset) - np.sqrt(mean + offset)) / np.sqrt(dispersion)
 
 
 @inlined
-def amount_at(z: float, mean: float, dispersion: float) -> float:
+def amount_at(z: Real, mean: Real, dispersion: Real) -> Real:
     """Undo `deviation`."""
     offset = _OFFSET * dispersion
     root = np.maximum(np.sqrt(mean + offset) + 0.5 * z * np.sqrt(dispersion), 0.0)
@@ -43,7 +49,7 @@ def amount_at(z: float, mean: float, dispersion: float) -> float:
 
 
 @inlined
-def surprise(amount: float, mean: float, dispersion: float, least: float) -> float:
+def surprise(amount: Real, mean: Real, dispersion: Real, least: Real) -> Real:
     """Return the root of the quasi-Poisson deviance. Even a series that never had any may have `least` clumps."""
     mean = np.maximum(mean, np.minimum(mean + least * dispersion, amount))
     deviance = amount * np.log((amount + MIN_SCALE) / (mean + MIN_SCALE)) - amount + mean
@@ -51,21 +57,33 @@ def surprise(amount: float, mean: float, dispersion: float, least: float) -> flo
 
 
 @inlined
-def with_tail(z: float, tail: float) -> float:
+def with_tail(z: Real, tail: Real) -> Real:
     """Return the score of a distance of z standard deviations."""
-    scale = np.sqrt(tail + ROUNDING)
+    scale = np.sqrt(tail + SLACK)
     return np.log(scale * z + np.sqrt(1.0 + (scale * z) ** 2)) / scale
 
 
 @inlined
-def clump_tail(mean: float, dispersion: float) -> float:
+def excess_of(z: float) -> float:
+    """Return the bounded log ratio of a distance to ``LIMIT - 1``, or 0. Its mean measures a tail, as Hill's does."""
+    return min(math.log(z / (LIMIT - 1.0)), 1.0) if z > LIMIT - 1.0 else 0.0
+
+
+@inlined
+def tail_from(excess: float) -> float:
+    """Return the tail of distances with this mean `excess_of`."""
+    return min(TAIL_SLOPE * excess, 1.0)
+
+
+@inlined
+def clump_tail(mean: Real, dispersion: Real) -> Real:
     """Return what to add to the tail of a count whose rows come in clumps as large as itself, such as sessions."""
     return 3.0 * LITTLE * (dispersion - 1.0) / (dispersion + mean)
 
 
 def shortfall(count: np.ndarray, mean: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
     """Return the root of the negative binomial deviance, for arrays. A count that varies a lot still seldom stops."""
-    shape = mean / np.maximum(dispersion - 1.0, ROUNDING) + MIN_SCALE
+    shape = mean / np.maximum(dispersion - 1.0, SLACK) + MIN_SCALE
     deviance = xlogy(count, count / (mean + MIN_SCALE)) + (count + shape) * np.log1p(
         (mean - count) / (count + shape)
     )

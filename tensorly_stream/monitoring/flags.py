@@ -4,7 +4,7 @@ from typing import Annotated
 
 import numpy as np
 
-from tensorly_stream._compiled.state import Record, State, compiled
+from tensorly_stream._compiled.state import Record, State, compiled, expanded
 from tensorly_stream._core.limits import MAX_FLAGS
 
 REASONS = ("rate", "burst", "value", "peers", "mix")
@@ -16,7 +16,7 @@ class Flag(Record):
 
     step: int
     #: Where in the step it last stood out.
-    position: float
+    fraction: float
     series: int
     score: float
     reason: int
@@ -37,15 +37,24 @@ class Flags(State):
     def add(
         self, step: int, series: int, score: float, reason: int, observed: float, expected: float
     ) -> None:
-        flag = self.ring[self.n_flags % MAX_FLAGS]
+        flag = self.numbered(self.n_flags)
         flag.step = step
-        flag.position = 1.0
+        flag.fraction = 1.0
         flag.series = series
         flag.score = score
         flag.reason = reason
         flag.observed = observed
         flag.expected = expected
         self.n_flags += 1
+
+    @expanded
+    def numbered(self, number: int) -> Flag:
+        return self.ring[number % MAX_FLAGS]
+
+    @expanded
+    def holds(self, number: int, series: int) -> bool:
+        """Tell whether a flag is still in the ring, and is of this series."""
+        return number >= max(self.n_flags - MAX_FLAGS, 0) and self.numbered(number).series == series
 
     def kept(self) -> np.ndarray:
         """Return the flags, in no order. This is not a copy."""

@@ -12,12 +12,15 @@ from functools import partial
 
 import numpy as np
 
-from tensorly_stream.monitoring.constants import ALARM, LITTLE, PATIENCE
+from tensorly_stream.monitoring.constants import ALARM, FEW
 from tensorly_stream.monitoring.distribution import shortfall, surprise, with_tail
 from tensorly_stream.monitoring.flags import BURST, MIX, RATE, VALUE
 from tensorly_stream.monitoring.learner import Learner
 from tensorly_stream.monitoring.scorer import Scorer
 from tensorly_stream.monitoring.series import ALL, FORGOTTEN
+
+#: A spell with this share of a total's excess takes its place.
+_MOST = 0.8
 
 
 @dataclass
@@ -64,14 +67,16 @@ def _flags(scorer: Scorer, learner: Learner) -> np.ndarray:
         flags = flags[is_short | (name == "means") | (is_total & (name == "sums"))]
         if name == "rows":
             counts = flags["observed"], flags["expected"]
-            dispersions = (surprise.py_func(*counts, 1.0, 0.0) / flags["score"]) ** 2  # type: ignore[attr-defined]
+            dispersions = (surprise(*counts, 1.0, 0.0) / flags["score"]) ** 2
             flags["score"] = shortfall(*counts, dispersions)
         if name != "means":
-            tails = np.array([scorer.tail(kind) for kind in range(len(scorer.kinds))])
-            tails = tails[scorer.series.kinds[flags["series"]]] + scorer.value_tail() * (
+            tails = np.array(
+                [scorer.rates.tail(kind, scorer.n_ticks()) for kind in range(len(scorer.rates.tails))]
+            )
+            tails = tails[scorer.series.kinds[flags["series"]]] + scorer.values.tail(scorer.learner.means) * (
                 flags["observed"] > flags["expected"]
             )
-            flags["score"] = with_tail.py_func(flags["score"], tails)  # type: ignore[attr-defined]
+            flags["score"] = with_tail(flags["score"], tails)
             flags["reason"] = VALUE if name == "sums" else RATE
         parts.append(flags)
     flags = np.concatenate(parts)
@@ -85,8 +90,11 @@ Spells = dict[tuple[tuple[int, ...], int], list[Incident]]
 def _spells(flags: np.ndarray, scorer: Scorer, gap: float) -> Spells:
     spells: Spells = defaultdict(list)
     for flag, indices in zip(flags, map(tuple, scorer.series.indices[flags["series"]].tolist()), strict=True):
-        step, score, reason = int(flag["step"]), float(flag["score"]), int(flag["reason"])
-        observed, expected = float(flag["observed"]), float(flag["expected"])
+        step = int(flag["step"])
+        score = float(flag["score"])
+        reason = int(flag["reason"])
+        observed = float(flag["observed"])
+        expected = float(flag["expected"])
         side = 0 if reason == MIX else 1 if observed > expected else -1
         own = spells[indices, side]
         if not own or step - own[-1].last_step > gap:
@@ -96,7 +104,7 @@ def _spells(flags: np.ndarray, scorer: Scorer, gap: float) -> Spells:
         if reason in (RATE, BURST) or (reason == VALUE and not scorer.averages):
             spell.excess += abs(observed - expected)
         if score > spell.score:
-            spell.score, spell.reason, spell.observed, spell.expected = score, reason, observed, expected
+            own[-1] = replace(spell, score=score, reason=reason, observed=observed, expected=expected)
     return spells
 
 
@@ -130,7 +138,7 @@ def _join_totals(spells: Spells, gap: float) -> None:
 
 
 def _is_most(part: Incident, whole: Incident) -> bool:
-    return part.excess > (1.0 - 2.0 * LITTLE) * whole.excess
+    return part.excess > _MOST * whole.excess
 
 
 def _join_modes(found: list[Incident]) -> list[Incident]:
@@ -162,7 +170,7 @@ def _join_labels(found: list[Incident]) -> list[Incident]:
         ranked = [(total, crowd) for (total, _), own in crowds.items() for crowd in own]
         for total, crowd in sorted(ranked, key=lambda pair: -len(pair[1])):
             crowd = [incident for incident in crowd if id(incident) not in joined]
-            if len(crowd) >= PATIENCE:
+            if len(crowd) >= FEW:
                 leader = replace(max(crowd, key=lambda each: each.score), indices=total)
                 for incident in crowd:
                     leader.absorb(incident)

@@ -7,9 +7,10 @@ import numpy as np
 from tensorly_stream._compiled.jit import signed
 from tensorly_stream._compiled.state import Floats, Ints, Record, State, compiled, expanded
 from tensorly_stream.monitoring.calendar import Calendar
-from tensorly_stream.monitoring.constants import OUTAGE_ROWS, PATIENCE
+from tensorly_stream.monitoring.constants import FAULT_WINDOWS, OUTAGE_ROWS
 from tensorly_stream.monitoring.regulars import dispersion
 from tensorly_stream.monitoring.series import Series
+from tensorly_stream.monitoring.teaching import sweep, teach
 from tensorly_stream.monitoring.track import Track
 
 TRACKS = ("rows", "sums", "means")
@@ -50,6 +51,13 @@ class Log(State):
         tally.total = total
         self.size += 1
 
+    @expanded
+    def exposure(self, step: int) -> float:
+        """Return the share of a step that its tallies cover."""
+        if step == self.first_step:
+            return self.first_exposure
+        return self.last_exposure if step == self.last_step else 1.0
+
 
 class Workspace(State):
     """The rows and the sum of each series in one step, and those that are `present`. Zeros between steps."""
@@ -60,8 +68,19 @@ class Workspace(State):
     present: Ints
 
     def __init__(self, limit: int) -> None:
-        self.counts, self.totals, self.amounts = (np.zeros(limit) for _ in range(3))
+        self.counts = np.zeros(limit)
+        self.totals = np.zeros(limit)
+        self.amounts = np.zeros(limit)
         self.present = np.zeros(limit, np.int64)
+
+    def adopt(self, longer: "Workspace") -> None:
+        for name in "counts", "totals", "amounts", "present":
+            setattr(self, name, getattr(longer, name))
+
+
+def track_of_means(calendar: Calendar, series: Series, is_used: bool, n_periods: int) -> Track:
+    hold = FAULT_WINDOWS * max(n_periods, calendar.patience) if is_used else 0.0
+    return Track(calendar, series, True, is_used, FIRST_SLOTS, hold)
 
 
 class Learner(State):
@@ -93,13 +112,15 @@ class Learner(State):
         self.workspace = workspace
         self.rows = Track(calendar, series, False, not averages, FIRST_SLOTS)
         self.sums = Track(calendar, series, False, has_values and not averages, FIRST_SLOTS)
-        # A fault must stay flagged while the window's own factors absorb it, and for as long again.
-        hold = PATIENCE * max(n_periods, calendar.patience) if averages else 0.0
-        self.means = Track(calendar, series, True, has_values, FIRST_SLOTS, hold)
+        self.means = track_of_means(calendar, series, has_values, n_periods)
 
     def tracks(self) -> dict[str, Track]:
         """Return the tracks that are in use, by name."""
         return {name: getattr(self, name) for name in TRACKS if getattr(self, name).is_used}
+
+    def main_track(self) -> Track:
+        """Return the track of what the window holds: counts, sums or means."""
+        return self.sums if self.sums.is_used else self.rows if self.rows.is_used else self.means
 
     @compiled
     def learn(self, log: Log, stop: int, until: int) -> bool:
@@ -140,21 +161,16 @@ class Learner(State):
         present = work.present[:n_present]
         tracks = self.rows, self.sums, self.means
         has_room = True
-        for track in tracks:
-            has_room &= not track.is_used or track.has_room(present)
-        exposure = (
-            log.first_exposure
-            if step == log.first_step
-            else log.last_exposure
-            if step == log.last_step
-            else 1.0
-        )
+        for number, track in enumerate(tracks):
+            has_room &= not track.is_used or track.has_room(present, work.counts, number == 0)
         for number, track in enumerate(tracks):
             if track.is_used and has_room:
                 for position in present:
                     work.amounts[position] = work.totals[position] if number else work.counts[position]
                 track.look(step)
-                track.learn(present, work.amounts, work.counts, exposure)
+                teach(track, present, work.amounts, work.counts, log.exposure(step))
+        if self.rows.is_used and has_room:
+            self.rows.shares.count_cells(present)
         for position in present:
             work.counts[position] = work.totals[position] = work.amounts[position] = 0.0
         return has_room
@@ -170,7 +186,7 @@ class Learner(State):
         longest = calendar.cycles[-1].length if len(calendar.cycles) else np.inf
         n_due = 0.0
         while self.step < until and self.step - start <= longest:
-            calendar.visit(self.step)
+            calendar.look(self.step)
             n_steps = float(until - self.step)
             for number in range(len(calendar.cycles)):
                 n_steps = min(n_steps, calendar.cycles[number].steps_left)
@@ -185,6 +201,6 @@ class Learner(State):
             for track in self.rows, self.sums, self.means:
                 if track.is_used:
                     track.look(self.step)
-                    track.sweep(self.workspace.amounts, self.workspace.counts, n_steps, n_steps, is_taught)
+                    sweep(track, self.workspace.amounts, self.workspace.counts, n_steps, n_steps, is_taught)
             self.step += min(signed(n_steps), until - self.step)
         self.step = until

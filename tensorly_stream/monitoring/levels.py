@@ -26,8 +26,8 @@ from tensorly_stream.monitoring.constants import (
     DAMPING,
     LITTLE,
     LONGEST_MEMORY,
-    ROUNDING,
     SHORTEST_MEMORY,
+    SLACK,
     SPANS,
     STEEPNESS,
 )
@@ -38,7 +38,17 @@ SLOWEST = LANES - 3
 _TINY = MIN_SCALE**3
 
 
+class Blend(Record):
+    """A series' mixed levels at one horizon, and their summed squared error."""
+
+    level: float
+    slope: float
+    error: float
+
+
 class Band(Record):
+    """One of the horizons at which levels are judged."""
+
     #: The steps for which its levels have been held, and how many steps of trend that amounts to.
     age: float
     trend_steps: float
@@ -56,18 +66,18 @@ def scale_of(errors: Any) -> float:
 
 
 @inlined
-def shrunk(errors: Any, spreads: Any, slowest: float, trusts: Any) -> Any:
+def shrunk(errors: Any, departures: Any, slowest: float, trusts: Any) -> Any:
     """Return the errors that the levels would have had, had each gone only part of the way from the slowest."""
-    return slowest + trusts * (errors - slowest) - trusts * (1.0 - trusts) * spreads
+    return slowest + trusts * (errors - slowest) - trusts * (1.0 - trusts) * departures
 
 
 @inlined
-def mixing(errors: Any, spreads: Any, slowest: float) -> tuple[Any, Any]:
+def mixing(errors: Any, departures: Any, slowest: float) -> tuple[Any, Any]:
     """Return each level's weight, and the trust in its way from the slowest level."""
     trusts = minimum(
-        maximum(0.5 + 0.5 * (slowest - errors) / (spreads + ROUNDING * slowest + _TINY), 0.0), 1.0
+        maximum(0.5 + 0.5 * (slowest - errors) / (departures + SLACK * slowest + _TINY), 0.0), 1.0
     )
-    least = maximum(shrunk(errors, spreads, slowest, trusts), 0.0) + _TINY
+    least = maximum(shrunk(errors, departures, slowest, trusts), 0.0) + _TINY
     weights = scale_of(least) / least
     for _ in range(STEEPNESS):
         weights = weights * weights
@@ -76,11 +86,12 @@ def mixing(errors: Any, spreads: Any, slowest: float) -> tuple[Any, Any]:
 
 @lru_cache
 def _memories(longest: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return `Levels.memories` and `Levels.slope_gains`."""
     plain = np.geomspace(SHORTEST_MEMORY, longest, LANES - 2)
     trending = np.geomspace(SHORTEST_MEMORY, LONGEST_MEMORY, LANES - 2)
-    return np.array([[*plain, trending[1], trending[2]]]), np.array(
-        [[*0.0 * plain, 1 / trending[3], 1 / trending[4]]]
-    )
+    memories = [*plain, trending[1], trending[2]]
+    slope_gains = [*0.0 * plain, 1 / trending[3], 1 / trending[4]]
+    return np.array([memories]), np.array([slope_gains])
 
 
 class Levels(State):
@@ -93,17 +104,17 @@ class Levels(State):
     held_slopes: Matrix
     #: Faded sums of the held levels' squared errors, and of their squared distances from the slowest.
     errors: Matrix
-    spreads: Matrix
+    departures: Matrix
     bands: Annotated[np.ndarray, Band.table()]
     #: One vector each: the memories, and one over those of the slopes, or 0 for a level without trend.
     memories: Matrix
     slope_gains: Matrix
 
     def __init__(self, capacity: int, longest_memory: float) -> None:
-        self.levels, self.weights, self.slopes = (aligned_zeros((capacity, LANES)) for _ in range(3))
-        self.held_levels, self.held_slopes, self.errors, self.spreads = (
-            aligned_zeros((capacity, N_BANDS * LANES)) for _ in range(4)
-        )
+        for name in "levels", "weights", "slopes":
+            setattr(self, name, aligned_zeros((capacity, LANES)))
+        for name in "held_levels", "held_slopes", "errors", "departures":
+            setattr(self, name, aligned_zeros((capacity, N_BANDS * LANES)))
         self.bands = Band.zeros(N_BANDS)
         self.memories, self.slope_gains = _memories(longest_memory)
 
@@ -121,7 +132,7 @@ class Levels(State):
             store(self.held_levels, slot, column, levels)
             store(self.held_slopes, slot, column, slopes)
             store(self.errors, slot, column, load(self.errors, slot, column, LANES) * kept_error + error)
-            store(self.spreads, slot, column, load(self.spreads, slot, column, LANES) * kept_error)
+            store(self.departures, slot, column, load(self.departures, slot, column, LANES) * kept_error)
 
     @compiled
     def age(self, n_steps: float, n_lived: float, fade: float) -> None:
@@ -145,7 +156,7 @@ class Levels(State):
             held += load(self.held_slopes, slot, column, LANES) * self.bands[number].trend_steps
             misses = held * index - amount
             ways = (held - self.held_levels[slot, column + SLOWEST]) * index
-            for sums, terms in (self.errors, misses), (self.spreads, ways):
+            for sums, terms in (self.errors, misses), (self.departures, ways):
                 store(sums, slot, column, load(sums, slot, column, LANES) * fade + terms * terms * n_steps)
 
     @expanded
@@ -173,65 +184,60 @@ class Levels(State):
     def next_level(self, slot: int) -> float:
         """Return the mix of a series' levels for the next step, by its own errors alone."""
         errors = load(self.errors, slot, 0, LANES)
-        weights, trusts = mixing(errors, load(self.spreads, slot, 0, LANES), self.errors[slot, SLOWEST])
+        weights, trusts = mixing(errors, load(self.departures, slot, 0, LANES), self.errors[slot, SLOWEST])
         slowest = self.levels[slot, SLOWEST]
         levels = load(self.levels, slot, 0, LANES) + load(self.slopes, slot, 0, LANES)
         return slowest + total(weights * trusts * (levels - slowest))
 
     def mixed(self, slots: np.ndarray, pools: np.ndarray) -> np.ndarray:
-        """Return the mixed level, its slope and its summed error, in shape (3, slots, bands).
+        """Return a table of `Blend`, in shape (slots, bands).
 
         Half of the errors that set a series' weights are its own, and half those of its pool.
         """
-        mixes = np.empty((3, len(slots), N_BANDS))
-        shared = aligned_zeros((2, pools.max(initial=0) + 1, N_BANDS * LANES))
-        _mix(self, slots, np.ascontiguousarray(pools), np.bincount(pools), shared[0], shared[1], mixes)
-        return mixes
+        blends = Blend.zeros(len(slots), N_BANDS)
+        sizes = np.bincount(pools)
+        shared = Levels(len(sizes), LONGEST_MEMORY)
+        _mix(self, slots, np.ascontiguousarray(pools), sizes, shared, blends)
+        return blends
+
+    @expanded
+    def share_errors(self, slot: int, column: int, shared: "Levels", pool: int, size: int) -> None:
+        """Add a series' errors in one band to its pool's. None counts for more because its slowest level is far off."""
+        errors = load(self.errors, slot, column, LANES)
+        share = 1.0 / (size * max(scale_of(errors), self.errors[slot, column + SLOWEST]))
+        for sums, own in (
+            (shared.errors, errors),
+            (shared.departures, load(self.departures, slot, column, LANES)),
+        ):
+            bounded = minimum(own * share, 1.0 / LITTLE / size)
+            store(sums, pool, column, load(sums, pool, column, LANES) + bounded)
+
+    @expanded
+    def blend(self, slot: int, column: int, shared: "Levels", pool: int, blend: Blend) -> None:
+        """Mix a series' levels for one band."""
+        errors = load(self.errors, slot, column, LANES)
+        departures = load(self.departures, slot, column, LANES)
+        slowest = self.errors[slot, column + SLOWEST]
+        pool_errors = load(shared.errors, pool, column, LANES)
+        scale = scale_of(errors) / scale_of(pool_errors)
+        weights, trusts = mixing(
+            errors + scale * pool_errors,
+            departures + scale * load(shared.departures, pool, column, LANES),
+            slowest + scale * shared.errors[pool, column + SLOWEST],
+        )
+        level = self.levels[slot, SLOWEST]
+        blend.level = level + total(weights * trusts * (load(self.levels, slot, 0, LANES) - level))
+        blend.slope = total(weights * trusts * load(self.slopes, slot, 0, LANES))
+        blend.error = max(total(weights * shrunk(errors, departures, slowest, trusts)), 0.0)
 
 
 @entry
 def _mix(
-    bank: Levels,
-    slots: np.ndarray,
-    pools: np.ndarray,
-    sizes: np.ndarray,
-    shared_errors: np.ndarray,
-    shared_spreads: np.ndarray,
-    mixes: np.ndarray,
+    own: Levels, slots: np.ndarray, pools: np.ndarray, sizes: np.ndarray, shared: Levels, blends: np.ndarray
 ) -> None:
-    for is_mixing in range(2):
-        for at in range(len(slots)):
-            slot = slots[at]
-            pool = pools[at]
-            for band in range(N_BANDS):
-                column = band * LANES
-                errors = load(bank.errors, slot, column, LANES)
-                spreads = load(bank.spreads, slot, column, LANES)
-                slowest = bank.errors[slot, column + SLOWEST]
-                pool_errors = load(shared_errors, pool, column, LANES)
-                pool_spreads = load(shared_spreads, pool, column, LANES)
-                if not is_mixing:
-                    # No series counts for more because its slowest level is far off.
-                    share = 1.0 / (sizes[pool] * max(scale_of(errors), slowest))
-                    store(
-                        shared_errors,
-                        pool,
-                        column,
-                        pool_errors + minimum(errors * share, 1.0 / LITTLE / sizes[pool]),
-                    )
-                    store(
-                        shared_spreads,
-                        pool,
-                        column,
-                        pool_spreads + minimum(spreads * share, 1.0 / LITTLE / sizes[pool]),
-                    )
-                    continue
-                scale = scale_of(errors) / scale_of(pool_errors)
-                both = slowest + scale * shared_errors[pool, column + SLOWEST]
-                weights, trusts = mixing(errors + scale * pool_errors, spreads + scale * pool_spreads, both)
-                level = bank.levels[slot, SLOWEST]
-                mixes[0, at, band] = level + total(
-                    weights * trusts * (load(bank.levels, slot, 0, LANES) - level)
-                )
-                mixes[1, at, band] = total(weights * trusts * load(bank.slopes, slot, 0, LANES))
-                mixes[2, at, band] = max(total(weights * shrunk(errors, spreads, slowest, trusts)), 0.0)
+    for at in range(len(slots)):
+        for band in range(N_BANDS):
+            own.share_errors(slots[at], band * LANES, shared, pools[at], sizes[pools[at]])
+    for at in range(len(slots)):
+        for band in range(N_BANDS):
+            own.blend(slots[at], band * LANES, shared, pools[at], blends[at, band])

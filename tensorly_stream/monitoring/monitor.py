@@ -9,30 +9,23 @@ from collections.abc import Callable
 from functools import cache
 
 import numpy as np
-import pandas as pd
 
 from tensorly_stream._compiled.calls import compiled_for
-from tensorly_stream._compiled.jit import entry
-from tensorly_stream._compiled.state import is_oversized
 from tensorly_stream._core.interrupts import uninterrupted
-from tensorly_stream._core.limits import MAX_REGULAR
 from tensorly_stream._inputs.times import Timeline
-from tensorly_stream.monitoring import room
+from tensorly_stream.monitoring import growth, pruning
 from tensorly_stream.monitoring import scorer as scoring
 from tensorly_stream.monitoring.calendar import Calendar
-from tensorly_stream.monitoring.constants import LIMIT, PATIENCE, PLACEHOLDER
+from tensorly_stream.monitoring.constants import LIMIT
 from tensorly_stream.monitoring.copies import copy_learner, copy_track
-from tensorly_stream.monitoring.learner import FIRST_SLOTS, Learner, Log, Tally, Workspace
+from tensorly_stream.monitoring.findings import Offer
+from tensorly_stream.monitoring.growth import learn
+from tensorly_stream.monitoring.learner import Learner, Log, Tally, Workspace, track_of_means
+from tensorly_stream.monitoring.placeholders import replace_placeholders
 from tensorly_stream.monitoring.scorer import Scorer
 from tensorly_stream.monitoring.series import ALL, CELL, FORGOTTEN, Series
-from tensorly_stream.monitoring.track import Track
-from tensorly_stream.monitoring.values import N_FIRST, Spread
-from tensorly_stream.monitoring.visits import Expected, Rows
-
-_NO_RESULTS = np.empty((0, 0))
-_FIRST_TALLIES = 1024
-# The levels of a slot take about as much memory as this many tallies, and each bin of its season as two.
-_TALLIES_PER_SLOT = 48
+from tensorly_stream.monitoring.spreads import N_FIRST, Spread
+from tensorly_stream.monitoring.values import Expected
 
 
 @cache
@@ -59,19 +52,16 @@ class Monitor:
         self.cycles = cycles
         self.calendar = Calendar(timeline, cycles)
         stream = np.full((1, n_modes), ALL, np.uint32)
-        series = Series.of(stream, np.zeros((1, 1), np.uint32), room.FIRST_LIMIT)
+        series = Series.of(stream, np.zeros((1, 1), np.uint32), pruning.FIRST_LIMIT)
         self.settled = Learner(
             self.calendar, series, Workspace(series.limit), has_values, averages, n_periods
         )
         self.scorer = Scorer(copy_learner(self.settled), n_periods)
-        self.scorer.log = Log(_FIRST_TALLIES)
+        self.scorer.log = Log(growth.FIRST_TALLIES)
         self._set_aside: Learner | None = None
-        self.scorer.rows = self._one = _rows(
-            np.zeros((1, 2), np.int64), stream, np.zeros(1), _NO_RESULTS, 0.0
-        )
+        self.scorer.offer = self._one = Offer(np.zeros((1, 2), np.int64), stream, np.zeros(1), None)
         #: The engine's count of arrivals before the rows on offer, if there are any, and their number.
         self._offer: tuple[int, int] | None = None
-        self._score = self.scorer.result.data
         #: Counts the changes that are not rows, so that readers can tell when what they have kept is out of date.
         self.n_edits = 0
 
@@ -87,10 +77,8 @@ class Monitor:
     ) -> None:
         """Name the rows that are about to enter, and where to write their scores or explanations."""
         self.catch_up(n_arrivals)
-        if results is None:
-            self.scorer.rows = _rows(times, indices, values, _NO_RESULTS, LIMIT)
-        else:
-            self.scorer.rows = _rows(times, indices, values, results, 0.0)
+        self.scorer.offer = Offer(times, indices, values, results)
+        self.scorer.finding.floor = LIMIT if results is None else 0.0
         self._offer = n_arrivals, len(times)
 
     def catch_up(self, n_arrivals: int) -> float:
@@ -98,7 +86,7 @@ class Monitor:
         scorer = self.scorer
         if self._offer is not None:
             first, n_rows = self._offer
-            scorer.rows.size = min(max(n_arrivals - first, 0), n_rows)
+            scorer.offer.size = min(max(n_arrivals - first, 0), n_rows)
             while (status := _kernel()(scorer)) != scoring.DONE:
                 scorer.is_looking = 0
                 if status == scoring.SERIES_FULL:
@@ -106,14 +94,15 @@ class Monitor:
                 elif status == scoring.LOG_FULL:
                     self._make_room_in_log()
                 elif status == scoring.TRACK_FULL:
-                    _add_slots(scorer.learner)
+                    growth.add_slots(scorer.learner)
                 elif status == scoring.STALE:
                     self._renew(self.relearnt())
             self._offer = None
         scorer.is_looking = 0  # Whoever reads next may visit other steps.
-        if scorer.rows is not self._one:  # `Shortcut` writes its row there.
-            scorer.rows = self._one
-        return self._score[0]
+        if scorer.offer is not self._one:  # `Shortcut` writes its row there.
+            scorer.finding.floor = 0.0
+            scorer.offer = self._one
+        return scorer.finding.score
 
     def learn(self, times: np.ndarray, indices: np.ndarray, values: np.ndarray) -> None:
         """Take rows that the engine is not given now."""
@@ -125,11 +114,12 @@ class Monitor:
         scorer = self.scorer
         learners = [copy_learner(learner) for learner in (self.settled, scorer.learner)]
         for learner in learners:
-            learner.sums = copy_track(learner.rows, learner.series, len(learner.rows.regulars))
-            learner.means = Track(self.calendar, learner.series, True, True, FIRST_SLOTS)
+            learner.sums = copy_track(learner.rows, learner.series)
+            learner.means = track_of_means(self.calendar, learner.series, True, scorer.n_periods)
             if learner.is_started:
                 learner.means.n_slots = learner.means.shares.table["slot"][0] = 1
-        expected, late_expected = (np.zeros(scorer.series.limit, Expected.dtype) for _ in range(2))
+        expected = np.zeros(scorer.series.limit, Expected.dtype)
+        late_expected = np.zeros(scorer.series.limit, Expected.dtype)
         spreads = np.zeros(scorer.series.limit, Spread.dtype)
         ones = spreads[: scorer.series.size]
         ones["count"] = np.where(scorer.series.kinds[: len(ones)] == CELL, N_FIRST, scorer.n_rows)
@@ -138,9 +128,9 @@ class Monitor:
             learners[1].cursor = scorer.learner.cursor
             self.settled, scorer.learner = learners
             self._set_aside = None
-            scorer.expected = expected
-            scorer.late_expected = late_expected
-            scorer.spreads = spreads
+            scorer.values.expected = expected
+            scorer.values.late_expected = late_expected
+            scorer.values.spreads = spreads
             scorer.has_values = True
             self.n_edits += 1
 
@@ -151,7 +141,7 @@ class Monitor:
         self.n_edits += 1
         column[np.isin(column, indices)] = FORGOTTEN
         if 4 * np.count_nonzero(column == FORGOTTEN) > series.size:
-            self._make_room_for_series()
+            self._prune()
 
     # Learning again.
 
@@ -164,7 +154,7 @@ class Monitor:
             if self.settled.is_started:
                 tallies["step"] = np.maximum(tallies["step"], self.settled.step)
             elif self._is_past_start() and self.scorer.has_values:
-                _replace_placeholders(tallies[: tallies["step"].searchsorted(self._end_of_start(), "right")])
+                replace_placeholders(tallies[: tallies["step"].searchsorted(self._end_of_start(), "right")])
             with uninterrupted():
                 self._set_aside = None
                 log.tallies[: log.size] = tallies
@@ -175,6 +165,8 @@ class Monitor:
             learner = copy_learner(self.settled)
             learn(learner, log, int(steps.searchsorted(steps[n_final - 1])), int(steps[n_final - 1]))
             self._set_settled(learner)
+        if any(len(track.shares.table) < track.series.limit for track in self.settled.tracks().values()):
+            self.settled = copy_learner(self.settled)
 
     def relearnt(self) -> Learner:
         """Return a new learner that has learnt all closed steps as they are now."""
@@ -238,31 +230,23 @@ class Monitor:
 
     def _make_room_in_log(self) -> None:
         scorer = self.scorer
-        log = scorer.log
         if scorer.is_stale:
             self.settle()
         else:
             self._take_set_aside()
             if self._set_aside is None and scorer.learner.is_started:
                 self._set_aside = copy_learner(scorer.learner)
-        # A log as large as a learner makes copies rare enough to cost little.
-        tracks = scorer.learner.tracks().values()
-        n_slots = sum(track.n_slots for track in tracks)
-        n_bins = sum(min(track.n_slots, track.seasons.capacity) for track in tracks) * self.calendar.n_bins
-        needed = (
-            (log.size + scorer.n_active) * 3 // 2
-            + scorer.series.size
-            + _TALLIES_PER_SLOT * n_slots
-            + 2 * n_bins
-        )
-        if needed > len(log.tallies) or is_oversized(needed, len(log.tallies)):
-            tallies = Tally.zeros(needed + _FIRST_TALLIES)
-            tallies[: log.size] = log.tallies[: log.size]
-            log.tallies = tallies
+        growth.add_tallies(scorer)
 
     def _make_room_for_series(self) -> None:
+        if pruning.is_due(self.scorer):
+            self._prune()
+        else:
+            growth.add_series(self.scorer)
+
+    def _prune(self) -> None:
         self.settle()
-        moved = room.Move(self.scorer, self.settled)
+        moved = pruning.Pruning(self.scorer, self.settled)
         settled = moved.learner(self.settled)
         log = moved.log(self.scorer.log)
         learner = copy_learner(settled)
@@ -287,47 +271,3 @@ class NoMonitor:
 
     def forget(self, mode: int, indices: np.ndarray) -> None:
         pass
-
-
-def learn(learner: Learner, log: Log, stop: int, until: int) -> None:
-    """Teach a learner the first `stop` tallies of a sorted log, and the silence up to a step."""
-    learner.cursor = 0
-    while not _learn(learner, log, stop, until):
-        _add_slots(learner)
-
-
-@entry
-def _learn(learner: Learner, log: Log, stop: int, until: int) -> bool:
-    return learner.learn(log, stop, until)
-
-
-def _replace_placeholders(tallies: np.ndarray) -> None:
-    """Give a cell's two largest tallies its median instead, if their mean is far above any other's but zero."""
-    means = pd.Series(tallies["total"] / tallies["count"]).replace(0.0, np.nan)
-    sizes = means.abs()
-    others = sizes.where(sizes.groupby(tallies["cell"]).rank(method="first", ascending=False) > 2)
-    others_by_cell = others.groupby(tallies["cell"])
-    is_placeholder = (sizes > PLACEHOLDER * others_by_cell.transform("max")) & (
-        others_by_cell.transform("count") >= PATIENCE
-    )
-    medians = means.groupby(tallies["cell"]).transform("median")
-    tallies["total"] = np.where(is_placeholder, medians * tallies["count"], tallies["total"])
-
-
-def _add_slots(learner: Learner) -> None:
-    for name, track in learner.tracks().items():
-        if track.n_wanted >= len(track.regulars):
-            n_slots = min(track.n_wanted * 3 // 2 + 1, MAX_REGULAR)
-            setattr(learner, name, copy_track(track, learner.series, n_slots))
-
-
-def _rows(
-    times: np.ndarray, indices: np.ndarray, values: np.ndarray, results: np.ndarray, floor: float
-) -> Rows:
-    rows = Rows()
-    rows.times = np.ascontiguousarray(times)
-    rows.indices = np.ascontiguousarray(indices, np.uint32)
-    rows.values = np.ascontiguousarray(values)
-    rows.results = results
-    rows.floor = floor
-    return rows

@@ -5,20 +5,23 @@ are then *raked*: scaled in turn to the forecasts of their regular labels and of
 cells.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorly_stream._compiled.jit import entry
+from tensorly_stream._compiled.state import Record
 from tensorly_stream._core.limits import MAX_VALUE, MIN_SCALE
 from tensorly_stream.monitoring.calendar import Calendar
-from tensorly_stream.monitoring.constants import DAMPING, LIMIT, LITTLE, ROUNDING
+from tensorly_stream.monitoring.constants import DAMPING, LIMIT, LITTLE, SLACK
 from tensorly_stream.monitoring.copies import copy_learner
+from tensorly_stream.monitoring.growth import learn
 from tensorly_stream.monitoring.learner import Learner, Log
 from tensorly_stream.monitoring.levels import N_BANDS
-from tensorly_stream.monitoring.monitor import Monitor, learn
-from tensorly_stream.monitoring.scorer import N_PLACES
+from tensorly_stream.monitoring.monitor import Monitor
+from tensorly_stream.monitoring.regulars import lasting, noise, seasonal, surge
 from tensorly_stream.monitoring.track import Track
 
 _N_RAKINGS = 3
@@ -28,8 +31,8 @@ class Place(NamedTuple):
     """A time among the steps."""
 
     step: int
-    position: float
-    #: The share of a step's rows that usually come by that position.
+    fraction: float
+    #: The share of a step's rows that usually come by that fraction of it.
     elapsed: float
 
 
@@ -40,6 +43,15 @@ class Moments(NamedTuple):
     variance: np.ndarray
 
 
+class Due(Record):
+    """A regular series in one step."""
+
+    amount: float
+    #: What its variance is proportional to, and what the chance that a surge ends adds to that variance.
+    noise: float
+    surge_variance: float
+
+
 def ratio(numerator: np.ndarray, denominator: np.ndarray, otherwise: float) -> np.ndarray:
     out = np.full(np.broadcast(numerator, denominator).shape, otherwise)
     return np.divide(numerator, denominator, out=out, where=denominator > MIN_SCALE**3)
@@ -48,15 +60,7 @@ def ratio(numerator: np.ndarray, denominator: np.ndarray, otherwise: float) -> n
 def place_of(monitor: Monitor, time: tuple[int, int]) -> Place:
     calendar = monitor.calendar
     _locate(calendar, *time)
-    places = monitor.scorer.places
-    cut = calendar.position + ROUNDING
-    own = min(int(cut * N_PLACES), N_PLACES - 1)
-    count, total = places[own].tolist()
-    # Of the bin that the time falls in, enough rows are spread evenly after it to give the bin its mean.
-    rest = (own + 1) / N_PLACES - cut
-    n_later = min(max(2.0 * (total - cut * count) / rest, 0.0), count) if rest > 0 else 0.0
-    n_before = places["count"][: own + 1].sum() - n_later
-    return Place(calendar.step, calendar.position, min(n_before / max(places["count"].sum(), 1.0), 1.0))
+    return Place(calendar.step, calendar.fraction, monitor.scorer.arrivals.share_by(calendar.fraction))
 
 
 def learnt_before(monitor: Monitor, clock: Place) -> Learner:
@@ -89,7 +93,7 @@ def _taught(monitor: Monitor, until: int, has_open_step: bool, elapsed: float) -
         log.last_step = scorer.step
         log.last_exposure = elapsed
         if log.first_step == scorer.step and log.first_exposure < 1:
-            log.first_exposure = max(scorer.first_high - scorer.first_low, ROUNDING)
+            log.first_exposure = max(scorer.arrivals.first_high - scorer.arrivals.first_low, SLACK)
     learner = learner if scorer.is_stale else copy_learner(learner)
     learn(learner, log, len(tallies), until)
     return learner
@@ -118,7 +122,8 @@ class Outlook:
         self.is_signed[self.regular] = self._regulars["unit"] > 0
         self._thin_dispersions = np.empty(series.size)
         _read_dispersions(track, self._thin_dispersions)
-        self._levels, self._slopes, errors = track.levels.mixed(self._slots, self._regulars["pool"])
+        self._blends = track.levels.mixed(self._slots, self._regulars["pool"])
+        errors = self._blends["error"]
         self._scales = np.maximum.accumulate(
             errors / np.maximum(self._regulars["noise"][:, None], errors / MAX_VALUE**2 + MIN_SCALE**3),
             axis=1,
@@ -143,27 +148,25 @@ class Outlook:
         """Return what each series has in a period at its usual level, against which it is judged."""
         return self._over(period, self.usual_in)
 
-    def _over(self, period: int, at_step: object) -> Moments:
+    def _over(self, period: int, in_step: Callable[[int], Moments]) -> Moments:
         """A period has the end of one step and the start of the next."""
-        step, _, elapsed = self.clock
-        parts = [(1.0 - elapsed, step + period - 1), (elapsed, step + period)]
-        moments = [(share, at_step(each)) for share, each in parts if share]  # type: ignore[operator]
-        return Moments(*(sum(share * found[at] for share, found in moments) for at in range(2)))  # type: ignore[arg-type]
+        elapsed = self.clock.elapsed
+        step = self.clock.step + period
+        mean = np.zeros(len(self._shares))
+        variance = np.zeros(len(self._shares))
+        for share, each in (1.0 - elapsed, step - 1), (elapsed, step):
+            if share:
+                found = in_step(each)
+                mean += share * found.mean
+                variance += share * found.variance
+        return Moments(mean, variance)
 
-    def _indices(self, step: int) -> np.ndarray:
-        indices = np.ones(self.track.n_slots)
-        if len(indices):
-            _look(self.track, step, indices)
-        return indices[self._slots]
-
-    def _seasonal(self, levels: np.ndarray, indices: np.ndarray) -> np.ndarray:
-        units = self._regulars["unit"]
-        return np.where(units > 0, levels + units * (indices - 1.0), np.maximum(levels, 0.0) * indices)
-
-    def _noise(self, amounts: np.ndarray) -> np.ndarray:
-        regulars = self._regulars
-        sizes = np.abs(amounts + LITTLE * regulars["usual"])
-        return np.where(regulars["unit"] > 0, 1.0, sizes * np.sqrt(sizes + regulars["grain"]))
+    def _seasoned(self, step: int, levels: np.ndarray, horizon: float) -> np.ndarray:
+        """Return a table of `Due` for the regular series at some levels."""
+        due = Due.zeros(len(levels))
+        if len(due):
+            _season(self.track, step, self._slots, levels, horizon, due)
+        return due
 
     def _with_thin(self, amounts: np.ndarray, variances: np.ndarray) -> Moments:
         """Return the moments of all series, from those of the regular ones."""
@@ -181,11 +184,11 @@ class Outlook:
     def usual_in(self, step: int) -> Moments:
         """Do as `usual`, for a step."""
         regulars = self._regulars
-        amounts = self._seasonal(
-            np.where(regulars["doubt"] > 0, regulars["former"], regulars["usual"]), self._indices(step)
+        due = self._seasoned(
+            step, np.where(regulars["doubt"] > 0, regulars["former"], regulars["usual"]), np.inf
         )
         found = self._with_thin(
-            amounts, ratio(regulars["squares"], regulars["noise"], 0.0) * self._noise(amounts)
+            due["amount"], ratio(regulars["squares"], regulars["noise"], 0.0) * due["noise"]
         )
         if not (self.track.is_mean or self.is_signed[0]):
             # A thin cell follows whichever of its totals is highest for its share.
@@ -199,33 +202,28 @@ class Outlook:
     def _forecast(self, step: int) -> Moments:
         regulars = self._regulars
         horizon = max(step - self._first_step + 1, 1)
-        horizons = np.log(self.track.levels.bands["horizon"].clip(1.0)) + ROUNDING * np.arange(N_BANDS)
-        blend = np.array([np.interp(np.log(horizon), horizons, band) for band in np.eye(N_BANDS)])
+        horizons = np.log(self.track.levels.bands["horizon"].clip(1.0)) + SLACK * np.arange(N_BANDS)
+        weights = np.array([np.interp(np.log(horizon), horizons, band) for band in np.eye(N_BANDS)])
         trend_steps = DAMPING * (1.0 - DAMPING**horizon) / (1.0 - DAMPING)
-        levels = self._levels @ blend + trend_steps * (self._slopes @ blend)
-        # An episode beyond the limit is expected to last as long as it has.
-        lasted = np.maximum(regulars["run"] - 1.0, 0.0) * (regulars["run_exposure"] > 0)
-        episode = ratio(regulars["run_amount"], regulars["run_exposure"], 0.0) - levels
-        lasting = lasted / (lasted + horizon)
-        indices = self._indices(step)
-        amounts = self._seasonal(levels + lasting * episode, indices)
+        levels = self._blends["level"] @ weights + trend_steps * (self._blends["slope"] @ weights)
+        due = self._seasoned(step, levels, float(horizon))
+        amounts = due["amount"]
 
         # The variance grows as a power of the horizon, between the bands and beyond them.
         logs = np.log(self._scales + MIN_SCALE**3)
         beyond = max(np.log(horizon) - horizons[-1], 0.0)
         power = np.minimum((logs[:, -1] - logs[:, 0]) / max(horizons[-1] - horizons[0], 1.0), 1.0)
-        logs = logs @ blend + power * beyond + np.log(self._noise(amounts) + MIN_SCALE**3)
+        logs = logs @ weights + power * beyond + np.log(due["noise"] + MIN_SCALE**3)
         variances = np.exp(logs.clip(max=2.0 * np.log(MAX_VALUE)))
         # Unless counts are plainly steadier than Poisson's, as a timetable's are, quiet hours have at least that noise.
         typical = self._scales[:, 0] * np.sqrt(np.abs(regulars["usual"]) + 1.0)
         variances = np.maximum(variances, regulars["grain"] * np.minimum(LIMIT * typical, 1.0) * amounts)
-        variances += lasting * (1.0 - lasting) * (episode * np.where(regulars["unit"] > 0, 1.0, indices)) ** 2
+        variances += due["surge_variance"]
         found = self._with_thin(amounts, variances)
         if not self.track.is_mean:
             self._rake(found)
-        found.variance[:] += (
-            found.mean / (2.0 * max(self.track.shares.n_ticks, 1) ** 2)
-        ) ** 2  # The doubt of a start.
+        doubt_of_start = found.mean / (2.0 * max(self.track.shares.n_ticks, 1) ** 2)
+        found.variance[:] += doubt_of_start**2
         return found
 
     def _rake(self, found: Moments) -> None:
@@ -241,12 +239,12 @@ class Outlook:
                     cells
                     + sizes * ratio(shortfalls, np.bincount(totals, sizes, size), 0.0).clip(-1.0)[totals]
                 )
-        raked = sum(np.bincount(totals, cells, size) for totals in self._totals)
-        raked[self.cells] = cells  # type: ignore[index]
+        raked = np.sum([np.bincount(totals, cells, size) for totals in self._totals], axis=0, dtype=float)
+        raked[self.cells] = cells
         found.variance[:] *= np.where(
             self.is_signed,
             1.0,
-            ratio(np.abs(raked), np.abs(found.mean) + MIN_SCALE, 1.0).clip(max=1 / ROUNDING),
+            ratio(np.abs(raked), np.abs(found.mean) + MIN_SCALE, 1.0).clip(max=1 / SLACK),
         )
         found.mean[:] = raked
 
@@ -257,10 +255,19 @@ def _locate(calendar: Calendar, lap: int, phase: int) -> None:
 
 
 @entry
-def _look(track: Track, step: int, indices: np.ndarray) -> None:
+def _season(
+    track: Track, step: int, slots: np.ndarray, levels: np.ndarray, horizon: float, table: np.ndarray
+) -> None:
     track.look(step)
-    for slot in range(len(indices)):
-        indices[slot] = track.index(slot)
+    for at in range(len(slots)):
+        own = track.regulars[slots[at]]
+        index = track.index(slots[at])
+        chance = lasting(own, horizon)
+        rise = surge(own, levels[at])
+        due = table[at]
+        due.amount = seasonal(own, levels[at] + chance * rise, index)
+        due.noise = noise(own, due.amount)
+        due.surge_variance = chance * (1.0 - chance) * (rise * (1.0 if own.unit else index)) ** 2
 
 
 @entry

@@ -1,73 +1,142 @@
 """Do a label's rows go to its usual partners? A *partner* is one of its cells.
 
-A partner's chance is its share of the label's rows, shrunk to what its other labels' shares of the stream suggest.
-When it first comes in a step, as the label's n-th row, the surprise is ``-log(min(n * chance, 1))``. So only distinct
-partners count, and more rows than usual bring no more surprise. With the label's usual surprise per partner and the
-variance of that, the label's distance is
+A partner's chance is its share of all the partners that the label has had, step by step. That is shrunk to what the
+partner's other labels suggest, by their shares of the stream. As the label's n-th partner in a step, its surprise is
 
-    z = (surprise - usual * partners) / sqrt(variance * partners).
+    surprise = -log(min(n * chance, 1)).
+
+It counts at its 1st, 3rd, 7th and 15th row, so more rows than usual bring little more surprise. With the label's usual
+surprise for each such count, and its usual variance, the label's distance is
+
+    z = sum(surprise - usual) / sqrt(variance * partners).
 """
 
 import math
+from typing import Annotated
 
-from tensorly_stream._compiled.jit import inlined, kernel
-from tensorly_stream._compiled.state import Record
-from tensorly_stream.monitoring.constants import LIMIT, LONGEST_MEMORY, PATIENCE, POOL_MEMORY
-from tensorly_stream.monitoring.values import excess_of
+import numpy as np
+
+from tensorly_stream._compiled.hints import keep_rolled
+from tensorly_stream._compiled.jit import inlined, signed
+from tensorly_stream._compiled.state import Record, State, compiled, expanded
+from tensorly_stream.monitoring.constants import FEW, LIMIT, LITTLE, LONGEST_MEMORY, POOL_MEMORY
+from tensorly_stream.monitoring.distribution import excess_of, tail_from, with_tail
+from tensorly_stream.monitoring.findings import Finding
+from tensorly_stream.monitoring.flags import MIX
+from tensorly_stream.monitoring.visits import Visit
+
+_LAST_COUNTED_ROW = 15
 
 
 class Mix(Record):
     """A label's partners, or those of all labels of a mode."""
 
-    #: In its latest step, and in the one before if that was the last: how many, and their surprise over the usual.
+    #: In its latest step: its partners, how often they counted, and their surprise over the usual.
     n_partners: float
+    n_counted: float
     surprise: float
+    #: Those of the step before, if the label had rows then.
     n_partners_before: float
     surprise_before: float
-    #: The usual surprise per partner, and the variance, for that step.
+    #: The usual surprise and the variance, as they stood for its latest step.
     usual: float
     variance: float
     #: Faded sums over its steps: of 1, of the mean surprise, and of z squared times the variance.
     n_steps: float
     surprises: float
     squares: float
-    #: The mean excess of z, for the tail. Only that of all labels is used.
+    #: The mean of `excess_of`. Only that of all labels is used.
     excess: float
 
 
-@inlined
-def begin(own: Mix, shared: Mix, is_next: bool) -> None:
-    own.n_partners_before = own.n_partners * is_next
-    own.surprise_before = own.surprise * is_next
-    own.n_partners = own.surprise = 0.0
-    prior = PATIENCE / max(shared.n_steps, 1.0)
-    own.usual = (own.surprises + prior * shared.surprises) / (own.n_steps + PATIENCE)
-    own.variance = max((own.squares + prior * shared.squares) / (own.n_steps + PATIENCE), 1.0)
+class Partners(State):
+    finding: Finding
+    #: By series, of which only labels have any, and by kind.
+    mixes: Annotated[np.ndarray, Mix.table()]
+    shared_mixes: Annotated[np.ndarray, Mix.table()]
+
+    def __init__(self, finding: Finding, n_kinds: int) -> None:
+        self.finding = finding
+        self.shared_mixes = Mix.zeros(n_kinds)
+
+    @expanded
+    def tail(self, kind: int, n_ticks: int) -> float:
+        """Return the tail of a mode's labels, plus the doubt of a history of so few steps with rows."""
+        youth = FEW / max(n_ticks, 1)
+        return tail_from(self.shared_mixes[kind]["excess"]) + youth + youth**4
+
+    @expanded
+    def begin(self, label: int, kind: int, is_next: bool) -> None:
+        """Clear a label's mix for a new step, which may be the next after its last."""
+        own = self.mixes[label]
+        shared = self.shared_mixes[kind]
+        own.n_partners_before = own.n_partners * is_next
+        own.surprise_before = own.surprise * is_next
+        own.n_partners = own.n_counted = own.surprise = 0.0
+        prior = FEW / max(shared.n_steps, 1.0)
+        own.usual = (own.surprises + prior * shared.surprises) / (own.n_steps + FEW)
+        own.variance = max((own.squares + prior * shared.squares) / (own.n_steps + FEW), 1.0)
+
+    @expanded
+    def take(self, visits: np.ndarray, own: Visit, labels: np.ndarray, n_ticks: int) -> None:
+        """Tell a cell's labels of its latest row. If the cell is strange to one, score their partners so far."""
+        n_rows = signed(own.count)
+        if n_rows <= _LAST_COUNTED_ROW and n_rows & (n_rows + 1) == 0:
+            own.surprise = self.meet(visits, own, labels)
+        if own.surprise > 1.0:
+            self.judge(labels, n_ticks)
+
+    @compiled
+    def meet(self, visits: np.ndarray, own: Visit, labels: np.ndarray) -> float:
+        """Count a cell's surprise for each of its labels. Return the most that it has over the usual."""
+        per_cell = 1.0 / (visits[0].n_cells + 1.0)
+        together = 1.0
+        for label in labels:
+            keep_rolled()
+            together *= (visits[label].n_cells + FEW * LITTLE) * per_cell
+        most = 0.0
+        for label in labels:
+            keep_rolled()
+            n_cells = visits[label].n_cells
+            prior = together / ((n_cells + FEW * LITTLE) * per_cell)
+            chance = (own.n_cells + FEW * prior) / (n_cells + FEW)
+            mix = self.mixes[label]
+            mix.n_partners += own.count == 1
+            mix.n_counted += 1.0
+            surprise = -math.log(min(max(mix.n_partners, 1.0) * chance, 1.0)) - mix.usual
+            surprise = min(surprise, LIMIT * math.sqrt(mix.variance))
+            mix.surprise += surprise
+            most = max(most, surprise)
+        return most
+
+    @compiled
+    def judge(self, labels: np.ndarray, n_ticks: int) -> None:
+        for mode in range(len(labels)):
+            keep_rolled()
+            mix = self.mixes[labels[mode]]
+            z = _distance(mix)
+            if z > self.finding.bar():
+                usual = mix.usual * mix.n_counted
+                score = with_tail(z, self.tail(1 + mode, n_ticks))
+                self.finding.report(score, MIX, 1 + mode, usual + mix.surprise, usual)
+
+    @expanded
+    def learn(self, label: int, kind: int) -> None:
+        """Learn from a label's step, as if it was no further off than the limit."""
+        own = self.mixes[label]
+        if not own.n_partners:
+            return
+        shared = self.shared_mixes[kind]
+        z = _distance(own)
+        bounded = min(z, LIMIT) * math.sqrt(own.variance)
+        mean = own.usual + bounded * math.sqrt(own.n_partners) / own.n_counted
+        for sums, memory in (own, LONGEST_MEMORY / 2), (shared, POOL_MEMORY):
+            sums.n_steps += 1.0 - sums.n_steps / memory
+            sums.surprises += mean - sums.surprises / memory
+            sums.squares += bounded * bounded - sums.squares / memory
+        shared.excess += (excess_of(z) - shared.excess) / shared.n_steps
 
 
 @inlined
-def meet(own: Mix, n_rows: float, rows: float, label_rows: float, prior: float) -> float:
-    """Add a partner that has had `rows` of the label's. Return its surprise over the usual, which is bounded."""
-    chance = (rows + PATIENCE * prior) / (label_rows + PATIENCE)
-    surprise = min(-math.log(min(n_rows * chance, 1.0)) - own.usual, LIMIT * math.sqrt(own.variance))
-    own.n_partners += 1.0
-    own.surprise += surprise
-    return surprise
-
-
-@inlined
-def distance(own: Mix) -> float:
-    return own.surprise / math.sqrt(own.variance * own.n_partners)
-
-
-@kernel
-def close(own: Mix, shared: Mix) -> None:
-    """Learn from a label's step, as if it was no further off than the limit."""
-    z = distance(own)
-    bounded = min(z, LIMIT) * math.sqrt(own.variance)
-    mean = own.usual + bounded / math.sqrt(own.n_partners)
-    for sums, memory in (own, LONGEST_MEMORY / 2), (shared, POOL_MEMORY):
-        sums.n_steps += 1.0 - sums.n_steps / memory
-        sums.surprises += mean - sums.surprises / memory
-        sums.squares += bounded * bounded - sums.squares / memory
-    shared.excess += (excess_of(z) - shared.excess) / shared.n_steps
+def _distance(own: Mix) -> float:
+    return own.surprise / math.sqrt(own.variance * max(own.n_partners, 1.0))

@@ -1,13 +1,16 @@
-"""Is a reading far from what the other cells imply for it now?
+"""Is a reading far from what its peers imply for it now? See `panel` for what they imply, give or take a spread.
 
-Each regular cell keeps a long history of its sound readings, and is regressed on the cells that go with it most
-closely, one at a time. In a step, each of those peers implies a reading, give or take its residual spread, which widens
-where the peer is far from its own usual readings. Then
+With gap = reading - implied, three *signs* of a fault each have a distance:
 
-    z = |reading - median of the implied| / hypot(spread of their mean, their scatter just now),
+    off:    |gap| / spread
+    jump:   |gap - the gap before| / spread, as far as that leads away from the implied
+    stuck:  sqrt(-2 * n * log(p)), for a reading that has not changed for n steps in which it should have
 
-in units of the cell's usual z. The median ignores a faulty peer, and a shift of all cells together moves it too.
-Readings that are far off stay out of the history for a while, so a fault that lasts is not absorbed.
+That is, the implied has meanwhile moved by n times the cell's finest step or more, and p is the share of its readings
+that repeat the one before. The value at which it has rested longest, such as a ceiling, is never taken for stuck.
+
+Each distance is measured in units of its usual size for the cell, and has a tail of its own. Readings that are far off
+imply nothing for other cells. They also stay out of the history for a while, so a fault that lasts is not absorbed.
 """
 
 import math
@@ -15,33 +18,25 @@ from typing import Annotated
 
 import numpy as np
 
-from tensorly_stream._compiled.hints import keep_rolled
-from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, splat, total
-from tensorly_stream._compiled.state import Floats, Matrix, Record, State, compiled, expanded
+from tensorly_stream._compiled.jit import inlined
+from tensorly_stream._compiled.state import Floats, Record, State, compiled, expanded
 from tensorly_stream._core.limits import MAX_PEER_CELLS, MAX_VALUE, MIN_SCALE
-from tensorly_stream.monitoring.calendar import Calendar
-from tensorly_stream.monitoring.constants import ALARM, LIMIT, LITTLE, PATIENCE, POOL_MEMORY, PRIOR
-from tensorly_stream.monitoring.distribution import with_tail
+from tensorly_stream.monitoring.constants import (
+    ALARM,
+    FEW,
+    LIMIT,
+    LITTLE,
+    PEERS_DOUBT,
+    PEERS_TAIL_SLOPE,
+    POOL_MEMORY,
+    PRIOR,
+    YOUNG_SHARE,
+)
+from tensorly_stream.monitoring.distribution import excess_of, with_tail
 from tensorly_stream.monitoring.flags import PEERS, Flags
-from tensorly_stream.monitoring.values import excess_of, tail_from
+from tensorly_stream.monitoring.panel import Panel
 
-N_PEERS = 7
-N_SAMPLES = 256
-#: A cell looks at this many further cells each time that this many samples have been added.
-_N_CANDIDATES = 32
-
-
-class Peer(Record):
-    """The regression of a cell on another."""
-
-    #: The other's slot, or 0 for none.
-    slot: int
-    #: The means of the other and of the cell, and the other's variance.
-    centre: float
-    own_centre: float
-    variance: float
-    slope: float
-    spread: float
+_OFF, _JUMP, _STUCK, N_SIGNS = range(4)
 
 
 class Verdict(Record):
@@ -51,200 +46,206 @@ class Verdict(Record):
     score: float
     reading: float
     implied: float
-    #: The reading less the implied, when the score was set.
-    gap: float
-    #: The steps for which it has been far off.
+    #: The score of its gap alone, and the gap when that was set.
+    alarm: float
+    alarm_gap: float
+    #: The faded mean of its gaps' magnitudes.
+    usual_gap: float
+    is_off: int
+    #: The steps in which it has been far off, less a little for each other step.
     n_off: float
-    #: Faded means of its squared distance and of that distance's excess, and the readings behind them.
+    #: The readings behind its `Sign`s.
+    count: float
+
+
+class Stillness(Record):
+    """How a cell's readings repeat."""
+
+    reading: float
+    #: The smallest step from one reading to the next.
+    finest_step: float
+    #: The faded share of its readings that repeat the one before, and the readings behind that.
+    repeating: float
+    count: float
+    #: The latest repeats in a row, what was implied before them, and the furthest that the implied has moved since.
+    n_repeats: float
+    implied: float
+    is_implied: int
+    reach: float
+    #: The most repeats in a row that have ended, and their value.
+    longest_rest: float
+    resting_value: float
+
+
+class Sign(Record):
+    """One sign of one cell: its latest distance, and the faded means of its square and of `excess_of`."""
+
+    distance: float
     square: float
     excess: float
-    count: float
-    #: What its history is measured from, the readings there so far, and the candidates that it has looked at.
-    origin: float
-    n_samples: int
-    n_tried: int
 
 
 class Peers(State):
-    """By slot, up to `capacity`."""
+    """Judges the regular cells, by slot, up to `capacity`."""
 
     capacity: int
-    #: The steps for which a fault is kept out of the history, and those between two samples.
+    #: The steps for which a fault is kept out of the history: at most, and now, as a young history may be what is wrong.
+    longest_hold: float
     hold: float
-    stride: int
-    #: Shape (slots, N_SAMPLES): readings less the origin, and 1 where there is one. Otherwise both are 0.
-    history: Matrix
-    is_sampled: Matrix
-    peers: Annotated[np.ndarray, Peer.table(2)]
+    panel: Panel
     verdicts: Annotated[np.ndarray, Verdict.table()]
-    #: The readings of the step under way, or NaN, and room for what they imply for one cell.
+    stillness: Annotated[np.ndarray, Stillness.table()]
+    #: Shape (slots, N_SIGNS).
+    signs: Annotated[np.ndarray, Sign.table(2)]
+    #: The readings of the step under way, or NaN.
     readings: Floats
-    estimates: Floats
 
-    def __init__(self, calendar: Calendar, n_slots: int, hold: float) -> None:
-        self.hold = hold
+    def __init__(self, n_slots: int, season: float, hold: float) -> None:
+        self.longest_hold = hold
         self.capacity = capacity = min(n_slots, MAX_PEER_CELLS)
-        self.stride = max(int(calendar.season) // (N_SAMPLES // 2), 1)
-        self.history, self.is_sampled = (aligned_zeros((capacity, N_SAMPLES)) for _ in range(2))
-        self.peers = Peer.zeros(capacity, N_PEERS)
+        self.panel = Panel(capacity, season)
         self.verdicts = Verdict.zeros(capacity)
+        self.stillness = Stillness.zeros(capacity)
+        self.signs = Sign.zeros(capacity, N_SIGNS)
         self.readings = np.zeros(capacity)
-        self.estimates = np.zeros(N_PEERS)
 
     @compiled
     def start(self, slot: int, level: float) -> None:
-        """Clear a slot for a new cell."""
-        if slot >= self.capacity:
-            return
-        for sample in range(N_SAMPLES):
-            self.history[slot, sample] = self.is_sampled[slot, sample] = 0.0
-        for other in range(self.capacity):
-            for peer in self.peers[other]:
-                keep_rolled()
-                peer.slot = 0 if slot in (other, peer.slot) else peer.slot
-        verdict = self.verdicts[slot]
-        verdict.score = verdict.n_off = verdict.square = verdict.excess = verdict.count = 0.0
-        verdict.n_samples = verdict.n_tried = 0
-        verdict.origin = level
+        """Clear a slot for a new cell. Its means start anew with its first reading."""
+        if slot < self.capacity:
+            self.panel.start(slot, level)
+            verdict = self.verdicts[slot]
+            verdict.score = verdict.alarm = verdict.n_off = verdict.count = 0.0
+            verdict.is_off = 0
+            stillness = self.stillness[slot]
+            stillness.count = stillness.n_repeats = stillness.longest_rest = 0.0
+            for sign in self.signs[slot]:
+                sign.excess = 0.0
 
     @compiled
-    def learn(self, regulars: np.ndarray, n_slots: int, step: int, tick: int, flags: Flags) -> None:
+    def learn(self, regulars: np.ndarray, n_slots: int, step: int, n_ticks: int, flags: Flags) -> None:
         """Judge the `readings` of a step, and add the sound ones to the history."""
         n_slots = min(n_slots, self.capacity)
-        sample = tick // self.stride % N_SAMPLES
+        panel = self.panel
+        self.hold = min(self.longest_hold, YOUNG_SHARE * n_ticks)
         for slot in range(1, n_slots):
-            verdict = self.verdicts[slot]
-            is_read = not math.isnan(self.readings[slot])
-            if is_read:
-                self.judge(slot, step)
-                if verdict.score > LIMIT:
-                    flags.add(
-                        step, regulars[slot].series, verdict.score, PEERS, verdict.reading, verdict.implied
-                    )
-            if tick % self.stride == 0:
-                is_sound = is_read and not regulars[slot].run and not 0 < verdict.n_off <= self.hold
-                self.history[slot, sample] = verdict.reading - verdict.origin if is_sound else 0.0
-                self.is_sampled[slot, sample] = is_sound
-                verdict.n_samples += is_sound
-                if is_sound and verdict.n_samples % _N_CANDIDATES == 0:
-                    self.choose(slot, n_slots)
-
-    @expanded
-    def judge(self, slot: int, step: int) -> None:
-        verdict = self.verdicts[slot]
-        estimates = self.estimates
-        verdict.step = step
-        verdict.reading = verdict.implied = self.readings[slot]
-        earlier = verdict.score
-        verdict.score = 0.0
-        best = second = math.inf
-        for peer in self.peers[slot]:
-            keep_rolled()
-            if peer.slot and not math.isnan(self.readings[peer.slot]):
-                second = min(second, max(best, peer.spread))
-                best = min(best, peer.spread)
-        if second == math.inf:  # Of two cells that disagree, either may be wrong.
-            return
-        n_read = 0
-        spread = 0.0
-        for peer in self.peers[slot]:
-            keep_rolled()
-            other = self.readings[peer.slot] - peer.centre
-            if peer.slot and not math.isnan(other) and peer.spread <= 2.0 * second:
-                implied = peer.own_centre + peer.slope * other
-                spread += peer.spread * math.sqrt(1.0 + 0.25 * other * other / peer.variance)
-                at = n_read
-                while at and estimates[at - 1] > implied:
-                    estimates[at] = estimates[at - 1]
-                    at -= 1
-                estimates[at] = implied
-                n_read += 1
-        # Of two middle ones, the nearer counts.
-        verdict.implied = max(estimates[(n_read - 1) // 2], min(estimates[n_read // 2], verdict.reading))
-        scatter = estimates[n_read - 1 - n_read // 4] - estimates[n_read // 4]
-        distance = min(
-            abs(verdict.reading - verdict.implied) / math.hypot(spread / n_read / math.sqrt(n_read), scatter),
-            MAX_VALUE,
-        )
-        z = distance / math.sqrt(
-            (verdict.count * verdict.square + PATIENCE) / (verdict.count + PATIENCE) + LITTLE**2
-        )
-        verdict.score = with_tail(z, tail_from(verdict.excess) + PRIOR / (verdict.count + PRIOR))
-        gap = verdict.reading - verdict.implied
-        # An alarm stands while half of the gap that raised it remains, however scattered the peers are meanwhile.
-        is_standing = earlier > ALARM and 2.0 * gap / verdict.gap > 1.0 and verdict.n_off <= self.hold
-        if is_standing and verdict.score < earlier:
-            verdict.score = earlier
-        else:
-            verdict.gap = gap
-        is_off = is_standing or z > LIMIT - 1.0 or (verdict.n_off > 0 and z > LIMIT / 2)
-        verdict.n_off = verdict.n_off + 1.0 if is_off else 0.0
-        if not 1 < verdict.n_off <= self.hold:
-            verdict.count = min(verdict.count + 1.0, POOL_MEMORY)
-            verdict.square += (
-                (distance * min(LIMIT / max(z, LITTLE), 1.0)) ** 2 - verdict.square
-            ) / verdict.count
-            verdict.excess += (excess_of(z) - verdict.excess) / (verdict.count + PRIOR)
-
-    @expanded
-    def choose(self, slot: int, n_slots: int) -> None:
-        """Regress a cell anew on its peers and on some further cells, and keep the closest."""
-        verdict = self.verdicts[slot]
-        peers = self.peers[slot]
-        for at in range(N_PEERS + min(_N_CANDIDATES, n_slots)):
-            keep_rolled()
-            if at < N_PEERS:
-                self.regress(slot, peers[at].slot, at)
+            panel.readings[slot] = np.nan if self.is_faulty(slot) else self.readings[slot]
+        for slot in range(1, n_slots):
+            if math.isnan(self.readings[slot]):
                 continue
-            verdict.n_tried += 1
-            other = (slot + verdict.n_tried) % n_slots
-            worst = 0
-            for each in range(N_PEERS):
-                if peers[each].slot == other:
-                    other = 0
-                if peers[worst].slot and (not peers[each].slot or peers[each].spread > peers[worst].spread):
-                    worst = each
-            if other and other != slot:
-                self.regress(slot, other, worst)
+            verdict = self.verdicts[slot]
+            verdict.step = step
+            is_implied = panel.imply(slot) >= 2  # Of two cells that disagree, either may be wrong.
+            implied = panel.implied if is_implied else np.nan
+            self.signs[slot, _STUCK].distance = _follow(self.stillness[slot], self.readings[slot], implied)
+            if not is_implied:
+                verdict.score = 0.0
+                verdict.is_off = 0
+                continue
+            self.judge(slot)
+            if verdict.score > LIMIT:
+                flags.add(step, regulars[slot].series, verdict.score, PEERS, verdict.reading, verdict.implied)
+        for slot in range(1, n_slots):
+            is_sound = not regulars[slot].run and not self.is_held_out(self.verdicts[slot])
+            panel.readings[slot] = self.readings[slot] if is_sound else np.nan
+        if n_slots:
+            panel.sample(n_slots, n_ticks)
 
-    @compiled
-    def regress(self, slot: int, other: int, place: int) -> None:
-        """Put a regression in a place among a cell's peers: if it renews that one, or if it is closer."""
-        peer = self.peers[slot, place]
-        if not other:
-            return
-        ones = xs = ys = xxs = xys = yys = splat(0.0, LANES)
-        for column in range(0, N_SAMPLES, LANES):
-            is_both = load(self.is_sampled, slot, column, LANES) * load(self.is_sampled, other, column, LANES)
-            x = load(self.history, other, column, LANES) * is_both
-            y = load(self.history, slot, column, LANES) * is_both
-            ones += is_both
-            xs += x
-            ys += y
-            xxs += x * x
-            xys += x * y
-            yys += y * y
-        count = max(total(ones), 1.0)
-        centre = total(xs) / count
-        own_centre = total(ys) / count
-        variance = total(xxs) / count - centre * centre
-        own_variance = total(yys) / count - own_centre * own_centre
-        covariance = total(xys) / count - centre * own_centre
-        slope = covariance / max(variance, MIN_SCALE**2)
-        left = own_variance - slope * covariance
-        # A peer explains at least half of what varies.
-        is_peer = (
-            2 * count >= _N_CANDIDATES
-            and min(variance, own_variance) > MIN_SCALE**2
-            and 2.0 * left < own_variance
+    @expanded
+    def is_faulty(self, slot: int) -> bool:
+        return self.verdicts[slot].score > LIMIT
+
+    @expanded
+    def is_held_out(self, verdict: Verdict) -> bool:
+        """Tell whether a reading is a fault's. In a cell that is often far off, that is its nature."""
+        return verdict.is_off != 0 and verdict.n_off <= self.hold
+
+    @expanded
+    def judge(self, slot: int) -> None:
+        """Score a reading against what the panel has just implied, and learn from it unless it is a fault's."""
+        verdict = self.verdicts[slot]
+        signs = self.signs[slot]
+        reading = self.readings[slot]
+        implied = self.panel.implied
+        spread = self.panel.spread + MIN_SCALE
+        gap = reading - implied
+        jump = gap - (verdict.reading - verdict.implied) if verdict.count else 0.0
+        signs[_OFF].distance = min(abs(gap) / spread, MAX_VALUE)
+        signs[_JUMP].distance = min(abs(jump) / spread, MAX_VALUE)
+        verdict.reading = reading
+        verdict.implied = implied
+
+        off = self.score(slot, _OFF, 1.0)
+        jumped = self.score(slot, _JUMP, min(max(gap / jump, 0.0), 1.0) if jump else 0.0)
+        if max(off, jumped) > verdict.alarm or not self.does_stand(verdict, gap):
+            verdict.alarm = max(off, jumped)
+            verdict.alarm_gap = gap
+        verdict.score = max(verdict.alarm, self.score(slot, _STUCK, 1.0))
+        was_off = verdict.is_off
+        verdict.is_off = verdict.score > LIMIT or (was_off and self.z(slot, _OFF) > LIMIT - 1.0)
+        verdict.n_off = (
+            min(verdict.n_off + 1.0, 2.0 * self.hold) if verdict.is_off else max(verdict.n_off - LITTLE, 0.0)
         )
-        spread = (
-            math.sqrt(max(left, LITTLE**6 * own_variance) * (1.0 + PRIOR / count)) if is_peer else math.inf
-        )
-        if peer.slot == other or not peer.slot or spread < peer.spread:
-            peer.slot = other * is_peer
-            peer.centre = centre + self.verdicts[other].origin
-            peer.own_centre = own_centre + self.verdicts[slot].origin
-            peer.variance = variance
-            peer.slope = slope
-            peer.spread = spread if is_peer else 0.0
+        if not (was_off and self.is_held_out(verdict)):
+            self.learn_usual(slot, gap)
+
+    @expanded
+    def does_stand(self, verdict: Verdict, gap: float) -> bool:
+        """An alarm stands while its gap is large and half of it remains, however wide the spread is meanwhile."""
+        is_large = abs(gap) > LIMIT * verdict.usual_gap and 2.0 * gap / verdict.alarm_gap > 1.0
+        return verdict.alarm > ALARM and is_large and verdict.n_off <= self.hold
+
+    @expanded
+    def learn_usual(self, slot: int, gap: float) -> None:
+        """Learn the usual size of each sign and of the gap, as if none was further off than the limit."""
+        verdict = self.verdicts[slot]
+        for number in range(N_SIGNS):
+            sign = self.signs[slot, number]
+            z = self.z(slot, number)
+            bounded = sign.distance * min(LIMIT / max(z, LITTLE), 1.0)
+            sign.square += (bounded**2 - sign.square) / (verdict.count + 1.0)
+            sign.excess += (excess_of(z) - sign.excess) / (verdict.count + PRIOR)
+        bounded_gap = abs(gap) * min(LIMIT / max(self.z(slot, _OFF), LITTLE), 1.0)
+        verdict.usual_gap += (bounded_gap - verdict.usual_gap) / (verdict.count + 1.0)
+        verdict.count = min(verdict.count + 1.0, POOL_MEMORY)
+
+    @expanded
+    def score(self, slot: int, number: int, share: float) -> float:
+        """Return the score of a share of a sign's distance."""
+        z = share * self.z(slot, number)
+        tail = min(PEERS_TAIL_SLOPE * self.signs[slot, number].excess, 1.0)
+        doubt = PEERS_DOUBT / (self.verdicts[slot].count + PEERS_DOUBT)
+        return with_tail(z, tail + doubt) if z > 1.0 else z
+
+    @expanded
+    def z(self, slot: int, number: int) -> float:
+        """Return a sign's distance in units of its usual one. Stillness is a score already, and can only shrink."""
+        sign = self.signs[slot, number]
+        count = self.verdicts[slot].count
+        square = (count * sign.square + FEW) / (count + FEW)
+        return sign.distance / math.sqrt(max(square, 1.0 if number == _STUCK else LITTLE**2))
+
+
+@inlined
+def _follow(own: Stillness, reading: float, implied: float) -> float:
+    """Take a reading and what is implied for it, which may be NaN. Return the distance of the sign ``stuck``."""
+    step = abs(reading - own.reading) if own.count else math.inf
+    if step and own.n_repeats > own.longest_rest:
+        own.longest_rest = own.n_repeats
+        own.resting_value = own.reading
+    own.reading = reading
+    own.count = min(own.count + 1.0, POOL_MEMORY)
+    own.repeating += ((step == 0) - own.repeating) / own.count
+    if step:
+        own.finest_step = min(own.finest_step, step) if own.count > 1 else MAX_VALUE
+        own.n_repeats = own.reach = 0.0
+    else:
+        own.n_repeats += 1.0
+    if step or not own.is_implied:
+        own.is_implied = not math.isnan(implied)
+        own.implied = implied if own.is_implied else 0.0
+    elif abs(implied - own.implied) > own.reach:
+        own.reach = abs(implied - own.implied)
+    is_resting = own.longest_rest > 0 and reading == own.resting_value
+    n_missed = 0.0 if is_resting else min(own.n_repeats, own.reach / own.finest_step)
+    return math.sqrt(-2.0 * n_missed * math.log(own.repeating)) if n_missed else 0.0

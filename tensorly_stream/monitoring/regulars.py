@@ -20,6 +20,8 @@ from tensorly_stream.monitoring.distribution import amount_at, deviation
 
 
 class Regular(Record):
+    """A regular series."""
+
     #: Its position among the series, or -1 if the slot is free.
     series: int
     pool: int
@@ -58,7 +60,7 @@ def seasonal(own: Regular, level: float, index: float) -> float:
 @inlined
 def noise(own: Regular, due: float) -> float:
     """Return what the variance of an amount is proportional to. As in Taylor's law, that is its mean to the 1.5."""
-    size = due + LITTLE * own.usual
+    size = abs(due + LITTLE * own.usual)
     return 1.0 if own.unit else size * math.sqrt(size + own.grain)
 
 
@@ -80,18 +82,31 @@ def make_signed(own: Regular, amount: float) -> None:
 
 
 @inlined
-def distance(own: Regular, amount: float, due: float, spread: float) -> float:
-    """Return z, given the `dispersion`."""
+def distance(own: Regular, amount: float, due: float, dispersion: float) -> float:
+    """Return z."""
     if own.unit:
-        return (amount - due) / math.sqrt(spread)
+        return (amount - due) / math.sqrt(dispersion)
     if amount < 0:
-        return (amount - due) / math.sqrt(spread * (due + spread))
-    return deviation(amount, due, spread)
+        return (amount - due) / math.sqrt(dispersion * (due + dispersion))
+    return deviation(amount, due, dispersion)
 
 
 @inlined
-def at_distance(own: Regular, z: float, due: float, spread: float) -> float:
-    return due + z * math.sqrt(spread) if own.unit else amount_at(z, due, spread)
+def at_distance(own: Regular, z: float, due: float, dispersion: float) -> float:
+    return due + z * math.sqrt(dispersion) if own.unit else amount_at(z, due, dispersion)
+
+
+@inlined
+def surge(own: Regular, level: float) -> float:
+    """Return how far its present run beyond the limit is above a level."""
+    return own.run_amount / own.run_exposure - level if own.run > 1 and own.run_exposure > 0 else 0.0
+
+
+@inlined
+def lasting(own: Regular, horizon: float) -> float:
+    """Return the chance that its present run goes on so many steps ahead. A run lasts about as long as it has."""
+    lasted = max(own.run - 1.0, 0.0)
+    return lasted / (lasted + horizon)
 
 
 @inlined

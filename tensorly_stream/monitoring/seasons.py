@@ -10,7 +10,7 @@ towards each of the series' own estimates in turn:
 
     index += trust * (estimate - index).
 
-A stage's trust is the regression of the next ratio on that move, shrunk to the trust that the series' peers have
+A stage's trust is the regression of the next ratio on that move, shrunk to the trust that the series' pool has
 shown. For a series that has been negative, a ratio is 1 + (amount - mean) / unit instead.
 """
 
@@ -23,7 +23,7 @@ from tensorly_stream._compiled.jit import inlined
 from tensorly_stream._compiled.state import Floats, Record, State, compiled, expanded
 from tensorly_stream._core.limits import MIN_SCALE
 from tensorly_stream.monitoring.calendar import Calendar
-from tensorly_stream.monitoring.constants import LIMIT, PLACEHOLDER, PRIOR, ROUNDING, TURNS
+from tensorly_stream.monitoring.constants import LIMIT, PLACEHOLDER, PRIOR, SLACK, TURNS
 from tensorly_stream.monitoring.distribution import median
 
 
@@ -82,7 +82,7 @@ class SharedTrust(Record):
 @inlined
 def _ratio(amount: float, mean: float, unit: float) -> float:
     ratio = 1.0 + (amount - mean) / unit if unit else max(amount / mean, 0.0)
-    return min(max(ratio, -1.0 / ROUNDING), 1.0 / ROUNDING)
+    return min(max(ratio, -1.0 / SLACK), 1.0 / SLACK)
 
 
 @inlined
@@ -103,7 +103,7 @@ class Seasons(State):
     turns: Annotated[np.ndarray, Turn.table(2)]
     trusts: Annotated[np.ndarray, Trust.table(2)]
     pools: Annotated[np.ndarray, SharedTrust.table(2)]
-    #: For each cycle, by how much it multiplies the stream's index in the visited step.
+    #: For each cycle, by how much it multiplies the stream's index in the step looked at.
     lifts: Floats
     #: For each stage, as `index` left it.
     moves: Annotated[np.ndarray, Move.table()]
@@ -137,7 +137,7 @@ class Seasons(State):
 
     @compiled
     def index(self, slot: int, unit: float) -> float:
-        """Return a series' index in the visited step, and leave its `moves`. Slot 0 must be asked first."""
+        """Return a series' index in the step looked at, and leave its `moves`. Slot 0 must be asked first."""
         calendar = self.calendar
         index = inner = 1.0
         number = -1
@@ -159,7 +159,7 @@ class Seasons(State):
                 move.size = estimate - index
                 index += self.trusts[slot, at].value * move.size
             if not slot:
-                self.lifts[number] = index / inner if inner > ROUNDING and not unit else 1.0
+                self.lifts[number] = index / inner if inner > SLACK and not unit else 1.0
         return index
 
     @expanded
@@ -261,7 +261,7 @@ class Seasons(State):
                 learnt = raw
             own.raw = raw
         turn.total += learnt - own.learnt
-        turn.total *= abs(turn.total) > ROUNDING * abs(own.learnt)
+        turn.total *= abs(turn.total) > SLACK * abs(own.learnt)
         own.learnt = learnt
         turn.raw = turn.learnt = turn.n_steps = 0.0
         turn.n_bins += 1
@@ -273,9 +273,9 @@ class Seasons(State):
         # The first turn is taught whole. From then on, the bin in the middle of the latest turn is.
         middle = cycle.bin - n_bins // 2
         middle += n_bins * (middle < 0)
-        first, stop = (
-            (0, n_bins) if turn.n_bins == n_bins else (middle, middle + (turn.n_bins > n_bins * 3 // 2))
-        )
+        is_first_turn = turn.n_bins == n_bins
+        first = 0 if is_first_turn else middle
+        stop = n_bins if is_first_turn else middle + (turn.n_bins > n_bins * 3 // 2)
         mean = turn.total / n_bins
         scale = LIMIT * spread if unit else 0.0
         if own.is_seen and (unit or mean > 0):

@@ -17,7 +17,7 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 class Series(State):
     """Series in the order of their first rows, under a hash table with linear probing.
 
-    Kernels only fill it. Python makes room at `limit`, by building a new one.
+    Kernels only fill it. Python makes room at `limit`. A series is known by its *position* in it.
     """
 
     n_modes: int
@@ -55,6 +55,11 @@ class Series(State):
         )
         _index(series)
         return series
+
+    def adopt(self, longer: "Series") -> None:
+        """Take the arrays of a longer table of the same series."""
+        for name in "indices", "totals", "kinds", "buckets", "limit":
+            setattr(self, name, getattr(longer, name))
 
     def find(self, indices: np.ndarray) -> np.ndarray:
         """Return the positions of series, with -1 for those that are not remembered."""

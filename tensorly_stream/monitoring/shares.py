@@ -11,12 +11,13 @@ from typing import Annotated
 
 import numpy as np
 
+from tensorly_stream._compiled.hints import keep_rolled
 from tensorly_stream._compiled.jit import signed
 from tensorly_stream._compiled.state import Record, State, compiled, expanded
 from tensorly_stream._core.limits import MIN_SCALE
 from tensorly_stream.monitoring.calendar import Calendar
-from tensorly_stream.monitoring.constants import PATIENCE, POOL_MEMORY, PRIOR
-from tensorly_stream.monitoring.series import Series
+from tensorly_stream.monitoring.constants import FEW, POOL_MEMORY, PRIOR
+from tensorly_stream.monitoring.series import CELL, Series
 
 
 class Share(Record):
@@ -32,6 +33,8 @@ class Share(Record):
     #: The steps in which it had rows, and its squared errors in those.
     n_active: float
     squares: float
+    #: The cells with rows that it has had, summed over the steps. Only the track of rows counts them.
+    n_cells: float
     #: Its latest step with rows, and a bit for each of the steps before that, which is set if it had rows then.
     step: int
     earlier_steps: int
@@ -85,7 +88,7 @@ class Shares(State):
     def dispersion(self, position: int) -> float:
         own = self.table[position]
         pool = self.pools[self.series.kinds[position]]
-        prior = PATIENCE / pool.n_active if pool.n_active else 0.0
+        prior = FEW / pool.n_active if pool.n_active else 0.0
         weight = own.n_active + prior * pool.n_active if self.is_mean else own.size + prior * pool.mass
         found = (own.squares + prior * pool.squares) / weight if weight else 0.0
         return max(found, MIN_SCALE if self.is_mean or own.has_fractions else 1.0)
@@ -120,6 +123,7 @@ class Shares(State):
         own.size_before = own.size_before * fade if own.n_active else size_before
         own.n_active = own.n_active * fade + 1.0
         own.squares = own.squares * fade + square
+        own.n_cells *= fade
         waited = step - own.step
         own.earlier_steps = (
             (own.earlier_steps << 1 | 1) << (waited - 1) if 0 < waited < 64 and own.tick else 0
@@ -132,7 +136,17 @@ class Shares(State):
         own.tick = self.n_ticks
 
     @expanded
+    def count_cells(self, present: np.ndarray) -> None:
+        """Count the cells among the series of this tick, which have all been added."""
+        for position in present:
+            if self.series.kinds[position] == CELL:
+                self.table[position].n_cells += 1.0
+                for total in self.series.totals[position]:
+                    keep_rolled()
+                    self.table[total].n_cells += 1.0
+
+    @expanded
     def fade_of_regularity(self, tick: int) -> float:
         """Return about ``exp(-ticks since / memory)``, where the memory is a few regular gaps."""
-        root = 1.0 + (self.n_ticks - tick) / (2.0 * PATIENCE * self.calendar.regular_gap)
+        root = 1.0 + (self.n_ticks - tick) / (2.0 * FEW * self.calendar.regular_gap)
         return 1.0 / (root * root)

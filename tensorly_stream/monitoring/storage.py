@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from tensorly_stream._compiled.state import State
 from tensorly_stream._core.archive import require, take_array
 from tensorly_stream._core.checks import check_int, check_real
 from tensorly_stream._core.limits import MAX_CYCLES, MAX_REGULAR, MAX_SERIES
 from tensorly_stream._inputs.times import Timeline
-from tensorly_stream.monitoring.copies import TRACK_NUMBERS, tables_of
+from tensorly_stream.monitoring.copies import numbers_of, tables_of
 from tensorly_stream.monitoring.flags import REASONS, Flags
 from tensorly_stream.monitoring.learner import Learner, Log, Workspace
 from tensorly_stream.monitoring.monitor import Monitor
@@ -20,22 +21,6 @@ from tensorly_stream.monitoring.track import Track
 Arrays = dict[str, np.ndarray]
 
 _PREFIX = "monitor."
-_SCORER_NUMBERS = (
-    "step",
-    "n_active",
-    "n_rows",
-    "n_placed",
-    "shared_excess",
-    "n_excesses",
-    "first_lap",
-    "first_phase",
-    "first_low",
-    "first_high",
-    "is_stale",
-    "renewed_step",
-    "renewed_rows",
-)
-_LOG_NUMBERS = ("size", "first_step", "first_exposure")
 _LARGEST = np.finfo(float).max
 
 
@@ -48,21 +33,17 @@ def export(monitor: Monitor) -> tuple[dict[str, Any], Arrays]:
         "cycles": monitor.cycles,
         "has_values": bool(scorer.has_values),
         "series_limit": series.limit,
-        "n_flags": scorer.flags.n_flags,
-        "scorer": _numbers(scorer, _SCORER_NUMBERS),
-        "log": _numbers(scorer.log, _LOG_NUMBERS),
+        "scorer": _read(_scorer_numbers(scorer)),
+        "log": _read(_log_numbers(scorer.log)),
     }
     tables = _scorer_tables(scorer) | {
         "series.indices": series.indices[: series.size],
         "series.totals": series.totals[: series.size],
     }
     for name, learner in _learners(monitor).items():
-        meta[name] = _numbers(learner, ("step", "is_started"))
+        meta[name] = _read(_learner_numbers(learner))
         for quantity, track in learner.tracks().items():
-            meta[name][quantity] = _numbers(track, TRACK_NUMBERS) | {
-                "n_flags": track.flags.n_flags,
-                "n_ticks": track.shares.n_ticks,
-            }
+            meta[name][quantity] = _read(numbers_of(track))
             tables |= {f"{name}.{quantity}.{part}": table for part, table in tables_of(track).items()}
     return meta, dict(_columns(tables))
 
@@ -88,12 +69,11 @@ def restore(
 
     scorer = monitor.scorer
     scorer.allocate(series)
-    _set_numbers(scorer, meta["scorer"], _SCORER_NUMBERS)
-    scorer.flags.n_flags = check_int(meta["n_flags"], "n_flags", 0, 2**62)
+    _write(_scorer_numbers(scorer), meta["scorer"])
     scorer.log = Log(
         check_int(meta["log"]["size"], "the log's size", 0, arrays[_PREFIX + "log.step"].size) + 1
     )
-    _set_numbers(scorer.log, meta["log"], _LOG_NUMBERS)
+    _write(_log_numbers(scorer.log), meta["log"])
     check_int(scorer.n_active, "n_active", 0, series.size)
     _fill(_scorer_tables(scorer), arrays)
     active = scorer.active[: scorer.n_active]
@@ -143,7 +123,7 @@ def _learner(
     learner = Learner(
         monitor.calendar, series, workspace, bool(scorer.has_values), bool(scorer.averages), scorer.n_periods
     )
-    _set_numbers(learner, meta[name], ("step", "is_started"))
+    _write(_learner_numbers(learner), meta[name])
     for quantity, blank in learner.tracks().items():
         numbers = meta[name][quantity]
         n_saved = arrays[f"{_PREFIX}{name}.{quantity}.regulars.series"].size
@@ -154,11 +134,9 @@ def _learner(
             bool(blank.is_mean),
             True,
             min(n_slots + 1, MAX_REGULAR),
-            blank.peers.hold,
+            blank.peers.longest_hold,
         )
-        _set_numbers(track, numbers, TRACK_NUMBERS)
-        track.flags.n_flags = check_int(numbers["n_flags"], "n_flags", 0, 2**62)
-        track.shares.n_ticks = check_int(numbers["n_ticks"], "n_ticks", 0, 2**62)
+        _write(numbers_of(track), numbers)
         check_int(track.n_free, "n_free", 0, n_slots)
         require(bool(n_slots) == bool(learner.is_started), "the stream has no slot")
         _fill({f"{name}.{quantity}.{part}": table for part, table in tables_of(track).items()}, arrays)
@@ -180,9 +158,10 @@ def _check_slots(track: Track) -> None:
     )
     require(np.array_equal(np.sort(track.free_slots[: track.n_free]), free), "a free slot is in use")
     require(
-        _is_within(track.peers.peers["slot"], 0, max(min(track.n_slots, track.peers.capacity), 1)),
+        _is_within(track.peers.panel.peers["slot"], 0, max(min(track.n_slots, track.peers.capacity), 1)),
         "a peer is unknown",
     )
+    require((track.peers.panel.members["n_samples"] >= 0).all(), "a cell has no such samples")
     require(_is_within(regulars["pool"], 0, len(track.seasons.pools)), "a series is in no pool")
 
 
@@ -201,11 +180,12 @@ def _learners(monitor: Monitor) -> dict[str, Learner]:
 
 
 def _scorer_tables(scorer: Scorer) -> Arrays:
-    return {name: getattr(scorer, name)[: scorer.series.size] for name in Scorer.BY_SERIES} | {
+    return {name: table[: scorer.series.size] for name, table in scorer.by_series().items()} | {
         "active": scorer.active[: scorer.n_active],
-        "kinds": scorer.kinds,
-        "shared_mixes": scorer.shared_mixes,
-        "places": scorer.places,
+        "tails": scorer.rates.tails,
+        "shared_bunching": scorer.rates.shared_bunching,
+        "shared_mixes": scorer.partners.shared_mixes,
+        "sectors": scorer.arrivals.sectors,
         "flags": scorer.flags.kept(),
         "log": scorer.log.tallies[: scorer.log.size],
     }
@@ -232,16 +212,37 @@ def _fill(tables: Arrays, arrays: Arrays) -> None:
             column[...] = take_array(arrays, name, column.dtype, column.shape)
 
 
-def _numbers(state: Any, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: getattr(state, name) for name in names}
+def _scorer_numbers(scorer: Scorer) -> dict[str, State]:
+    """Return, by the name of each number that a scorer goes by, who holds it."""
+    names = {
+        scorer: ("step", "n_active", "n_rows", "n_late_rows", "is_stale", "renewed_step", "renewed_rows"),
+        scorer.arrivals: ("n_counted", "first_lap", "first_phase", "first_low", "first_high"),
+        scorer.values: ("shared_excess", "n_excesses"),
+        scorer.flags: ("n_flags",),
+    }
+    return {name: owner for owner, own in names.items() for name in own}
 
 
-def _set_numbers(state: Any, saved: dict[str, Any], names: tuple[str, ...]) -> None:
-    for name in names:
-        if isinstance(getattr(state, name), int):
-            setattr(state, name, check_int(saved[name], name, -(2**62), 2**63 - 1))
+def _log_numbers(log: Log) -> dict[str, State]:
+    return dict.fromkeys(("size", "first_step", "first_exposure"), log)
+
+
+def _learner_numbers(learner: Learner) -> dict[str, State]:
+    return dict.fromkeys(("step", "is_started"), learner)
+
+
+def _read(owners: dict[str, State]) -> dict[str, Any]:
+    return {name: getattr(owner, name) for name, owner in owners.items()}
+
+
+def _write(owners: dict[str, State], saved: dict[str, Any]) -> None:
+    for name, owner in owners.items():
+        if isinstance(getattr(owner, name), float):
+            setattr(owner, name, check_real(saved[name], name, -_LARGEST, _LARGEST))
+        elif name.startswith("n_"):
+            setattr(owner, name, check_int(saved[name], name, 0, 2**62))
         else:
-            setattr(state, name, check_real(saved[name], name, -_LARGEST, _LARGEST))
+            setattr(owner, name, check_int(saved[name], name, -(2**62), 2**63 - 1))
 
 
 def _is_within(numbers: np.ndarray, low: int, high: int) -> bool:

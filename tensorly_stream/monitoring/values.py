@@ -1,117 +1,126 @@
-"""Is this value usual for its cell? Values are judged row by row, by the spread and the tail of their errors.
+"""Is a row's value unusual: for its cell, among all values, or beside its peers?
 
-    z = |value - expected| / spread,   where the spread is the mean absolute error, scaled to a normal's deviation.
+    z = |value - expected| / spread,
 
-The spread of a signal that mostly repeats is at least its finest step so far, or else `FLAT_SPREAD` of its size.
+where the track of means says what is expected, and `spreads` how widely values vary. A value is judged as it comes.
+Its peers judge a cell when a step closes, and their verdict stands for the cell's next rows.
 """
 
 import math
+from typing import Annotated
 
-from tensorly_stream._compiled.jit import inlined, kernel
-from tensorly_stream._compiled.state import Record
-from tensorly_stream._core.limits import MAX_VALUE, MIN_SCALE
-from tensorly_stream.monitoring.constants import (
-    FLAT_SPREAD,
-    LIMIT,
-    LONGEST_MEMORY,
-    PATIENCE,
-    POOL_MEMORY,
-    ROUNDING,
-    TAIL_SLOPE,
-)
-from tensorly_stream.monitoring.distribution import median, with_tail
+import numpy as np
 
-#: A spread starts from the median of this many values, so that a wild one among them leaves no trace.
-N_FIRST = 3
-_TO_NORMAL = math.sqrt(math.pi / 2)
+from tensorly_stream._compiled.hints import keep_rolled
+from tensorly_stream._compiled.state import Record, State, compiled, expanded
+from tensorly_stream.monitoring import regulars
+from tensorly_stream.monitoring.constants import FEW, LITTLE, PRIOR, ROW_MEMORY, TAIL_SLOPE
+from tensorly_stream.monitoring.distribution import tail_from
+from tensorly_stream.monitoring.findings import Finding
+from tensorly_stream.monitoring.flags import PEERS, VALUE
+from tensorly_stream.monitoring.series import CELL
+from tensorly_stream.monitoring.spreads import N_FIRST, Spread, floored, observe, value_score
+from tensorly_stream.monitoring.track import Track
 
 
-class Spread(Record):
-    """The values of one cell, or of the whole stream."""
+class Expected(Record):
+    """A cell's value in the step of its `Visit`: as forecast, and at its usual level."""
 
-    count: float
-    #: A mean that outliers barely move.
-    centre: float
-    spread: float
-    #: The mean of `excess_of`.
-    excess: float
-    last: float
-    #: The latest values in a row that were far out, and the excess of the first. Such a run is one piece of evidence
-    #: about the tail when it ends, or none if it has proved a change of level.
-    n_outside: float
-    pending: float
-    #: The runs of several values so far. After a few they are the signal's nature, as rain's are, and count in full.
-    n_runs: float
-    #: The smallest step from one value to the next, or 0.
-    finest_step: float
+    value: float
+    usual: float
+    #: Its noise in this step over its usual noise, or 0 for a thin cell, of which the rest is not known.
+    noise: float
 
 
-@inlined
-def floored(own: Spread, spread: float, size: float) -> float:
-    floor = FLAT_SPREAD * size
-    return max(max(spread, min(floor, own.finest_step) if own.finest_step else floor), MIN_SCALE)
+class Values(State):
+    """Tables are by series, and empty unless rows have values."""
 
+    finding: Finding
+    #: In the open step, and in the step of the cell's latest late row.
+    expected: Annotated[np.ndarray, Expected.table()]
+    late_expected: Annotated[np.ndarray, Expected.table()]
+    #: The spread of series 0 is that of all values.
+    spreads: Annotated[np.ndarray, Spread.table()]
+    #: The mean of `excess_of` over all cells, and the values behind it.
+    shared_excess: float
+    n_excesses: float
 
-@inlined
-def excess_of(z: float) -> float:
-    """Return the bounded log ratio of a distance to ``LIMIT - 1``, or 0. Its mean measures a tail, as Hill's does."""
-    return min(math.log(z / (LIMIT - 1.0)), 1.0) if z > LIMIT - 1.0 else 0.0
+    def __init__(self, finding: Finding) -> None:
+        self.finding = finding
+        # Until values have shown their tail, it is taken to be heavy.
+        self.shared_excess = 0.5 / TAIL_SLOPE
+        self.n_excesses = PRIOR
 
+    def tail(self, means: Track) -> float:
+        """Return the tail that all cells' values have shown, plus the doubt of a short history."""
+        return (tail_from(self.shared_excess) + 2.0 / max(means.shares.n_ticks, 1)) * means.is_used
 
-@inlined
-def tail_from(excess: float) -> float:
-    return min(TAIL_SLOPE * excess, 1.0)
+    @compiled
+    def expect(self, means: Track, cell: int, expected: Expected) -> None:
+        """Fill in what is expected of a cell in the step that the track looks at."""
+        slot = means.shares.table[cell].slot - 1
+        expected.noise = 0.0
+        if slot >= 0:
+            own = means.regulars[slot]
+            index = means.index(slot)
+            expected.value = regulars.seasonal(own, means.next_level(slot), index)
+            expected.usual = regulars.seasonal(own, own.usual, index)
+            # As for counts, the noise follows the root of the season and the level.
+            size = (expected.value + LITTLE * own.usual) / (1.0 + LITTLE)
+            centre = self.spreads[cell].centre
+            is_scaled = centre > 0 and not own.unit
+            expected.noise = min(max(math.sqrt(size / centre), LITTLE), 1.0 / LITTLE) if is_scaled else 1.0
 
+    @compiled
+    def judge(self, cell: int, value: float, known: Expected) -> float:
+        """Score a value against its cell, and against all values as far as those vary as much. Return its error."""
+        own = self.spreads[cell]
+        every = self.spreads[0]
+        centre = own.centre if own.count >= N_FIRST else every.centre
+        expected = known.value if known.noise else centre
+        noise = known.noise if known.noise else 1.0
+        error = abs(value - expected)
+        # A return to the usual level, as when a fault ends, is not strange.
+        distance = min(error, abs(value - known.usual)) if known.noise else error
+        size = max(abs(value), abs(expected))
+        spread = floored(own, own.spread * noise, size)
+        wide = floored(every, max(own.spread * noise, every.spread), size)
+        bar = self.finding.bar()
+        score = value_score(own, distance, spread, self.shared_excess, bar)
+        score = max(score, value_score(every, distance, wide, self.shared_excess, max(bar, score)))
+        self.finding.report(score, VALUE, CELL, value, expected)
+        return error
 
-@inlined
-def tail_of(own: Spread, shared_excess: float) -> float:
-    """Return the tail that some values have shown, shrunk to that of all cells, plus the doubt about their spread."""
-    n_own = min(own.count, POOL_MEMORY)
-    excess = (n_own * own.excess + LONGEST_MEMORY * shared_excess) / (n_own + LONGEST_MEMORY)
-    return tail_from(excess) + (N_FIRST - 1.0) / min(own.count - (N_FIRST - 1.5), LONGEST_MEMORY)
+    @expanded
+    def judge_by_peers(self, means: Track, visits: np.ndarray, cell: int, value: float) -> None:
+        """Let the peers' last verdict stand, unless the value has come back to what those that are in now imply."""
+        slot = means.shares.table[cell].slot - 1
+        if not 0 < slot < means.peers.capacity:
+            return
+        verdict = means.peers.verdicts[slot]
+        if verdict.score <= self.finding.bar():
+            return
+        panel = means.peers.panel
+        for peer in panel.peers[slot]:
+            keep_rolled()
+            visit = visits[max(means.regulars[peer.slot].series, 0)]
+            is_in = (
+                visit.count > 0 and visit.step == visits[cell].step and not means.peers.is_faulty(peer.slot)
+            )
+            panel.readings[peer.slot] = visit.total / visit.count if is_in else np.nan
+        n_read = panel.imply(slot)
+        implied = panel.implied if n_read else verdict.implied
+        # Without any peer, what is implied may have moved too.
+        is_off = (value - implied) / (verdict.reading - verdict.implied) > (0.5 if n_read else 0.25)
+        if value == verdict.reading if means.peers.stillness[slot].n_repeats >= 2 else is_off:
+            self.finding.report(verdict.score, PEERS, CELL, value, implied)
 
-
-@kernel
-def value_score(own: Spread, error: float, spread: float, shared_excess: float, best: float) -> float:
-    """Return the score of an error, or 0 if that is plainly below `best`."""
-    if own.count < N_FIRST or error <= spread * best:
-        return 0.0
-    return with_tail(min(error / spread, MAX_VALUE), tail_of(own, shared_excess))
-
-
-@kernel
-def observe(own: Spread, value: float, error: float, noise: float) -> float:
-    """Learn from a value, whose error is expected to be `noise` times the usual. Return its excess."""
-    step = abs(value - own.last)
-    # A value must not widen its own bound, unless the signal has left its centre before, as rain does, and came back.
-    recurs = own.finest_step > 0 and abs(own.last - own.centre) <= LIMIT * own.spread
-    spread = floored(own, own.spread * noise, max(abs(own.centre), abs(value) * recurs))
-    if own.count and step > ROUNDING * abs(value) and (step < own.finest_step or not own.finest_step):
-        own.finest_step = step
-    own.count += 1.0
-    excess = 0.0
-    if own.count < N_FIRST:
-        own.centre = value if own.count == 1 else own.centre
-    elif own.count == N_FIRST:
-        low = min(min(own.centre, own.last), value)
-        high = max(max(own.centre, own.last), value)
-        own.centre = median(own.centre, own.last, value)
-        own.spread = 2.0 * min(own.centre - low, high - own.centre)
-    else:
-        gain = 1.0 / min(own.count - 1.0, LONGEST_MEMORY)
-        reach = 2.0 * LIMIT * spread
-        if error > (LIMIT / 2 if own.n_outside else LIMIT - 1.0) * spread:
-            own.pending = own.pending if own.n_outside else excess_of(error / spread)
-            own.n_outside += 1.0
-            own.n_runs += own.n_outside == 2
-        else:
-            has_moved = own.n_outside >= PATIENCE and abs(value - own.centre) > step
-            excess = own.pending * (own.n_outside > 0 and not has_moved)
-            own.n_outside = 0.0
-        if own.n_runs > PATIENCE:
-            excess = excess_of(error / spread)
-        own.excess += (excess - own.excess) / min(own.count, POOL_MEMORY)
-        own.centre += gain * min(max(value - own.centre, -reach), reach)
-        own.spread += gain * (_TO_NORMAL * min(error, reach) / noise - own.spread)
-    own.last = value
-    return excess
+    @expanded
+    def learn(self, cell: int, value: float, error: float, known: Expected) -> None:
+        own = self.spreads[cell]
+        every = self.spreads[0]
+        excess = observe(own, value, error, known.noise if known.noise else 1.0)
+        if own.count > FEW * N_FIRST:
+            self.n_excesses = min(self.n_excesses + 1.0, ROW_MEMORY)
+            self.shared_excess += (excess - self.shared_excess) / self.n_excesses
+        observe(every, value, abs(value - every.centre), 1.0)

@@ -15,7 +15,7 @@ from tensorly_stream._core.limits import MAX_CYCLE_BINS, MAX_REGULAR, MAX_SERIES
 from tensorly_stream._inputs.durations import DAY
 from tensorly_stream._inputs.times import Timeline
 from tensorly_stream.monitoring.calendar import Calendar
-from tensorly_stream.monitoring.constants import LITTLE, PATIENCE, ROUNDING
+from tensorly_stream.monitoring.constants import FEW, LITTLE, SLACK
 from tensorly_stream.monitoring.copies import copy_learner
 from tensorly_stream.monitoring.learner import Learner, Workspace
 from tensorly_stream.monitoring.monitor import Monitor
@@ -84,7 +84,12 @@ def carried_over(
     learner = Learner(calendar, series, Workspace(series.limit), has_values, averages, n_periods)
     for name, blank in learner.tracks().items():
         track = Track(
-            calendar, series, bool(blank.is_mean), True, min(len(regular) + 1, MAX_REGULAR), blank.peers.hold
+            calendar,
+            series,
+            bool(blank.is_mean),
+            True,
+            min(len(regular) + 1, MAX_REGULAR),
+            blank.peers.longest_hold,
         )
         _fill_shares(track, quantities[name], old)
         _fill_regulars(track, quantities[name], regular, old)
@@ -101,12 +106,12 @@ def carried_over(
     scorer.learner = copy_learner(learner)
     scorer.step = step
     scorer.n_rows = 1
-    scorer.first_lap = first_lap
-    scorer.first_phase = check_int(meta["start_phase"], "start_phase", 0, 2**63 - 1)
+    scorer.arrivals.first_lap = first_lap
+    scorer.arrivals.first_phase = check_int(meta["start_phase"], "start_phase", 0, 2**63 - 1)
     scorer.log.first_step = -(2**62)
-    scorer.kinds["tail"] = old.take("shares.learnt_tails", (len(scorer.kinds),), 0)
+    scorer.rates.tails["size"] = old.take("shares.learnt_tails", (len(scorer.rates.tails),), 0)
     if has_values:
-        spreads = scorer.spreads[: series.size]
+        spreads = scorer.values.spreads[: series.size]
         for field, column in ("count", _COUNT), ("centre", _LEVEL), ("spread", _SPREAD), ("last", _LAST):
             spreads[field] = old.tracks[:, column]
         spreads["finest_step"] = ratio(np.ones(series.size), old.tracks[:, _FINENESS], 0.0)
@@ -208,7 +213,7 @@ class _Old:
         slots = []
         first = 0
         for number, length in enumerate(self._cycles):
-            n_slots = int(np.clip(length + ROUNDING, 2, MAX_CYCLE_BINS))
+            n_slots = int(np.clip(length + SLACK, 2, MAX_CYCLE_BINS))
             own = first + (middles / length % 1 * n_slots).astype(np.int64)
             if number == self._day:
                 own += n_slots * (middles / length % 7 >= 5)
@@ -265,7 +270,10 @@ def _fill_shares(track: Track, quantity: _Quantity, old: _Old) -> None:
     track.n_steps = max(old.n_ticks, 1.0)
     n_steps = min(old.n_faded, track.calendar.memory / 2)
     rates = np.minimum(old.rates, 1.0)
-    shares["n_active"] = np.maximum(rates * n_steps, ROUNDING)
+    shares["n_active"] = np.maximum(rates * n_steps, SLACK)
+    cells = track.series.cells()
+    shares["n_cells"][cells] = shares["n_active"][cells]
+    np.add.at(shares["n_cells"], track.series.totals[cells], shares["n_active"][cells, None])
     weights = shares["n_active"] if track.is_mean else n_steps
     shares["mass"] = quantity.means * weights
     shares["size"] = np.abs(shares["mass"])
@@ -286,21 +294,22 @@ def _fill_regulars(track: Track, quantity: _Quantity, regular: np.ndarray, old: 
     own["unit"] = np.where(lowest < 0, np.abs(levels) - lowest, 0.0)
     own["usual"] = own["former"] = levels
     own["last_tick"] = track.shares.n_ticks
-    own["regularity"] = track.shares.table["regularity"][regular] = PATIENCE
-    own["activity"] = np.minimum(old.rates[regular], 1.0) * PATIENCE * track.calendar.regular_gap
+    own["regularity"] = track.shares.table["regularity"][regular] = FEW
+    own["activity"] = np.minimum(old.rates[regular], 1.0) * FEW * track.calendar.regular_gap
     own["weight"] = min(n_steps, track.patience)
     own["squares"] = n_steps * quantity.variances[regular]
     own["noise"] = n_steps * np.where(lowest < 0, 1.0, (np.abs(levels) * (1.0 + LITTLE)) ** 1.5)
     track.shares.table["slot"][regular] = 1 + np.arange(n_slots)
-    origins = track.peers.verdicts["origin"][:n_slots]
-    origins[:] = levels[: len(origins)]
+    members = track.peers.panel.members[:n_slots]
+    members["generation"] = 1
+    members["origin"] = levels[: len(members)]
     bank = track.levels
     bank.levels[:n_slots] = bank.held_levels[:n_slots] = levels[:, None]
     bank.weights[:n_slots] = np.minimum(bank.memories, n_steps)
     # These are the errors that the levels would have on a steady series.
     noise = 1.0 + 1.0 / (2.0 * bank.memories + 1.0)
     bank.errors[:n_slots] = own["squares"][:, None] * np.tile(noise, len(bank.bands))
-    bank.spreads[:n_slots] = own["squares"][:, None] * np.tile(noise - 1.0, len(bank.bands))
+    bank.departures[:n_slots] = own["squares"][:, None] * np.tile(noise - 1.0, len(bank.bands))
     if track.is_mean:  # Only cells have means.
         unused = np.flatnonzero(kinds != CELL)[1:]
         track.shares.table["slot"][regular[unused]] = 0

@@ -23,12 +23,18 @@ WINDOW = 12
 FALSE_SHARE = 0.001
 
 
-def lab(folder):
-    """Return hourly means, as times by (mote, quantity), of the motes that never fail."""
-    rows = pd.read_parquet(folder / "intel_lab.parquet").query("quantity in ['temperature', 'humidity']")
-    table = rows.pivot_table("value", "time", ["mote", "quantity"], observed=True).resample("h").mean()
+def lab(folder, period="1h"):
+    """Return means, as times by (mote, quantity), of the motes that are sound until the batteries begin to fail."""
+    rows = pd.read_parquet(folder / "intel_lab.parquet")
+    rows = rows.query("quantity in ['temperature', 'humidity'] and time <= '2004-03-18'")
+    table = rows.pivot_table("value", "time", ["mote", "quantity"], observed=True).resample(period).mean()
     motes = table.columns.get_level_values(0)
-    return table.loc[:, ~motes.isin(motes[(table.max() > 70) | (table.min() < 5)])]
+    highest = np.where(table.columns.get_level_values(1) == "temperature", 40, 70)
+    return table.loc[:, ~motes.isin(motes[(table.max() > highest) | (table.min() < 5)])].astype(float)
+
+
+def lab_by_ten_minutes(folder):
+    return lab(folder, "10min")
 
 
 def weather(folder):
@@ -48,8 +54,8 @@ def groups(_):
     return pd.DataFrame(values, pd.date_range("2024", periods=len(hours), freq="h"), columns)
 
 
-def with_faults(table, rng):
-    """Return a table with faults, each as large as its sensor's standard deviation, and the number of each cell's."""
+def with_faults(table, rng, n_deviations=1.0):
+    """Return a table with faults of so many of their sensors' standard deviations, and each cell's fault."""
     values, numbers = table.to_numpy().copy(), np.full(table.shape, -1)
     n_at_once = max(table.shape[1] // 12, 1)
     starts = np.arange(10 * 24, len(table) - 2 * WINDOW, 4 * WINDOW).repeat(n_at_once)
@@ -59,7 +65,7 @@ def with_faults(table, rng):
     for number, (start, sensor) in enumerate(zip(starts, sensors, strict=True)):
         start += rng.integers(WINDOW)
         rows = slice(start, start + rng.integers(WINDOW // 2, 2 * WINDOW + 1))
-        clean, size = values[rows, sensor], rng.choice([-1, 1]) * table.iloc[:, sensor].std()
+        clean, size = values[rows, sensor], rng.choice([-1, 1]) * n_deviations * table.iloc[:, sensor].std()
         values[rows, sensor] = {
             "step": clean + size,
             "drift": clean + 2 * size * np.linspace(0, 1, len(clean)),
@@ -105,9 +111,10 @@ def report(name, scores, numbers, level=None):
     )
 
 
-def sensors(folder, with_decomposition):
-    for make in lab, weather, groups:
-        table, numbers = with_faults(make(folder), np.random.default_rng(0))
+def sensors(folder, with_decomposition, size=1.0, seed=0):
+    for make in lab, lab_by_ten_minutes, weather, groups:
+        table, numbers = with_faults(make(folder), np.random.default_rng(seed), size)
+        period = table.index[1] - table.index[0]
         row, column = np.nonzero(table.notna().to_numpy())
         labels = {
             name: table.columns.get_level_values(at)[column] for at, name in enumerate(["sensor", "quantity"])
@@ -122,14 +129,14 @@ def sensors(folder, with_decomposition):
             }
         )
         params = {"modes": list(labels), "value": "value", "absent": "missing", "random_state": 0}
-        scores = as_table(rows, ContinuousCP(1, "1h", WINDOW, **params).partial_fit_score(rows), table)
+        scores = as_table(rows, ContinuousCP(1, period, WINDOW, **params).partial_fit_score(rows), table)
         print(make.__name__)
         report("ours, above 5", scores, numbers, 5)
         report("ours", scores, numbers)
         medians = table.T.groupby(level=1).transform("median").T
         report("gap to the median", over_usual(table - medians), numbers)
         if with_decomposition:
-            gaps = from_decomposition(ContinuousCP(5, "1h", WINDOW, monitor=False, **params), rows, table)
+            gaps = from_decomposition(ContinuousCP(5, period, WINDOW, monitor=False, **params), rows, table)
             report("gap to the window's CP", over_usual(gaps), numbers)
 
 
@@ -209,9 +216,13 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--parts", nargs="*", default=["sensors", "partners"])
     parser.add_argument("--quick", action="store_true", help="leave out the decomposition")
+    parser.add_argument("--size", type=float, default=1.0, help="of a fault, in standard deviations")
+    parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    for part in args.parts:
-        {"sensors": sensors, "partners": partners}[part](args.folder, not args.quick)
+    if "sensors" in args.parts:
+        sensors(args.folder, not args.quick, args.size, args.seed)
+    if "partners" in args.parts:
+        partners(args.folder, not args.quick)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ _LEARN_RUNS = {r"if own.run <= n_steps and is_taught:": "if is_taught:"}
 VARIANTS = {
     "nothing": {},
     "raking": {r"range\(_N_RAKINGS if .*\)": "range(0)"},
-    "episodes": {r"lasting = lasted / .*": "lasting = 0.0 * lasted"},
+    "episodes": {r"return lasted / .*": "return 0.0"},
     "trend": {r"1 / trending\[3\], 1 / trending\[4\]": "0.0, 0.0"},
     "trust": {r"0.5 \+ 0.5 \* \(slowest": "1.0 + 0.0 * (slowest"},
     "pooled-errors": {r"scale = scale_of\(errors\) / .*": "scale = 0.0"},
@@ -50,8 +50,10 @@ VARIANTS = {
     # Without restarts, only learning a run can end it.
     "restarts": {r"return abs\(own.cusum\) >= .*": "return False"} | _LEARN_RUNS,
     "own-seasons": {r"if slot < self.capacity and self.bins": "if not slot and self.bins"},
-    "tails": {r"np.sqrt\(tail \+ ROUNDING\)": "np.sqrt(0.0 * tail + ROUNDING)"},
-    "learning-again": {r"self.log.add\(step, cell, 1.0, value\)": "pass"},
+    "tails": {r"np.sqrt\(tail \+ SLACK\)": "np.sqrt(0.0 * tail + SLACK)"},
+    "learning-again": {r"log.add\(step, cell, 1.0, value\)": "pass"},
+    "jumps": {r"jumped = self.score.*": "jumped = 0.0"},
+    "stillness": {r"n_missed = 0.0 if is_resting": "n_missed = 0.0 if True"},
     "runs": _LEARN_RUNS,
 }
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from tensorly_stream import ContinuousCP, load
-from tensorly_stream.monitoring import room
+from tensorly_stream.monitoring import growth, pruning
 from tests.monitoring.common import HOUR, START, commuters, normal_stream, readings, traffic
 
 EVENTS, NOW = commuters(35), START + 28 * 24 * HOUR
@@ -97,7 +97,8 @@ def test_cuts_reads_and_saves_change_no_bit(tmp_path, absent):
 
 
 def test_a_full_table_keeps_the_busy_cells_and_every_total(monkeypatch):
-    monkeypatch.setattr(room, "MAX_SERIES", 1024)
+    for module in growth, pruning:
+        monkeypatch.setattr(module, "MAX_SERIES", 1024)
     rows = traffic(0, 30, n_services=2)
     rows["session"] = np.where(rows.index % 2, rows.index, -1)
     model = ContinuousCP(1, 1, modes=["session", "service"]).partial_fit(rows).advance_to(30)

@@ -7,6 +7,8 @@ import pandas as pd
 import pytest
 
 from tensorly_stream import ContinuousCP, datasets, load
+from tensorly_stream._compiled.jit import entry
+from tensorly_stream.monitoring.panel import Panel
 from tests.monitoring.common import HOUR, START, readings
 
 DAY = 24 * HOUR
@@ -56,6 +58,84 @@ def test_a_faulty_sensor_stays_flagged_for_two_windows_and_its_peers_do_not(faul
     assert np.mean(found["score"][~is_faulty] > 5) < 0.001
     assert model.anomalies().query("score > 5")[["meter", "reason"]].to_numpy().tolist() == [[wrong, "peers"]]
     assert model.incidents().iloc[-1][["meter", "end"]].tolist() == [wrong, model.time_]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_stuck_sensor_is_flagged_before_its_peers_have_moved_far(seed):
+    rng = np.random.default_rng(seed)
+    values = climates(rng)
+    wrong = rng.integers(15)
+    values[-8:, wrong] = values[-9, wrong]
+    found = sensors().partial_fit(readings(values)).anomalies().query("score > 5")
+    assert found[["meter", "reason"]].to_numpy().tolist() == [[wrong, "peers"]]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_sensors_that_often_rest_are_not_stuck(seed):
+    """Coarse ones repeat their readings, and others saturate while their peers go on."""
+    values = climates(np.random.default_rng(seed))
+    values[:, ::3] = np.round(values[:, ::3] / values[:, ::3].std(axis=0) * 2)
+    values[:, 1::3] = np.minimum(values[:, 1::3], np.quantile(values[:, 1::3], 0.8, axis=0))
+    found = sensors().partial_fit_score(readings(values), explain=True)
+    assert np.mean((found["score"] > 5) & (found["reason"] == "peers")) < 0.002
+
+
+@pytest.mark.parametrize(
+    ("options", "n_sensors", "missing"),
+    [
+        ({"absent": "zero"}, 12, 0.0),
+        ({"period": "1min"}, 12, 0.0),
+        ({}, 12, 0.3),
+        ({}, 300, 0.0),
+        ({}, 3, 0.0),
+    ],
+)
+def test_peers_serve_sums_short_periods_gaps_and_any_number_of_sensors(options, n_sensors, missing):
+    rng = np.random.default_rng(0)
+    n_groups = max(n_sensors // 12, 1)
+    weather = 100 + rng.normal(size=(400, n_groups)).cumsum(axis=0)
+    values = weather[:, np.arange(n_sensors) % n_groups] + rng.normal(0, 0.1, (400, n_sensors))
+    values[-12:, 1] += 3
+    rows = readings(values)
+    model = sensors().set_params(**options)
+    rows["time"] = START + (rows["time"] - START) / HOUR * pd.Timedelta(model.period)
+    rows = rows[(rng.random(len(rows)) >= missing) | (rows["time"] == rows["time"].max())]
+    found = model.partial_fit(rows).anomalies().query("score > 5")
+    assert found[["meter", "reason"]].to_numpy().tolist() == [[1, "peers"]]
+    assert found["observed"].item() - found["expected"].item() == pytest.approx(3, abs=0.5)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_what_peers_imply_is_the_conditional_student_distribution(seed):
+    rng = np.random.default_rng(seed)
+    history = rng.normal(size=(200, 1)) * 5 + rng.normal(size=(200, 6)) @ rng.uniform(0, 0.5, (6, 6)) + 50
+    now = history[0] + rng.normal(size=6)
+    now[rng.integers(1, 6)] = np.nan
+    panel = Panel(7, 1.0)
+    panel.members["generation"] = 1
+    panel.members["n_samples"] = len(history)
+    panel.history[1:, :200] = history.T
+    panel.is_sampled[1:, :200] = 1.0
+    panel.readings[1:] = now
+    assert _imply(panel, 1) == 4
+
+    peers = 1 + np.flatnonzero(~np.isnan(now[1:]))
+    covariances = np.cov(history.T, bias=True)
+    deviations = (now - history.mean(axis=0))[peers]
+    inverse = np.linalg.inv(covariances[np.ix_(peers, peers)])
+    slopes = covariances[0, peers] @ inverse
+    variance = (
+        (covariances[0, 0] - slopes @ covariances[0, peers]) * (1 + deviations @ inverse @ deviations) / 5
+    )
+    assert panel.implied == pytest.approx(history[:, 0].mean() + slopes @ deviations)
+    assert panel.spread == pytest.approx(np.sqrt(variance))
+
+
+@entry
+def _imply(panel, slot):
+    panel.choose(slot, len(panel.members))
+    panel.measure(slot)
+    return panel.imply(slot)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -13,6 +13,7 @@ from tensorly_stream.monitoring.constants import (
     BURST_PARTS,
     DAMPING,
     DRIFT,
+    FEW,
     FLAGGED_GROWTH,
     LIMIT,
     LITTLE,
@@ -22,14 +23,15 @@ from tensorly_stream.monitoring.constants import (
     PLACEHOLDER,
     POOL_MEMORY,
     PRIOR,
-    ROUNDING,
     ROW_MEMORY,
     SHORTEST_MEMORY,
+    SLACK,
     SPANS,
     STEEPNESS,
     TAIL_SHARE,
     TAIL_STEP,
     TURNS,
+    YOUNG_SHARE,
 )
 
 TINY = 1e-100
@@ -76,7 +78,7 @@ class Spans:
         self.memory = max(LONGEST_MEMORY, TURNS * self.cycle)
         self.error_memory = max(LONGEST_MEMORY / 2, 2 * self.cycle)
         self.patience = max(PATIENCE, round(self.cycle / 7))
-        self.activity_memory = PATIENCE * np.clip(self.cycle + 1, PATIENCE, LONGEST_GAP)
+        self.activity_memory = FEW * np.clip(self.cycle + 1, FEW, LONGEST_GAP)
 
 
 class Bands:
@@ -147,7 +149,7 @@ class Levels:
         errors = self.errors + scale * pool_errors
         spreads = self.spreads + scale * pool_spreads
         trusts = np.clip(
-            0.5 + 0.5 * (errors[:, [SLOWEST]] - errors) / (spreads + ROUNDING * errors[:, [SLOWEST]] + TINY),
+            0.5 + 0.5 * (errors[:, [SLOWEST]] - errors) / (spreads + SLACK * errors[:, [SLOWEST]] + TINY),
             0,
             1,
         )
@@ -254,7 +256,7 @@ class Regular:
         self.activity = activity
         self.tier = len(ACTIVITIES)
         self.cusum = self.run = self.run_amount = self.run_exposure = 0.0
-        n_steps = PATIENCE * max(dispersion / level, 1) if level else 0.0
+        n_steps = FEW * max(dispersion / level, 1) if level else 0.0
         self.squares = n_steps * dispersion * level
         self.noise = n_steps * self.noise_at(level)
         self.levels = Levels(spans, level, weight, self.squares)
@@ -294,7 +296,7 @@ class Regular:
         self.usual = level
         self.weight = weight
         self.cusum = self.run = 0.0
-        noise = PATIENCE * self.spans.patience * self.noise_at(level)
+        noise = FEW * self.spans.patience * self.noise_at(level)
         kept = noise / self.noise if noise * self.noise > 0 else 1.0
         self.noise *= kept
         self.squares *= kept
@@ -303,7 +305,7 @@ class Regular:
     def learn(self, bands, amount, index, n_steps, fade):
         """Learn an amount per step that is within the limit, or the first of a run."""
         due = self.usual * index
-        index = max(index, ROUNDING)
+        index = max(index, SLACK)
         ageing = index * min(n_steps, 1)
         if self.weight:
             square = n_steps * (amount - due) ** 2
@@ -313,14 +315,14 @@ class Regular:
             self.noise = fade * self.noise + n_steps * self.noise_at(due)
             self.levels.judge(bands, amount, index, n_steps, fade)
         self.levels.learn(amount * n_steps, index * n_steps, ageing)
-        memory = PATIENCE * self.spans.patience
+        memory = FEW * self.spans.patience
         self.weight = self.weight * memory / (memory + ageing) + index * n_steps
         self.usual += (amount - self.usual * index) * n_steps / self.weight
 
     def forecast(self, mixed, bands, horizon, index):
         """Return the mean and the variance, some steps ahead."""
         levels, slopes, errors = mixed
-        knots = np.log(np.maximum(bands.horizons, 1)) + ROUNDING * np.arange(len(SPANS))
+        knots = np.log(np.maximum(bands.horizons, 1)) + SLACK * np.arange(len(SPANS))
         trend_steps = np.sum(DAMPING ** np.arange(1, horizon + 1))
         level = np.interp(np.log(horizon), knots, levels + trend_steps * slopes)
         lasted = max(self.run - 1, 0)
@@ -416,7 +418,7 @@ class Twin:
         """Teach the regular series. Return the counts as they were learnt."""
         spans = self.spans
         ageing = min(exposure, 1)
-        error_memory = min(spans.error_memory, PATIENCE + self.n_steps / LIMIT)
+        error_memory = min(spans.error_memory, FEW + YOUNG_SHARE * self.n_steps)
         fade = error_memory / (error_memory + ageing)
         self.n_steps += n_passed
         self.bands.age(ageing, self.n_steps, fade)
@@ -428,7 +430,7 @@ class Twin:
             index, ways = own.season.index(self.step, stream_index if position else 1.0)
             raw = counts[position] / exposure
             due = own.usual * index
-            z = deviation(raw, due, own.dispersion(due)) if self.n_steps > max(spans.cycle, PATIENCE) else 0.0
+            z = deviation(raw, due, own.dispersion(due)) if self.n_steps > max(spans.cycle, FEW) else 0.0
             learnt = raw
             if abs(z) > LIMIT:
                 self.events["bound"] += 1
@@ -438,8 +440,8 @@ class Twin:
                 pool = self.trust_pools[self.kinds[position], own.tier]
                 own.season.learn_trust(self.step, ways, raw, learnt, ageing, pool)
             # A silence of the whole stream is never a lasting change.
-            gain = np.clip(index, ROUNDING, 1) if counts else 0.0
-            own.follow(z, counts[position], max(index, ROUNDING) * exposure, exposure, gain)
+            gain = np.clip(index, SLACK, 1) if counts else 0.0
+            own.follow(z, counts[position], max(index, SLACK) * exposure, exposure, gain)
             if is_taught and own.run <= exposure:
                 own.learn(self.bands, learnt, index, exposure, fade)
             if own.has_changed():
@@ -483,7 +485,7 @@ class Twin:
     def thin_dispersion(self, position):
         """A series' own sums weigh against those of its kind as they did when it last had rows."""
         mass, n_active, squares = self.thin_pools[self.kinds[position]]
-        prior = PATIENCE / n_active * (self.faded[position] or 1) if n_active else 0.0
+        prior = FEW / n_active * (self.faded[position] or 1) if n_active else 0.0
         weight = self.mass[position] + prior * mass
         return max((self.squares[position] + prior * squares) / weight, 1) if weight else 1.0
 
@@ -520,7 +522,7 @@ class Twin:
     def learn_thin(self, position, raw, due):
         pool = self.thin_pools[self.kinds[position]]
         dispersion = self.thin_dispersion(position)
-        amount = min(raw, amount_at(LIMIT, due, dispersion)) if pool[1] > PATIENCE else raw
+        amount = min(raw, amount_at(LIMIT, due, dispersion)) if pool[1] > FEW else raw
         is_beyond = amount < raw
         square = (1 + FLAGGED_GROWTH) * dispersion * amount if is_beyond else (amount - due) ** 2
         self.add_share(position, amount, square)
@@ -696,7 +698,7 @@ class Scorer:
         in_burst, in_step = self.shared_bunching[kind]
         shared = (in_burst + BURST_SPAN) / (in_step + 1)
         in_burst, in_step = self.bunching[position]
-        bunching = (in_burst + PATIENCE * shared) / (in_step + PATIENCE)
+        bunching = (in_burst + FEW * shared) / (in_step + FEW)
         n_ticks = max(self.twin.n_ticks, 1)
         return Visit(usual, dispersion, bunching, self.tails[kind] + 1 / n_ticks + (2 / n_ticks) ** 4)
 

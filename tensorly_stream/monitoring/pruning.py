@@ -1,4 +1,4 @@
-"""Making room in the table of series: a new one is built, and everything that is kept by series moves there.
+"""Pruning the table of series: a new one is built, and everything that is kept by series moves there.
 
 A cell that has faded away is dropped. At the limit the weakest cells are forgotten too, but not their rows: such a cell
 joins the one that has `FORGOTTEN` in place of its label in the mode with the most labels. So every total stays whole.
@@ -20,7 +20,9 @@ from tensorly_stream.monitoring.shares import Share
 from tensorly_stream.monitoring.track import Track
 
 FIRST_LIMIT = 256
-_FADED_SUMS = ("mass", "size", "n_active", "squares")
+_FADED_SUMS = ("mass", "size", "n_active", "squares", "n_cells")
+#: A cell is dropped once its faded number of steps with rows is below this.
+_FADED = LITTLE / 2
 
 
 def factorize(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -33,7 +35,17 @@ def factorize(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return codes, indices[first]
 
 
-class Move:
+def is_due(scorer: Scorer) -> bool:
+    """Tell whether a full table of series is to be pruned, rather than lengthened."""
+    series = scorer.series
+    shares = (scorer.learner.means if scorer.averages else scorer.learner.rows).shares
+    n_active = shares.faded("n_active")
+    is_faded = (n_active < _FADED) & (shares.table["tick"][: series.size] > 0)
+    n_idle = np.count_nonzero(is_faded) + np.count_nonzero(series.indices[: series.size] == FORGOTTEN)
+    return series.limit >= MAX_SERIES or 4 * int(n_idle) > series.size
+
+
+class Pruning:
     """A new table of series, and where each old one goes.
 
     Attributes
@@ -48,8 +60,8 @@ class Move:
         old = scorer.series
         cells = old.cells()
         strengths = _strengths(scorer, settled)[cells]
-        cells = cells[strengths >= LITTLE / 2]
-        names = _coarsened(old.indices[cells], strengths[strengths >= LITTLE / 2])
+        cells = cells[strengths >= _FADED]
+        names = _coarsened(old.indices[cells], strengths[strengths >= _FADED])
 
         # The stream comes first, then the cells, and then the labels of each mode.
         parts = [old.indices[:1], names]
@@ -101,8 +113,7 @@ class Move:
         """Make a scorer's new tables, and return a function that gives them to it and allocates nothing large."""
         whole = np.flatnonzero(self.is_whole)
         tables = {}
-        for name in Scorer.BY_SERIES:
-            old = getattr(scorer, name)
+        for name, old in scorer.by_series().items():
             tables[name] = np.zeros(self.series.limit * bool(len(old)), old.dtype)
             if len(old):
                 tables[name][self.targets[whole]] = old[whole]
@@ -113,11 +124,11 @@ class Move:
         for name in "count", "total":
             np.add.at(tables["visits"][name], self.targets[joined], scorer.visits[name][joined])
         active = pd.unique(self.targets[active])
-        tables["active"] = np.append(active, np.zeros(self.series.limit - len(active), np.int64))
+        padded = np.append(active, np.zeros(self.series.limit - len(active), np.int64))
 
         def finish() -> None:
-            for name, table in tables.items():
-                setattr(scorer, name, table)
+            scorer.set_by_series(tables)
+            scorer.active = padded
             scorer.series = self.series
             scorer.n_active = len(active)
             self._move_flags(scorer.flags)
