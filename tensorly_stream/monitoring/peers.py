@@ -89,7 +89,7 @@ class Peers(State):
     """Judges the regular cells, by slot, up to `capacity`."""
 
     capacity: int
-    #: The steps for which a fault is kept out of the history: at most, and now, as a young history may be what is wrong.
+    #: The steps for which a fault is kept out of the history: at most, and now. A young history may be wrong.
     longest_hold: float
     hold: float
     panel: Panel
@@ -183,9 +183,8 @@ class Peers(State):
         verdict.score = max(verdict.alarm, self.score(slot, _STUCK, 1.0))
         was_off = verdict.is_off
         verdict.is_off = verdict.score > LIMIT or (was_off and self.z(slot, _OFF) > LIMIT - 1.0)
-        verdict.n_off = (
-            min(verdict.n_off + 1.0, 2.0 * self.hold) if verdict.is_off else max(verdict.n_off - LITTLE, 0.0)
-        )
+        verdict.n_off += 1.0 if verdict.is_off else -LITTLE
+        verdict.n_off = min(max(verdict.n_off, 0.0), 2.0 * self.hold)
         if not (was_off and self.is_held_out(verdict)):
             self.learn_usual(slot, gap)
 
