@@ -37,6 +37,15 @@ REAL = {
     "darpa": ("darpa_1998", ["src", "dst"], "1h"),
     "flights": (None, ["tailnum", "dest"], "7D"),
 }
+#: Other cuts of those data, on which no constant was chosen.
+UNTUNED = {
+    "taxi-hours": ("nyc_green_taxi", ["PULocationID", "DOLocationID", "hour"], "30D"),
+    "pick-ups": ("nyc_green_taxi", ["PULocationID", "hour"], "1D"),
+    "crime-days": ("chicago_crime", ["Community Area", "Primary Type"], "1D"),
+    "email-days": ("email_eu_core", ["src", "dst"], "1D"),
+    "bike-hours": ("edinburgh_bikes", ["start_station_id", "end_station_id", "hour"], "30D"),
+    "routes": (None, ["origin", "carrier", "dest"], "1D"),
+}
 
 
 def path_of(name: str, args: argparse.Namespace) -> Path:
@@ -45,7 +54,7 @@ def path_of(name: str, args: argparse.Namespace) -> Path:
         return tensor_file(name, args.tensor_folder)
     path = args.tensor_folder / f"{name}.bin"
     if not path.exists():
-        file, modes, length = REAL[name]
+        file, modes, length = (REAL | UNTUNED)[name]
         if file is None:
             rows = read_departures(args.data_folder / "flights.csv.zip")
         else:
@@ -139,7 +148,7 @@ def main() -> None:
     parser.add_argument("data_folder", type=Path, nargs="?")
     parser.add_argument("tensor_folder", type=Path, nargs="?")
     parser.add_argument("--alto", nargs="+")
-    parser.add_argument("--tensors", nargs="+", default=[*REAL, *TENSORS])
+    parser.add_argument("--tensors", nargs="+", default=[*REAL, *UNTUNED, *TENSORS])
     parser.add_argument("--ranks", nargs="+", type=int, default=[10, 20])
     parser.add_argument("--non-negative", action="store_true")
     args = parser.parse_args()
