@@ -42,9 +42,20 @@ def aligned_zeros(shape: int | tuple[int, ...], dtype: DTypeLike = np.float64) -
 
     Large arrays fill whole huge pages, which NumPy asks for. That spares reads at random most address translations.
     """
+    return _aligned(np.zeros, shape, dtype)
+
+
+def aligned_empty(shape: int | tuple[int, ...], dtype: DTypeLike = np.float64) -> np.ndarray:
+    """Like `aligned_zeros`, for an array that is written before it is read."""
+    return _aligned(np.empty, shape, dtype)
+
+
+def _aligned(
+    allocate: Callable[..., np.ndarray], shape: int | tuple[int, ...], dtype: DTypeLike
+) -> np.ndarray:
     n_bytes = math.prod(shape if isinstance(shape, tuple) else [shape]) * np.dtype(dtype).itemsize
     alignment = _HUGE_PAGE if n_bytes >= _HUGE_PAGE else _CACHE_LINE
-    raw = np.zeros(n_bytes + -n_bytes % alignment + alignment, np.uint8)
+    raw = allocate(n_bytes + -n_bytes % alignment + alignment, np.uint8)
     return np.ndarray(shape, dtype, raw, -data_address(raw) % alignment)
 
 

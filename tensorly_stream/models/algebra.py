@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tensorly_stream._compiled.lanes import LANES, aligned_zeros, padded
+from tensorly_stream._compiled.lanes import LANES, aligned_empty, aligned_zeros, padded
 from tensorly_stream._compiled.variants import strips
 from tensorly_stream._core.threads import in_parallel, n_threads_for
 from tensorly_stream._numerics import systems
@@ -53,7 +53,7 @@ def khatri_rao(factors: Sequence[np.ndarray]) -> np.ndarray:
     product = factors[0]
     for factor in factors[1:]:
         shape = len(product), *factor.shape
-        whole = aligned_zeros(shape, factor.dtype) if math.prod(shape) > _FEW_NUMBERS else None
+        whole = aligned_empty(shape, factor.dtype) if math.prod(shape) > _FEW_NUMBERS else None
         product = np.multiply(product[:, None], factor, out=whole).reshape(-1, factor.shape[1])
     return product
 
@@ -128,7 +128,7 @@ def multiply(left: np.ndarray, matrix: np.ndarray, out: np.ndarray | None = None
         # The method takes a third of the time of a small matmul, but converts nothing.
         is_plain = out is None or (out.dtype is _DOUBLE and out.flags.c_contiguous)
         return left.dot(matrix, out) if is_plain else np.matmul(left, matrix, out=out)
-    product = aligned_zeros((len(left), matrix.shape[1]), left.dtype) if out is None else out
+    product = aligned_empty((len(left), matrix.shape[1]), left.dtype) if out is None else out
     depth = _depth(matrix)
     matrix = pad(matrix)
 

@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 
 from tensorly_stream._compiled.jit import entry
-from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, store
+from tensorly_stream._compiled.lanes import LANES, aligned_empty, load, store
 from tensorly_stream._core.threads import Result
 from tensorly_stream.models.cells import Cells, PackedCells
 from tensorly_stream.models.groups import GroupedFibres, RowGroups, over_groups
@@ -60,7 +60,7 @@ class Summing:
         ):
             return cells.by_row(self._task, sent, mode, consume)
         if len(self._by_fibre) != len(fibres.heads):
-            self._by_fibre = aligned_zeros((len(fibres.heads), sent.shape[1]))
+            self._by_fibre = aligned_empty((len(fibres.heads), sent.shape[1]))
             self._anchors = np.empty(len(fibres.heads))
         if mode == fibres.leaf:
             self.forget()

@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorly_stream._compiled.hints import keep_rolled
 from tensorly_stream._compiled.jit import entry
-from tensorly_stream._compiled.lanes import aligned_zeros
+from tensorly_stream._compiled.lanes import aligned_empty
 from tensorly_stream._compiled.variants import strips
 from tensorly_stream._core.threads import n_threads_for
 from tensorly_stream.models.squared import kernels
@@ -78,7 +78,7 @@ class Fibres(Runs):
         sums = self._sums.product
         if not are_known:
             if sums.shape != shape or sums.dtype != out.dtype:
-                sums = aligned_zeros(shape, out.dtype)
+                sums = aligned_empty(shape, out.dtype)
             self._sums.keep(sums, None)  # Ctrl-C may leave them half done.
         heads, head_factors = self._arguments(self.heads, factors, mode)
         entries = self.starts, self.values, self.indices[leaf], factors[leaf]
@@ -90,7 +90,7 @@ class Fibres(Runs):
                 kernels.spread_sums(width)(own, column, first, last, sums, heads, head_factors)
 
         self._run(task, out, mode, (_COST_OF_FIBRE * len(sums) if are_known else n_entries) * threaded)
-        if not are_known and self.sizes[leaf] * _COST_OF_COMPARING <= n_entries:
+        if not are_known and _is_worth_a_memo(self.sizes[leaf], n_entries):
             self._sums.keep(sums, applied)
 
     def _n_threads(self, n_terms: int, out: np.ndarray) -> int:
@@ -101,8 +101,8 @@ class Fibres(Runs):
         return np.searchsorted(costs, np.arange(n_parts) * (costs[-1] // n_parts))
 
 
-def best_leaf(indices: Sequence[np.ndarray]) -> int | None:
-    """Return the mode along which the entries form the fewest fibres, or None if fibres are not worth it.
+def best_leaf(indices: Sequence[np.ndarray], sizes: Sequence[int]) -> int | None:
+    """Return the mode along which fibres cost least, or None if fibres are not worth it.
 
     A hash of a fibre's indices decides whether it is counted, so that a fibre is in the sample wholly or not at all.
     """
@@ -116,14 +116,20 @@ def best_leaf(indices: Sequence[np.ndarray]) -> int | None:
     ]
     total = sum(hashes[1:], hashes[0])
     bound = math.ceil(2**16 * _SAMPLED_ENTRIES / n_entries)
-    counts = []
+    costs = {}
     for leaf, own in enumerate(hashes):
         sample = np.flatnonzero(total - own < bound)
         keys = sum(index[sample] * multipliers[mode] for mode, index in enumerate(indices) if mode != leaf)
-        counts.append(np.count_nonzero(np.diff(np.sort(keys))) * 2**16 / bound)
-    best = int(np.argmin(counts))
-    cost = _COST_OF_FIBRE if counts[best] <= _CACHED_FIBRES else _COST_OF_FAR_FIBRE
-    return best if counts[best] * cost <= n_entries else None
+        n_fibres = np.count_nonzero(np.diff(np.sort(keys))) * 2**16 / bound
+        cost = n_fibres * (_COST_OF_FIBRE if n_fibres <= _CACHED_FIBRES else _COST_OF_FAR_FIBRE)
+        if cost <= n_entries:
+            costs[leaf] = cost + (0 if _is_worth_a_memo(sizes[leaf], n_entries) else n_entries)
+    return min(costs, key=costs.__getitem__, default=None)
+
+
+def _is_worth_a_memo(n_leaf_rows: int, n_entries: int) -> bool:
+    """Tell whether it is quicker to compare the leaf's factor with a copy than to sum the fibres again."""
+    return n_leaf_rows * _COST_OF_COMPARING <= n_entries
 
 
 @entry

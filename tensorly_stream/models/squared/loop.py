@@ -15,7 +15,7 @@ from typing import Protocol
 
 import numpy as np
 
-from tensorly_stream._compiled.lanes import aligned_zeros
+from tensorly_stream._compiled.lanes import aligned_empty, aligned_zeros
 from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.models.algebra import dot, hadamard, inner, leanings, pseudo_inverse
 from tensorly_stream.models.squared.solves import QUICK, solve, transform
@@ -92,7 +92,7 @@ class ALS:
         self.factors = factors
         self.grams = [np.empty(0)] * len(factors)
         self.residuals: list[float] = []
-        self._scratch = aligned_zeros((max(map(len, factors)), factors[0].shape[1]), factors[0].dtype)
+        self._scratch = aligned_empty((max(map(len, factors)), factors[0].shape[1]), factors[0].dtype)
 
     def is_non_negative(self, mode: int) -> bool:
         """Tell whether a mode's factor may have no negative entry."""

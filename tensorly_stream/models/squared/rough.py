@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorly_stream._compiled.lanes import aligned_zeros
+from tensorly_stream._compiled.lanes import aligned_empty
 from tensorly_stream.models.algebra import hadamard, norms_of, reciprocal
 from tensorly_stream.models.squared.loop import ALS, Tensor
 from tensorly_stream.models.squared.sparse import SparseTensor
@@ -42,7 +42,7 @@ class RoughALS(ALS):
         self._scales = [reciprocal(norm) for norm in norms]
         self._scales[modes[0]] = self._ratio**0.5 * hadamard(norms, modes[0])
         factors = [
-            np.multiply(rows, scale, out=aligned_zeros(rows.shape, np.float32))
+            np.multiply(rows, scale, out=aligned_empty(rows.shape, np.float32))
             for rows, scale in zip(exact.factors, self._scales, strict=True)
         ]
         super().__init__(tensor, factors, exact.rank, exact.non_negative_modes)

@@ -24,7 +24,7 @@ _SHORTEST_RUN = 16
 # Adding a number that another core wrote takes as long as this many multiply-adds.
 _COST_OF_ADDING = 10
 # A thread gets its own copy of a mode's rows only for this many entries a row.
-_ENTRIES_PER_COPIED_ROW = 4
+_ENTRIES_PER_COPIED_ROW = 16
 # The rows of a factor of over this size are fetched this many entries early. For a smaller one that only costs time.
 _FAR_BYTES = 2**22
 _ENTRIES_AHEAD = 48

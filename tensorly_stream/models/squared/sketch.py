@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tensorly_stream._compiled.lanes import aligned_zeros, padded
+from tensorly_stream._compiled.lanes import aligned_empty, padded
 from tensorly_stream._numerics.tolerances import DEPENDENT
 from tensorly_stream.models.algebra import hadamard, inner, multiply, pad
 from tensorly_stream.models.squared.loop import Tensor
@@ -21,7 +21,7 @@ def random_columns(n_rows: int, count: int, rng: np.random.Generator, dtype: DTy
     """Return numbers between -1 and 1, none of them 0. Each takes one random byte, as finer ones cost more."""
     words = rng.integers(2**64, size=-(-n_rows * count // 8), dtype=np.uint64)
     odd = (words | np.uint64(0x0101010101010101)).view(np.int8)[: n_rows * count].reshape(n_rows, count)
-    return np.multiply(odd, np.float32(1 / 128), out=aligned_zeros(odd.shape, dtype))
+    return np.multiply(odd, np.float32(1 / 128), out=aligned_empty(odd.shape, dtype))
 
 
 def random_probes(
@@ -49,7 +49,7 @@ def singular_vectors(
     # The largest mode comes last, when its probe is no longer needed and can hold its sketch.
     *smaller, largest = sorted(modes, key=lambda mode: len(probes[mode]))
     for mode in *smaller, largest:
-        sketch = probes[mode] if mode == largest else aligned_zeros(probes[mode].shape, probes[mode].dtype)
+        sketch = probes[mode] if mode == largest else aligned_empty(probes[mode].shape, probes[mode].dtype)
         if less is None:
             sketch.fill(0.0)
         else:

@@ -35,7 +35,7 @@ class SparseTensor:
         used, local = renumber_modes(indices, shape)
         self.used = used
         sizes = [len(rows) for rows in used]
-        leaf = best_leaf(local)
+        leaf = best_leaf(local, sizes)
         self._groups = _grouped(sizes, len(values)) if leaf is None else [[mode] for mode in range(len(used))]
         self._shapes = [[sizes[mode] for mode in group] for group in self._groups]
         indices = [flat_index([local[m] for m in group], [sizes[m] for m in group]) for group in self._groups]

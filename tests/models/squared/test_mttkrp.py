@@ -61,11 +61,12 @@ def test_the_leaf_is_the_mode_along_which_entries_repeat(seed):
     order = rng.integers(3, 6)
     leaf = rng.integers(order)
     length = rng.integers(5, 50)
-    scattered = rng.integers(0, rng.choice([2_000, 100_000]), (order, 5_000 * length), np.uint32)
-    assert fibres.best_leaf(scattered) is None
+    sizes = [rng.choice([2_000, 100_000])] * order
+    scattered = rng.integers(0, sizes[0], (order, 5_000 * length), np.uint32)
+    assert fibres.best_leaf(scattered, sizes) is None
     along = np.repeat(scattered[:, :5_000], length, axis=1)
     along[leaf] = scattered[leaf]
-    assert fibres.best_leaf(rng.permutation(along, axis=1)) == leaf
+    assert fibres.best_leaf(rng.permutation(along, axis=1), sizes) == leaf
 
 
 @pytest.mark.parametrize("last", [3.0, 0.1, 1e60])
