@@ -2,6 +2,7 @@
 
     python -m tests.benchmarks.fits alto DATA_FOLDER TENSOR_FOLDER --alto PATH/cpd64 [OTHER_BUILD]
     python -m tests.benchmarks.fits seeds DATA_FOLDER TENSOR_FOLDER [--non-negative]
+    python -m tests.benchmarks.fits refit DATA_FOLDER
     python -m tests.benchmarks.fits dense
 
 ALTO's time is that of its set-up and 100 sweeps, in the build whose sweeps are faster. Ours is the median of three
@@ -9,6 +10,7 @@ seeds. Set ``NUMBA_NUM_THREADS`` to the number of threads for both.
 """
 
 import argparse
+import copy
 import itertools
 import re
 import time
@@ -22,9 +24,9 @@ import sparse
 import tensorly as tl
 from tensorly.decomposition import parafac
 
-from tensorly_stream import metrics, sparse_parafac
+from tensorly_stream import ContinuousCP, metrics, sparse_parafac
 from tests.benchmarks.alto import run
-from tests.benchmarks.streams import read_departures
+from tests.benchmarks.streams import load_stream, read_departures
 from tests.benchmarks.tensors import TENSORS, read_tensor, tensor_file, write_tensor
 
 #: Name: file, modes, and the length of a slice of time. A cell counts its rows; for movielens it holds the rating.
@@ -107,6 +109,7 @@ def alto(args: argparse.Namespace) -> None:
 
 def seeds(args: argparse.Namespace) -> None:
     """Compare the default with 100 plain sweeps: the mean fitness of six seeds, and its standard deviation."""
+    spreads = []
     for name, rank in itertools.product(args.tensors, args.ranks):
         X = read_tensor(path_of(name, args))
         (ours, fitness), (theirs, plain) = (
@@ -117,6 +120,33 @@ def seeds(args: argparse.Namespace) -> None:
             f"{name}, rank {rank}: {fitness.mean() / plain.mean():.4f} of the plain fitness, {theirs / ours:.1f}x; "
             f"spread {fitness.std() / fitness.mean():.2%} against {plain.std() / plain.mean():.2%}",
             flush=True,
+        )
+        spreads.append([fitness.std() / fitness.mean(), plain.std() / plain.mean()])
+    ours, plain = np.transpose(spreads)
+    # A ratio counts as at least a tenth, or one case in which all seeds agree would decide the mean.
+    ratios = np.maximum(ours / plain, 0.1)
+    print(f"spread over the plain one: geometric mean {np.exp(np.log(ratios).mean()):.2f}, ", end="")
+    print(
+        f"of the means {ours.mean() / plain.mean():.2f}, at most half in {(ratios <= 0.5).sum()} of {len(ratios)}"
+    )
+
+
+def refit(args: argparse.Namespace) -> None:
+    """Time `ContinuousCP.refit` beside 100 plain sweeps from the same factors, and compare their fitness."""
+    for name in "taxi", "crime", "email", "bikes":
+        stream = load_stream(name, args.data_folder)
+        model = ContinuousCP(**stream.params, monitor=False, random_state=0)
+        for part in stream.split(5):
+            model.partial_fit(part)
+        start = model.decomposition_
+        copy.deepcopy(model).refit()  # Loads the kernels.
+        options = {"init": start, "linesearch": False}
+        theirs, (plain,) = timed(sparse_parafac, model.window_, start.rank, range(1), **options)
+        began = time.perf_counter()
+        model.refit()
+        ours = time.perf_counter() - began
+        print(
+            f"{name}: {ours:.3f} s, {theirs / ours:.1f}x, with {model.fitness() / plain:.4f} of the plain fitness"
         )
 
 
@@ -142,7 +172,7 @@ def dense(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    tasks = {task.__name__: task for task in (alto, seeds, dense)}
+    tasks = {task.__name__: task for task in (alto, seeds, refit, dense)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("data_folder", type=Path, nargs="?")

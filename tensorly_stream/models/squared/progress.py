@@ -25,6 +25,8 @@ _RETREAT = 0.85
 # is this times the square of the part of `n_iter_max` that is used up: a fit that settles soon is finished cheaply.
 _SLIGHT = 2e-3
 _USUAL_SWEEPS = 100
+# The start counts as this many sweeps.
+_HEAD_START = 8
 # Fewer sweeps than this do not pay for rough copies.
 _SEVERAL = 10
 
@@ -74,7 +76,7 @@ class Progress:
             return True
         if options.tol is not None or not options.linesearch:
             return False
-        share = _SLIGHT * (len(self.errors) / max(options.n_iter_max, _USUAL_SWEEPS)) ** 2
+        share = _SLIGHT * ((len(self.errors) + _HEAD_START) / max(options.n_iter_max, _USUAL_SWEEPS)) ** 2
         return abs(self.gain) < share * min(self._loss, 1 - self._loss)
 
 
