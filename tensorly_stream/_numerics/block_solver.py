@@ -27,7 +27,8 @@ def _descend(solver: "BlockSolver", n_passes: int, tol: float, lanes: int) -> No
     for _ in range(n_passes):
         moved = size = 0.0
         for k in solver.order:
-            a, b = terms[_GAIN, k] * load(solver.targets, k, 0, lanes), splat(0.0, lanes)
+            a = terms[_GAIN, k] * load(solver.targets, k, 0, lanes)
+            b = splat(0.0, lanes)
             c = d = b
             for r in range(0, len(block), 4):
                 a += coupling[k, np.uint64(r)] * load(block, r, 0, lanes)

@@ -34,8 +34,10 @@ def _add_four(args: tuple[Any, ...], column: int, lanes: int) -> float:
     """Add to four rows of a Gram matrix from the diagonal on, so that each factor row is loaded once for all."""
     stack, start, k, rows, version, ids = args
     column += k & -LANES
-    a, b = load(stack, start + k, column, lanes), load(stack, start + k + 1, column, lanes)
-    c, d = load(stack, start + k + 2, column, lanes), load(stack, start + k + 3, column, lanes)
+    a = load(stack, start + k, column, lanes)
+    b = load(stack, start + k + 1, column, lanes)
+    c = load(stack, start + k + 2, column, lanes)
+    d = load(stack, start + k + 3, column, lanes)
     first = np.uint64(version + k)
     for i in ids:
         row = load(rows, i, version + column, lanes)

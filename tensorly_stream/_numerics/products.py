@@ -14,7 +14,7 @@ from tensorly_stream._compiled.state import Floats, IdMatrix, Ints, Matrix, Stat
 STRIP = 24
 
 
-class Entries(State):
+class IdEntries(State):
     """Tensor entries, each naming one factor row per mode by its id. The time mode is last."""
 
     ids: IdMatrix
@@ -148,7 +148,8 @@ def _subtract_model(args: tuple[Any, ...], column: int, lanes: int) -> float:
 @by_blocks
 def _combine(args: tuple[Any, ...], column: int, lanes: int) -> float:
     weights, source, scale, matrix, n_terms, out, row = args
-    even, odd = splat(0.0, lanes), splat(0.0, lanes)
+    even = splat(0.0, lanes)
+    odd = splat(0.0, lanes)
     # An odd count runs one row into the padding, which is zero.
     for k in range(0, n_terms, 2):
         even += weights[np.uint64(source), np.uint64(k)] * load(matrix, k, column, lanes)
@@ -238,7 +239,7 @@ class Factors(State):
         self.width = width
 
     @compiled
-    def scatter(self, entries: Entries, start: int, stop: int, mode: int, target: int) -> float:
+    def scatter(self, entries: IdEntries, start: int, stop: int, mode: int, target: int) -> float:
         """Add the MTTKRP of a range of entries to the version of `mode` that starts at column `target`.
 
         Returns the sum of their squared values.
@@ -248,7 +249,7 @@ class Factors(State):
     @compiled
     def gather(
         self,
-        entries: Entries,
+        entries: IdEntries,
         chosen: np.ndarray,
         start: int,
         stop: int,
@@ -260,11 +261,11 @@ class Factors(State):
         _gather(self.width, (self, entries, chosen, start, stop, mode, out, row))
 
     @compiled
-    def subtract_model(self, entries: Entries, start: int, stop: int) -> None:
+    def subtract_model(self, entries: IdEntries, start: int, stop: int) -> None:
         """Subtract the model from a range of entries."""
         _subtract_model(self.width, (self, entries, start, stop))
 
     @compiled
-    def value(self, entries: Entries, entry: int, weights: np.ndarray, row: int) -> float:
+    def value(self, entries: IdEntries, entry: int, weights: np.ndarray, row: int) -> float:
         """Return the model's value at an entry, with ``weights[row]`` as the weights of the components."""
         return _value(self.width, (self, entries.ids, np.uint64(entry), weights, row))

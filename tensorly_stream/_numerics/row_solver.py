@@ -14,7 +14,7 @@ from tensorly_stream._numerics.tolerances import ROUNDING, VANISHED
 RHS, OLD, NEW, ZERO, SPARE = range(5)
 _PANEL = 4
 # Rows of `RowSolver.masks`: ones before a column, at it, and outside the panel that starts at it.
-_BEFORE, _AT, _OUTSIDE = range(3)
+_BEFORE_COLUMN, _AT_COLUMN, _OUTSIDE_PANEL = range(3)
 
 
 @inlined
@@ -27,12 +27,24 @@ def _reduce_panel(args: tuple[Any, ...], column: int, lanes: int) -> float:
     """Eliminate within the four rows from `k` on, with the identity standing in their own four columns."""
     solver, source, k, (m10, m20, m21, m30, m31, m32) = args
     inverses = solver.inverse_pivots
-    done = _mask(solver, _BEFORE, k + _PANEL, column, lanes)
-    others = _mask(solver, _OUTSIDE, k, column, lanes)
-    row0 = others * load(source, k, column, lanes) + _mask(solver, _AT, k, column, lanes)
-    row1 = others * load(source, k + 1, column, lanes) + _mask(solver, _AT, k + 1, column, lanes) - m10 * row0
-    row2 = others * load(source, k + 2, column, lanes) + _mask(solver, _AT, k + 2, column, lanes) - m20 * row0
-    row3 = others * load(source, k + 3, column, lanes) + _mask(solver, _AT, k + 3, column, lanes) - m30 * row0
+    done = _mask(solver, _BEFORE_COLUMN, k + _PANEL, column, lanes)
+    others = _mask(solver, _OUTSIDE_PANEL, k, column, lanes)
+    row0 = others * load(source, k, column, lanes) + _mask(solver, _AT_COLUMN, k, column, lanes)
+    row1 = (
+        others * load(source, k + 1, column, lanes)
+        + _mask(solver, _AT_COLUMN, k + 1, column, lanes)
+        - m10 * row0
+    )
+    row2 = (
+        others * load(source, k + 2, column, lanes)
+        + _mask(solver, _AT_COLUMN, k + 2, column, lanes)
+        - m20 * row0
+    )
+    row3 = (
+        others * load(source, k + 3, column, lanes)
+        + _mask(solver, _AT_COLUMN, k + 3, column, lanes)
+        - m30 * row0
+    )
     row2 -= m21 * row1
     row3 = row3 - m31 * row1 - m32 * row2
     for j, row in enumerate((row0, row1, row2, row3)):
@@ -47,9 +59,11 @@ def _reduce_rest(args: tuple[Any, ...], column: int, lanes: int) -> float:
     """Take multiples of the panel from the rows below it."""
     solver, source, k = args
     panel = solver.panel
-    others = _mask(solver, _OUTSIDE, k, column, lanes)
-    row0, row1 = load(panel, 0, column, lanes), load(panel, 1, column, lanes)
-    row2, row3 = load(panel, 2, column, lanes), load(panel, 3, column, lanes)
+    others = _mask(solver, _OUTSIDE_PANEL, k, column, lanes)
+    row0 = load(panel, 0, column, lanes)
+    row1 = load(panel, 1, column, lanes)
+    row2 = load(panel, 2, column, lanes)
+    row3 = load(panel, 3, column, lanes)
     for r in range(np.uint64(k + _PANEL), np.uint64(solver.rank)):
         row = others * load(source, r, column, lanes) - panel[4, r] * row0 - panel[5, r] * row1
         store(solver.lower, r, column, row - panel[6, r] * row2 - panel[7, r] * row3)
@@ -112,10 +126,14 @@ class RowSolver(State):
         for k in range(0, self.rank, _PANEL):
             a, b, c, d = np.uint64(k), np.uint64(k + 1), np.uint64(k + 2), np.uint64(k + 3)
             inverse = self.invert_pivot(k, source[a, a])
-            m10, m20, m30 = inverse * source[a, b], inverse * source[a, c], inverse * source[a, d]
+            m10 = inverse * source[a, b]
+            m20 = inverse * source[a, c]
+            m30 = inverse * source[a, d]
             inverse = self.invert_pivot(k + 1, source[b, b] - m10 * source[a, b])
-            bc, bd = source[b, c] - m10 * source[a, c], source[b, d] - m10 * source[a, d]
-            m21, m31 = inverse * bc, inverse * bd
+            bc = source[b, c] - m10 * source[a, c]
+            bd = source[b, d] - m10 * source[a, d]
+            m21 = inverse * bc
+            m31 = inverse * bd
             cd = source[c, d] - m20 * source[a, d] - m21 * bd
             m32 = self.invert_pivot(k + 2, source[c, c] - m20 * source[a, c] - m21 * bc) * cd
             self.invert_pivot(k + 3, source[d, d] - m30 * source[a, d] - m31 * bd - m32 * cd)

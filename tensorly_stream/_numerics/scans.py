@@ -8,7 +8,7 @@ from tensorly_stream._compiled.lanes import LANES, load, splat, total
 from tensorly_stream._core.threads import in_parallel, n_threads_for
 
 # A row is fetched this many rows early.
-_AHEAD = 16
+_ROWS_AHEAD = 16
 _NO_CHOICE = np.empty(0, np.uint8)
 
 
@@ -39,7 +39,7 @@ def _scan(
 ) -> None:
     for at in range(len(rows)):
         row = rows[at]
-        coming = rows[min(at + _AHEAD, len(rows) - 1)]
+        coming = rows[min(at + _ROWS_AHEAD, len(rows) - 1)]
         vector = choice[at] if len(choice) else 0
         sums = splat(0.0, LANES)
         for column in range(0, vectors.shape[1], LANES):

@@ -13,6 +13,7 @@ import numpy as np
 from tensorly_stream._compiled.calls import compiled_for
 from tensorly_stream._core.interrupts import uninterrupted
 from tensorly_stream._core.kinds import MISSING, POISSON
+from tensorly_stream._inputs.times import LAP, PHASE
 from tensorly_stream._numerics.randomness import Random
 from tensorly_stream.continuous.settings import Method
 from tensorly_stream.continuous.solvers.loop import DIVERGED, DONE, FULL, PAUSED, Task, run
@@ -152,7 +153,7 @@ class Engine:
 
     def fill(self, times: np.ndarray, indices: np.ndarray, values: np.ndarray) -> None:
         """Put rows from before the clock into an empty window. No solver learns of them, so `adopt` must follow."""
-        order = np.lexsort((times[:, 1], times[:, 0] + ages(times, self.clock)))
+        order = np.lexsort((times[:, PHASE], times[:, LAP] + ages(times, self.clock)))
         self.window.load(Arrivals(times[order], indices[order], values[order]))
 
     def feed(

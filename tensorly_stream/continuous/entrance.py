@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorly_stream._inputs.times import LAP
 from tensorly_stream.continuous import persistence
 from tensorly_stream.continuous.feeder import Feeder, Report
 from tensorly_stream.continuous.fitting import Fitting
@@ -11,7 +12,7 @@ from tensorly_stream.continuous.settings import Method
 from tensorly_stream.continuous.shortcut import Take
 from tensorly_stream.continuous.starting import fitted, new_engine
 from tensorly_stream.events.clock import Time, ages, time_at
-from tensorly_stream.events.gaps import LONG_DOUBT, QUORUM, SHORT_DOUBT, Gaps, Verdict
+from tensorly_stream.events.gaps import LONG_DOUBT, QUORUM, SHORT_DOUBT, Believed, Gaps
 from tensorly_stream.events.intake import Batch, Intake, Row
 from tensorly_stream.events.strays import Checkpoint
 
@@ -41,10 +42,10 @@ class Entrance:
     @classmethod
     def from_history(
         cls, intake: Intake, method: Method, fitting: Fitting, history: Batch
-    ) -> tuple["Entrance", Verdict]:
+    ) -> tuple["Entrance", Believed]:
         """Fit a history without its strays, and say which those are."""
         gaps = Gaps(intake, 0)
-        start, doubtful, stop = verdict = gaps.judge_history(history.times)
+        start, doubtful, stop = believed = gaps.judge_history(history.times)
         entrance = cls(fitted(intake, method, fitting, history, slice(start, stop)), gaps)
         if len(history.times) < QUORUM:
             entrance.checkpoint = Checkpoint.at_start()
@@ -56,7 +57,7 @@ class Entrance:
             gaps_before.judge_history(history.times[start:doubtful])
             entrance.checkpoint = checkpoint_of(before, gaps_before, stop - doubtful + SHORT_DOUBT)
             entrance.checkpoint.note(intake.stretch(history, doubtful, stop, 0))
-        return entrance, verdict
+        return entrance, believed
 
     def enter(
         self,
@@ -92,7 +93,7 @@ class Entrance:
                 self._keep_way_back(n_rows)
             gaps.learn(length)
         if self.feeder.history.is_due(row.time):
-            self.feeder.history.review(row.time[0])
+            self.feeder.history.review(row.time[LAP])
         score = self.feeder.enter_one(row.time, row.labels, row.value, indices)
         if checkpoint := self._lasting(1, row.time):
             checkpoint.note(row)
@@ -128,7 +129,7 @@ class Entrance:
         if time > (clock := self.feeder.engine.clock):
             self.gaps.learn(self.gaps.length(clock, time))
             if self.feeder.history.is_due(time):
-                self.feeder.history.review(time[0])
+                self.feeder.history.review(time[LAP])
             self.feeder.advance(time)
 
     def mend(self) -> None:
@@ -151,7 +152,7 @@ class Entrance:
         times = engine.records()[0]
         leaving = times[ages(times, time) >= engine.layout.n_periods]
         if len(leaving):
-            self._witness = time_at(leaving, int(leaving[:, 0].argmax()))
+            self._witness = time_at(leaving, int(leaving[:, LAP].argmax()))
         return not len(leaving)
 
     def rebuilt(self, rows: list[Row], first_time: Time) -> tuple["Entrance", int]:
@@ -171,7 +172,7 @@ class Entrance:
             feeder.intake.follow(old.intake.policy)
             feeder.plan_reviews()
         again = Checkpoint(checkpoint.model, checkpoint.clock, checkpoint.longest_silence, checkpoint.n_rows)
-        first_lap = first_time[0] if checkpoint.model is None else self.gaps.first_lap
+        first_lap = first_time[LAP] if checkpoint.model is None else self.gaps.first_lap
         entrance = Entrance(feeder, Gaps(feeder.intake, first_lap, checkpoint.longest_silence), again)
         n_too_late = 0
         for row in rows:
@@ -211,7 +212,7 @@ class Entrance:
             end = row + history.n_before_due(batch.times[row:stop])
             self.feeder.enter(batch, slice(row, end), scores, report, overlaps=overlaps)
             if end < stop:
-                history.review(batch.times.item(end, 0))
+                history.review(batch.times.item(end, LAP))
             row = end
         if overlaps:
             self.feeder.level()

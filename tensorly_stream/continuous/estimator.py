@@ -1,7 +1,8 @@
 """The estimator that users see: its parameters, and the calls that change it."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal, Self, overload
 
 import numpy as np
@@ -25,6 +26,7 @@ from tensorly_stream.continuous import anomalies
 from tensorly_stream.continuous.feeder import NOT_MONITORED
 from tensorly_stream.continuous.fitting import Fitting
 from tensorly_stream.continuous.settings import Method
+from tensorly_stream.continuous.shortcut import Take
 from tensorly_stream.continuous.stream import Stream
 from tensorly_stream.continuous.views import WindowViews
 from tensorly_stream.events.clock import Time, time_at
@@ -115,6 +117,8 @@ class ContinuousCP(WindowViews):
 
     #: Set whenever a parameter is, so that an event need not check them all again.
     _has_new_params: bool
+    #: Takes usual rows after an `update`, until anything else changes the model: see `_changing`.
+    _shortcut: Take | None = None
 
     def __init__(
         self,
@@ -179,7 +183,7 @@ class ContinuousCP(WindowViews):
             A pandas, polars or Arrow table, a dict of columns or a 2-D array, in any order of time.
         y : ignored
         """
-        with self._lock:
+        with self._changing():
             intake = self._new_intake()
             method = self._method()
             fitting = self._fitting()
@@ -207,7 +211,7 @@ class ContinuousCP(WindowViews):
             ahead of the rest are held, and counted in `n_held_`.
         y : ignored
         """
-        with self._lock:
+        with self._changing():
             batch = self._read(self._table(X))
             if self._stream is not None:
                 self._stream.feed(batch, verbose=self.verbose)
@@ -238,7 +242,7 @@ class ContinuousCP(WindowViews):
         explain = check_flag(explain, "explain")
         if not self.monitor:
             raise ValueError(NOT_MONITORED.format("partial_fit_score"))
-        with self._lock:
+        with self._changing():
             batch = self._read(table := self._table(X))
             scores = unscored(len(batch.times), explain)
             if self._stream is not None:
@@ -265,10 +269,11 @@ class ContinuousCP(WindowViews):
             Its score, as in `partial_fit_score`.
         """
         with self._lock:
-            stream = self._resumed() if self._has_new_params else self._stream
-            take = None if stream is None else stream.shortcut
+            take = None if self._has_new_params else self._shortcut
             if take is not None and (score := take(labels, time, value)) is not None:
                 return score
+            self._shortcut = None
+            stream = self._resumed()
             intake = self._new_intake() if stream is None else stream.intake
             lap, phase, kind = intake.timeline.stamp(time)
             labels, indices = intake.read_one(labels)
@@ -277,7 +282,8 @@ class ContinuousCP(WindowViews):
             if stream is None:
                 check_scale(np.array(value))
                 stream = self._start(intake, (lap, phase), kind)
-            return stream.update((lap, phase), labels, value, indices)
+            score, self._shortcut = stream.update((lap, phase), labels, value, indices)
+            return score
 
     def advance_to(self, time: Any) -> Self:
         """Let time pass with no events, however far. The clock never goes back: an earlier time changes nothing.
@@ -288,7 +294,7 @@ class ContinuousCP(WindowViews):
         ----------
         time : datetime, str or number
         """
-        with self._lock:
+        with self._changing():
             stream = self._resumed()
             intake = self._new_intake() if stream is None else stream.intake
             lap, phase, kind = intake.timeline.stamp(time)
@@ -301,18 +307,25 @@ class ContinuousCP(WindowViews):
         Changes to `solver`, `effort`, `n_samples`, `clip` and `non_negative` take effect here, so a running
         model can change its solver and keep its window.
         """
-        with self._lock:
-            engine = self._fitted().engine
+        with self._changing():
+            stream = self._fitted()
             method = self._method()
-            self._fitted().intake.check_same(self._new_intake())
-            self._fitted().settle()
-            self._fitting().polish(engine, method)
+            stream.intake.check_same(self._new_intake())
+            stream.settle()
+            self._fitting().polish(stream.engine, method)
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if not name.startswith("_"):
             self._has_new_params = True
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Hold the lock for a call that changes the model."""
+        with self._lock:
+            self._shortcut = None
+            yield
 
     def _resumed(self) -> Stream | None:
         """Return the stream, if there is one, once it follows the parameters as they are now."""

@@ -13,6 +13,7 @@ from tensorly_stream._core.checks import check_size
 from tensorly_stream._core.interrupts import uninterrupted
 from tensorly_stream._core.kinds import MISSING
 from tensorly_stream._core.threads import n_threads
+from tensorly_stream._inputs.times import LAP, PHASE
 from tensorly_stream.continuous.backlog import PART_SIZE, Backlog, Part
 from tensorly_stream.continuous.engine import DivergenceError, Engine
 from tensorly_stream.continuous.history import History
@@ -277,6 +278,6 @@ class Feeder:
 
 def _earliest(times: np.ndarray, n: int) -> np.ndarray:
     """Return the positions of the `n` earliest times, in their order."""
-    laps = times[:, 0]
+    laps = times[:, LAP]
     near = np.flatnonzero(laps <= np.partition(laps, n - 1)[n - 1])
-    return near[np.lexsort((times[near, 1], laps[near]))[:n]]
+    return near[np.lexsort((times[near, PHASE], laps[near]))[:n]]

@@ -7,7 +7,7 @@ import numpy as np
 from tensorly_stream._core.kinds import MISSING, SQUARED
 from tensorly_stream.continuous.engine import Engine
 from tensorly_stream.continuous.settings import Method
-from tensorly_stream.models import engine as losses
+from tensorly_stream.models import engine as further
 from tensorly_stream.models.algebra import normalize
 from tensorly_stream.models.cells import PackedCells
 from tensorly_stream.models.options import Init, Options, check_init
@@ -35,7 +35,7 @@ class Fitting(NamedTuple):
             )
         else:
             cells = PackedCells(list(indices.T), values, shape, kind == MISSING)
-            factors, _ = losses.decompose(cells, shape, rank, init, options, rng)
+            factors, _ = further.decompose(cells, shape, rank, init, options, rng)
         engine.adopt(method, *normalize(factors))
 
     def polish(self, engine: Engine, method: Method) -> None:

@@ -15,7 +15,7 @@ from tensorly_stream._core.checks import check_int
 from tensorly_stream._core.interrupts import uninterrupted
 from tensorly_stream._core.limits import MAX_HISTORY
 from tensorly_stream._core.results import result_table
-from tensorly_stream._inputs.times import MAX_LAP
+from tensorly_stream._inputs.times import LAP, MAX_LAP, PHASE
 from tensorly_stream.continuous.engine import Engine
 from tensorly_stream.continuous.patterns import Patterns
 from tensorly_stream.continuous.signatures import N_LEADING, snapshot
@@ -33,7 +33,7 @@ _N_FREE = 256
 _STARTED = 0.1
 
 
-class Log(NamedTuple):
+class PeriodLog(NamedTuple):
     """Periods, the oldest first, with the `rank` components of each."""
 
     #: Of shape (n, 2).
@@ -44,8 +44,8 @@ class Log(NamedTuple):
     #: Of shape (n, rank, n_modes, N_LEADING); see `Snapshot`.
     leading: np.ndarray
 
-    def part(self, start: int, stop: int) -> "Log":
-        return Log(*(array[start:stop] for array in self))
+    def part(self, start: int, stop: int) -> "PeriodLog":
+        return PeriodLog(*(array[start:stop] for array in self))
 
 
 class Review(NamedTuple):
@@ -55,7 +55,7 @@ class Review(NamedTuple):
     numbers: np.ndarray
     patterns: Patterns
     #: The periods to log, and how many of the latest logged ones they take the place of.
-    periods: Log
+    periods: PeriodLog
     n_replaced: int
 
 
@@ -74,7 +74,7 @@ class History:
         self._size = 0
         self._n_reviews = 0
         #: A review is due before a row that moves the clock to this lap or beyond, once `due_arrivals` have entered.
-        self.due_lap = engine.clock[0] + 1
+        self.due_lap = engine.clock[LAP] + 1
 
     @property
     def due_arrivals(self) -> int:
@@ -83,12 +83,12 @@ class History:
     def is_due(self, time: Time) -> bool:
         """Tell whether a review must come before the clock moves to this time."""
         engine = self._engine
-        return time[0] >= self.due_lap and engine.n_arrivals >= self.due_arrivals and time > engine.clock
+        return time[LAP] >= self.due_lap and engine.n_arrivals >= self.due_arrivals and time > engine.clock
 
     def n_before_due(self, times: np.ndarray) -> int:
         """Return how many rows at these sorted times may enter before a review."""
         n_early = max(self.due_arrivals - self._engine.n_arrivals, 0)
-        if times.item(-1, 0) < self.due_lap or n_early >= len(times):
+        if times.item(-1, LAP) < self.due_lap or n_early >= len(times):
             return len(times)
         clock = max(self._engine.clock, time_at(times, n_early - 1)) if n_early else self._engine.clock
         return max(count_through(times, clock), count_before(times, (self.due_lap, 0)))
@@ -130,7 +130,7 @@ class History:
         review = self._look()
         layout = self._intake.layout
         parts = zip(self._log.part(0, self._size - review.n_replaced), review.periods, strict=True)
-        log = Log(*(np.concatenate(pair)[-self._n_kept :] for pair in parts))
+        log = PeriodLog(*(np.concatenate(pair)[-self._n_kept :] for pair in parts))
         periods, positions = np.nonzero(log.numbers >= 0)
         order = np.lexsort((log.numbers[periods, positions], periods))
         rows = periods[order], positions[order]
@@ -159,7 +159,7 @@ class History:
         ends = take_array(arrays, "history.ends", np.int64, (None, 2))
         shape = len(ends), rank, len(sizes), N_LEADING
         n_labels: Any = np.array(sizes)[:, None]
-        self._log = Log(
+        self._log = PeriodLog(
             ends.copy(),
             take_array(arrays, "history.numbers", np.int64, shape[:2], -1).copy(),
             take_array(arrays, "history.activity", np.float64, shape[:2]).copy(),
@@ -185,16 +185,16 @@ class History:
             n_new = min(n_passed + self._n_unsettled, layout.n_periods)
             n_replaced = min(max(n_new - n_passed, 0), self._size)
         periods = self._new_log(n_new)
-        periods.ends[:, 0] = np.arange(lap - n_new + 1, lap + 1)
-        periods.ends[:, 1] = phase
+        periods.ends[:, LAP] = np.arange(lap - n_new + 1, lap + 1)
+        periods.ends[:, PHASE] = phase
         periods.numbers[:] = np.where(now.activity.any(axis=0), numbers, -1)
         periods.activity[:] = now.activity[layout.n_periods - n_new :]
         periods.leading[:] = now.leading
         return Review(numbers, patterns, periods, n_replaced)
 
-    def _new_log(self, n_periods: int) -> Log:
+    def _new_log(self, n_periods: int) -> PeriodLog:
         layout = self._intake.layout
-        return Log(
+        return PeriodLog(
             np.empty((n_periods, 2), np.int64),
             np.empty((n_periods, layout.rank), np.int64),
             np.empty((n_periods, layout.rank)),
@@ -202,7 +202,7 @@ class History:
         )
 
 
-def _write(log: Log, start: int, periods: Log) -> None:
+def _write(log: PeriodLog, start: int, periods: PeriodLog) -> None:
     for array, new in zip(log, periods, strict=True):
         array[start : start + len(new)] = new
 

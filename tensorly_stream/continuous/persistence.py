@@ -16,7 +16,7 @@ from tensorly_stream._core.archive import require, take_array
 from tensorly_stream._core.checks import check_int
 from tensorly_stream._core.kinds import MISSING
 from tensorly_stream._inputs.labels import Labels
-from tensorly_stream._inputs.times import MAX_LAP, Timeline
+from tensorly_stream._inputs.times import LAP, MAX_LAP, Timeline
 from tensorly_stream.continuous import version_1, version_2
 from tensorly_stream.continuous.engine import Engine
 from tensorly_stream.continuous.feeder import Feeder
@@ -158,7 +158,7 @@ def _take_rows(engine: Engine, arrays: Arrays) -> Arrivals:
     )
     age = ages(times, engine.clock)
     laps, phases = times.T
-    is_inside = (age >= 0) & (age < engine.layout.n_periods) & (laps <= engine.clock[0]) & (phases >= 0)
+    is_inside = (age >= 0) & (age < engine.layout.n_periods) & (laps <= engine.clock[LAP]) & (phases >= 0)
     require(is_inside.all(), "a row lies outside the window")
     return Arrivals(times, indices, values)
 

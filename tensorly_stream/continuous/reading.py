@@ -21,7 +21,9 @@ from tensorly_stream.models.packing import renumber, to_coo
 
 def axes(stream: Stream) -> list[tuple[Hashable, Sequence[Any]]]:
     """Return each mode's name and labels. Those of the time mode are the ends of the periods."""
-    intake, layout, (lap, phase) = stream.intake, stream.intake.layout, stream.engine.clock
+    intake = stream.intake
+    layout = intake.layout
+    lap, phase = stream.engine.clock
     ends = [intake.timeline.time(lap - age, phase) for age in range(layout.n_periods - 1, -1, -1)]
     return [*zip(layout.modes, intake.label_lists(), strict=True), (layout.time, ends)]
 
@@ -38,34 +40,42 @@ def predict(stream: Stream, table: Table) -> np.ndarray:
     periods = indices[:, -1] - (stream.intake.layout.n_periods - 1)
     if periods.max(initial=0) <= 0:
         return _values_at(stream.engine, indices)
-    values, is_ahead = np.zeros(len(indices)), periods > 0
+    values = np.zeros(len(indices))
+    is_ahead = periods > 0
     if is_ahead.any():
         values[is_ahead] = values_ahead(stream, indices[is_ahead, :-1], periods[is_ahead])
     # A cell with no value of its own so far, such as a film that a user has yet to rate, rests on its labels.
-    indices[is_ahead, -1], rest = -1, ~is_ahead | np.isnan(values)
+    indices[is_ahead, -1] = -1
+    rest = ~is_ahead | np.isnan(values)
     values[rest] = _values_at(stream.engine, indices[rest])
     return values
 
 
 def score(stream: Stream, table: Table) -> float:
     """Return how well the model accounts for a table's rows, under its own loss."""
-    engine, layout = stream.engine, stream.intake.layout
-    indices, values = stream.intake.locate(table, engine.clock), read_values(table, layout.value, layout.kind)
+    engine = stream.engine
+    layout = stream.intake.layout
+    indices = stream.intake.locate(table, engine.clock)
+    values = read_values(table, layout.value, layout.kind)
     is_inside = (indices[:, -1] >= 0) & (indices[:, -1] < layout.n_periods)
     if layout.kind == MISSING:
         indices[~is_inside, -1] = -1
         errors = (values - _values_at(engine, indices))[~np.isnan(values)]
         return -math.sqrt(np.square(errors).mean()) if len(errors) else math.nan
-    (weights, (*factors, periods)), parts = engine.decomposition(), []
-    indices[~is_inside, -1], is_known = 0, (indices[:, :-1] >= 0).all(axis=1) & (values != 0)
+    weights, (*factors, periods) = engine.decomposition()
+    indices[~is_inside, -1] = 0
+    is_known = (indices[:, :-1] >= 0).all(axis=1) & (values != 0)
+    total = 0.0
+    n_scored = 0
+    # Rows from outside the window meet the sum of its periods.
     for is_chosen, time_factor in (is_inside, periods), (~is_inside, periods.sum(axis=0, keepdims=True)):
         if len(rows := np.flatnonzero(is_chosen & is_known)):
             cells = PackedCells(list(indices[rows].T), values[rows], engine.shape, False)
-            parts.append(
-                (scores.of_factors(layout.kind, cells, [*factors, time_factor * weights]), len(rows))
-            )
-    parts = [part for part in parts if not math.isnan(part[0])]
-    return sum(part * size for part, size in parts) / sum(size for _, size in parts) if parts else math.nan
+            own = scores.of_factors(layout.kind, cells, [*factors, time_factor * weights])
+            if not math.isnan(own):
+                total += own * len(rows)
+                n_scored += len(rows)
+    return total / n_scored if n_scored else math.nan
 
 
 def fitness(engine: Engine) -> float:
@@ -75,7 +85,8 @@ def fitness(engine: Engine) -> float:
         return np.nan
     if engine.layout.kind == MISSING:
         return float(1 - np.linalg.norm(values - _values_at(engine, indices)) / np.linalg.norm(values))
-    unit, time = np.abs(values).max(), len(engine.layout.modes)
+    unit = np.abs(values).max()
+    time = len(engine.layout.modes)
     factors = [*map(engine.live_rows, range(time)), engine.rows(time) / unit]
     model = squared_norm(np.ones(engine.layout.rank), [rows.T @ rows for rows in factors])
     overlap = (values / unit * _values_at(engine, indices)).sum() / unit
@@ -84,7 +95,8 @@ def fitness(engine: Engine) -> float:
 
 def _values_at(engine: Engine, indices: np.ndarray) -> np.ndarray:
     """Return the model's values at cells, in a time that follows their number alone. -1 is an unknown slice."""
-    factors, columns = [], []
+    factors = []
+    columns = []
     for mode, (column, size) in enumerate(zip(indices.T, engine.shape, strict=True)):
         used = column
         if len(column) >= size:
@@ -96,7 +108,8 @@ def _values_at(engine: Engine, indices: np.ndarray) -> np.ndarray:
             rows = engine.rows(mode, used)
         else:
             rows = np.empty((len(used), engine.layout.rank))
-            rows[used < 0], rows[used >= 0] = engine.solver.blank(mode), engine.rows(mode, used[used >= 0])
+            rows[used < 0] = engine.solver.blank(mode)
+            rows[used >= 0] = engine.rows(mode, used[used >= 0])
         factors.append(rows)
         columns.append(column)
     return cell_values(np.ones(engine.layout.rank), factors, columns)

@@ -18,7 +18,7 @@ from tensorly_stream._compiled.jit import inlined
 from tensorly_stream._compiled.state import State
 from tensorly_stream._core.limits import MAX_VALUE
 from tensorly_stream._inputs.tables import Problem
-from tensorly_stream._inputs.times import MAX_LAP
+from tensorly_stream._inputs.times import LAP, MAX_LAP, PHASE
 from tensorly_stream._numerics.tolerances import TIE
 from tensorly_stream.continuous.engine import Engine
 from tensorly_stream.continuous.solvers import loop
@@ -31,8 +31,9 @@ from tensorly_stream.monitoring.monitor import Monitor, NoMonitor
 #: Returns the score of a usual row with known labels, as the user gave it. Any other it leaves alone, with None.
 Take = Callable[[Any, Any, Any], float | None]
 # What the kernel returns in place of a score, which is never negative.
-_REFUSED, _UNFINISHED = -1.0, -2.0
-_NUMBERS = frozenset([float, int, np.float64, np.float32, np.int64, np.int32])
+_REFUSED = -1.0
+_UNFINISHED = -2.0
+_VALUE_TYPES = frozenset([float, int, np.float64, np.float32, np.int64, np.int32])
 
 
 class Shortcut(State):
@@ -74,7 +75,8 @@ class Shortcut(State):
         self._monitor = monitor
         self._pack = struct.Struct(f"qqd{n_modes}I").pack_into
         self._row = bytearray(24 + 4 * n_modes)
-        times, values = np.frombuffer(self._row, np.int64, 2), np.frombuffer(self._row, np.float64, 1, 16)
+        times = np.frombuffer(self._row, np.int64, 2)
+        values = np.frombuffer(self._row, np.float64, 1, 16)
         indices = np.frombuffer(self._row, np.uint32, n_modes, 24)
         self.task = loop.Task(Arrivals(times[None], indices[None], values))
         self.period = intake.timeline.period
@@ -104,14 +106,21 @@ class Shortcut(State):
             raise
 
     def _taker(self, intake: Intake) -> Take:
-        row, run, address, this = self._row, self._run, self._address, weakref.proxy(self)
-        split, in_order, rows = intake.timeline.splitter(), intake.in_order, intake.indices_by_label
-        n_modes, n_labelled, by_name = len(intake.layout.modes), len(rows), itemgetter(*intake.layout.modes)
+        row = self._row
+        run = self._run
+        address = self._address
+        this = weakref.proxy(self)
+        split = intake.timeline.splitter()
+        in_order = intake.in_order
+        rows = intake.indices_by_label
+        n_modes = len(intake.layout.modes)
+        n_labelled = len(rows)
+        by_name = itemgetter(*intake.layout.modes)
         pack = struct.Struct(f"q{'d' if intake.timeline.numeric else 'q'}d{n_modes}I").pack_into
         first, second, third = (rows * 3)[:3] or [{}] * 3
 
         def take(labels: Any, time: Any, value: Any) -> float | None:
-            if type(value) is not float and type(value) not in _NUMBERS:
+            if type(value) is not float and type(value) not in _VALUE_TYPES:
                 return None
             try:
                 lap, phase = split(time)
@@ -165,8 +174,10 @@ def _share(shortcut: Shortcut, phase: int) -> float:
 
 @inlined
 def _is_usual(shortcut: Shortcut) -> bool:
-    window, row = shortcut.window, shortcut.task.rows
-    lap, modes = row.times[0, 0], window.modes
+    window = shortcut.window
+    row = shortcut.task.rows
+    lap = row.times[0, LAP]
+    modes = window.modes
     for mode in range(row.indices.shape[1]):
         keep_rolled()
         index = row.indices[0, mode]
@@ -174,7 +185,7 @@ def _is_usual(shortcut: Shortcut) -> bool:
             return False
         if shortcut.has_spare_rows and not modes.usage[modes.ids[mode, index]].support:
             return False
-    ahead = lap - window.lap + (_share(shortcut, row.times[0, 1]) - _share(shortcut, window.phase))
+    ahead = lap - window.lap + (_share(shortcut, row.times[0, PHASE]) - _share(shortcut, window.phase))
     return (
         -MAX_LAP < lap < shortcut.held_lap
         and -window.n_periods < TIE * ahead < shortcut.max_gap
@@ -194,11 +205,14 @@ def _run(address: int) -> float:
     task = shortcut.task
     row = task.rows
     if shortcut.nanoseconds:
-        laps, row.times[0, 1] = divmod(row.times[0, 1], shortcut.nanoseconds)
-        row.times[0, 0] += laps
+        laps, row.times[0, PHASE] = divmod(row.times[0, PHASE], shortcut.nanoseconds)
+        row.times[0, LAP] += laps
     if not (shortcut.is_forced or _is_usual(shortcut)):
         return _REFUSED
-    shortcut.is_forced, shortcut.is_unfinished, shortcut.n_before, row.n_done = 0, 1, window.n_arrivals, 0
+    shortcut.is_forced = 0
+    shortcut.is_unfinished = 1
+    shortcut.n_before = window.n_arrivals
+    row.n_done = 0
     shortcut.status = call(shortcut.engine_loop, (window, shortcut.solver_address, task))
     if shortcut.status != loop.DONE:
         return _UNFINISHED
@@ -207,13 +221,14 @@ def _run(address: int) -> float:
         return np.nan
     scorer = shortcut.scorer
     copy = scorer.offer
-    copy.times[0, 0] = row.times[0, 0]
-    copy.times[0, 1] = row.times[0, 1]
+    copy.times[0, LAP] = row.times[0, LAP]
+    copy.times[0, PHASE] = row.times[0, PHASE]
     copy.values[0] = row.values[0]
     for mode in range(row.indices.shape[1]):
         keep_rolled()
         copy.indices[0, mode] = row.indices[0, mode]
-    copy.n_done, copy.size = 0, 1
+    copy.n_done = 0
+    copy.size = 1
     if call(shortcut.scorer_loop, (scorer,)) != scoring.DONE:
         return _UNFINISHED
     shortcut.is_unfinished = 0

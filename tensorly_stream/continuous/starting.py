@@ -1,6 +1,7 @@
 """The two ways in which a model begins: empty, or with the last window of a history."""
 
 from tensorly_stream._core.checks import check_random_state, check_size
+from tensorly_stream._inputs.times import LAP
 from tensorly_stream._inputs.values import check_scale
 from tensorly_stream.continuous.engine import Engine
 from tensorly_stream.continuous.feeder import Feeder
@@ -30,7 +31,7 @@ def fitted(intake: Intake, method: Method, fitting: Fitting, history: Batch, row
     _fill(intake, engine, history, rows.stop)
     fitting.run(engine, method, start_for(engine, intake.policy.init), rng)
     feeder.learn_history(history, rows)
-    feeder.history.review(engine.clock[0])
+    feeder.history.review(engine.clock[LAP])
     return feeder
 
 

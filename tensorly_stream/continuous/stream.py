@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from tensorly_stream._core.checks import check_int, show, warn
+from tensorly_stream._core.checks import check_int
 from tensorly_stream._core.interrupts import uninterrupted
 from tensorly_stream._core.kinds import MISSING, POISSON
 from tensorly_stream._core.limits import MAX_HELD, MAX_VALUE
-from tensorly_stream._inputs.times import MAX_LAP
+from tensorly_stream._inputs.times import LAP, MAX_LAP, PHASE
 from tensorly_stream.continuous import persistence
 from tensorly_stream.continuous.entrance import Entrance
 from tensorly_stream.continuous.feeder import Feeder, Report
@@ -21,6 +21,7 @@ from tensorly_stream.continuous.starting import new_engine
 from tensorly_stream.events.clock import Time, as_array, count_before, count_through, merged, time_at
 from tensorly_stream.events.gaps import LONG_DOUBT, Gaps, milestone
 from tensorly_stream.events.intake import Batch, Intake, Row
+from tensorly_stream.events.notices import warn_behind, warn_held, warn_too_late
 from tensorly_stream.events.settings import Policy
 from tensorly_stream.events.strays import Checkpoint, Holding, Saved, check_silence
 
@@ -35,8 +36,6 @@ class Stream:
         self._use(entrance)
         self.n_dropped = n_dropped
         self.holding = Holding()
-        #: Takes usual rows after an `update`. Whatever else changes the model must first set it to None.
-        self.shortcut: Take | None = None
         #: The rows that the call under way has gone on without, and the number of the last that a warning named.
         self._left_behind: list[Row] = []
         self._reported = -1
@@ -51,7 +50,7 @@ class Stream:
                 "A CPTensor as init needs rows that are known at the start: give shape, or call fit."
             )
         feeder = Feeder(intake, new_engine(intake, method, clock))
-        return cls(Entrance(feeder, Gaps(intake, clock[0]), Checkpoint.at_start()))
+        return cls(Entrance(feeder, Gaps(intake, clock[LAP]), Checkpoint.at_start()))
 
     @classmethod
     def from_history(cls, intake: Intake, method: Method, fitting: Fitting, history: Batch) -> "Stream":
@@ -59,7 +58,9 @@ class Stream:
         entrance, (start, _, stop) = Entrance.from_history(intake, method, fitting, history)
         stream = cls(entrance)
         if start:
-            stream._warn_behind(intake.rows(history, 0, 1, 0)[0], start, time_at(history.times, start))
+            warn_behind(
+                intake.timeline, intake.rows(history, 0, 1, 0)[0], start, time_at(history.times, start)
+            )
         stream._left_behind = intake.rows(history, stop, len(history.times), 0)
         stream._hold(stream._left_behind)
         return stream
@@ -81,7 +82,6 @@ class Stream:
 
     def feed(self, batch: Batch, scores: np.ndarray | None = None, *, verbose: bool = False) -> None:
         """Take a batch, and write the score of each of its rows that enters or is held."""
-        self.shortcut = None
         try:
             if not verbose:
                 self._take(batch, scores, None)
@@ -94,16 +94,20 @@ class Stream:
             raise
         self.report()
 
-    def update(self, time: Time, labels: tuple[Any, ...], value: float, indices: list[int] | None) -> float:
-        """Take one row as `Intake.read_one` gave it, and return its score."""
+    def update(
+        self, time: Time, labels: tuple[Any, ...], value: float, indices: list[int] | None
+    ) -> tuple[float, Take | None]:
+        """Take one row as `Intake.read_one` gave it, and return its score.
+
+        Also return a shortcut for the next rows, if there is one. It holds until anything else changes the model.
+        """
         entrance = self.entrance
         held = self.holding.rows
         clock = self.engine.clock
-        self.shortcut = None
         self.feeder.expect_value(value)
         if self._only_waits(time):
             self._hold([row := Row(time, self.n_seen, labels, value)])
-            return self._score_held(row)["score"].item()
+            return self._score_held(row)["score"].item(), None
         if (
             time <= self.intake.edge(clock)
             or entrance.gaps.is_unusual(clock, time)
@@ -112,21 +116,20 @@ class Stream:
         ):
             scores = np.full(1, np.nan)
             self.feed(self.intake.batch_of(time, labels, value), scores)
-            return scores.item()
+            return scores.item(), None
         try:
             score = entrance.enter_one(Row(time, self.n_seen, labels, value), indices)
         except BaseException:
             entrance.mend()
             raise
-        if not self._doubts_start():
-            lowest = 0.0 if self.intake.layout.kind == POISSON else -MAX_VALUE
-            take = self.feeder.shortcut(held[0].time[0] if held else MAX_LAP, lowest)
-            self.shortcut = entrance.journalling(take, self.n_seen)
-        return score
+        if self._doubts_start():
+            return score, None
+        lowest = 0.0 if self.intake.layout.kind == POISSON else -MAX_VALUE
+        take = self.feeder.shortcut(held[0].time[LAP] if held else MAX_LAP, lowest)
+        return score, entrance.journalling(take, self.n_seen)
 
     def advance(self, time: Time) -> None:
         """Let time pass, and the held rows that it reaches enter."""
-        self.shortcut = None
         if time < self.engine.clock:
             return
         if time > self.engine.clock:
@@ -141,13 +144,11 @@ class Stream:
 
     def follow(self, policy: Policy) -> None:
         """Go by these parameters from now on."""
-        self.shortcut = None
         self._judged = 0, 0
         self.intake.follow(policy)
 
     def settle(self) -> None:
         """Give up the way back to an earlier clock. Call this before changing the model other than by rows."""
-        self.shortcut = None
         self.entrance.checkpoint = None
 
     def report(self) -> None:
@@ -158,11 +159,7 @@ class Stream:
         self._left_behind = []
         if rows and (row := min(rows)).number != self._reported:
             self._reported = row.number
-            others = f", and {len(rows) - 1:,} more" if len(rows) > 1 else ""
-            warn(
-                f"Holding the row {self._name(row)}, which is far ahead of the stream at {self.time}{others}; see "
-                "n_held_. A held row enters when the clock gets there. If the gap is real, call advance_to."
-            )
+            warn_held(self.intake.timeline, row, len(rows), self.engine.clock)
 
     def export(self) -> Saved:
         """Return everything that later results depend on."""
@@ -204,7 +201,7 @@ class Stream:
     def _score_held(self, row: Row) -> np.ndarray:
         """Score a held row together with those of its cell in the period that it ends, among the nearest few."""
         stop = bisect_left(self.holding.rows, row)
-        start = row.time[0] - 1, row.time[1]
+        start = row.time[LAP] - 1, row.time[PHASE]
         before = self.holding.rows[max(stop - _N_NEAREST, 0) : stop]
         count = 1 + sum(other.labels == row.labels and other.time > start for other in before)
         return self.feeder.score_held(row.time, row.labels, row.value, count)
@@ -325,10 +322,7 @@ class Stream:
             batch, max(n_rows - LONG_DOUBT, 0) if checkpoint else n_rows - 1, n_rows, first
         )
         # The warning comes first, as the caller may have made it an error.
-        warn(
-            f"Dropped {n_rows:,} row(s) older than the whole window, which ends at {self.time}; see n_dropped_. "
-            f"The latest is {self._name(rows[-1])}."
-        )
+        warn_too_late(self.intake.timeline, rows[-1], n_rows, self.engine.clock)
         self.n_dropped += n_rows
         if checkpoint is not None:
             checkpoint.dropped.extend(rows)
@@ -377,7 +371,7 @@ class Stream:
         clock = time_at(all_times, n_strays)
         n_here = count_before(times, clock)
         earliest = min(known + self.intake.rows(batch, start, start + min(n_here, 1), self.n_seen))
-        self._warn_behind(earliest, n_strays, clock)
+        warn_behind(self.intake.timeline, earliest, n_strays, clock)
         entrance, n_too_late = self._rebuilt(batch, [row for row in entered if row.time >= clock], clock)
         with uninterrupted():
             self._use(entrance)
@@ -393,12 +387,3 @@ class Stream:
             self.intake.detach(batch, mode)
         self._judged = 0, 0
         return self.entrance.rebuilt(rows, first_time)
-
-    def _warn_behind(self, earliest: Row, n_rows: int, start: Time) -> None:
-        warn(
-            f"Dropped {n_rows:,} row(s) far behind the rest, which begin at {self.intake.timeline.time(*start)}. "
-            f"The earliest is {self._name(earliest)}."
-        )
-
-    def _name(self, row: Row) -> str:
-        return f"{show(row.labels)} at {self.intake.timeline.time(*row.time)}"

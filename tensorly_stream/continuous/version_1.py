@@ -14,7 +14,8 @@ Arrays = dict[str, np.ndarray]
 
 def migrate(meta: dict[str, Any], old: Arrays) -> tuple[dict[str, Any], Arrays]:
     """Return the same model with no cache."""
-    numbers, layout = meta["numbers"], meta["layout"]
+    numbers = meta["numbers"]
+    layout = meta["layout"]
     time = len(layout["modes"])
     # A row was saved with the time of its next move, and with its period after its labels.
     times, indices, values = (
@@ -23,14 +24,16 @@ def migrate(meta: dict[str, Any], old: Arrays) -> tuple[dict[str, Any], Arrays]:
     times[:, 0] -= layout["n_periods"] - indices[:, time]
     new = {"rows.times": times, "rows.indices": indices[:, :time].astype(np.uint32), "rows.values": values}
     for mode in range(time + 1):
-        live, rows = old[f"live.{mode}"], take_array(old, f"rows.{mode}", np.float64, (None, None))
+        live = old[f"live.{mode}"]
+        rows = take_array(old, f"rows.{mode}", np.float64, (None, None))
         if meta["method"]["solver"] != "refresh":
             rows = rows[:, : layout["rank"]]
         elif mode < time:
             rows = _label_rows(rows, old[f"stamps.{mode}"], numbers)[:, old["lanes"]]
         else:
             rows = _time_rows(rows, old, numbers, meta["method"]["non_negative"])
-        new[f"factor.{mode}.indices"], new[f"factor.{mode}.rows"] = live, rows
+        new[f"factor.{mode}.indices"] = live
+        new[f"factor.{mode}.rows"] = rows
     counters = {
         "clock": [numbers["window.lap"], numbers["window.phase"]],
         "n_events": numbers["window.n_events"],
@@ -49,7 +52,8 @@ def migrate(meta: dict[str, Any], old: Arrays) -> tuple[dict[str, Any], Arrays]:
 
 def _label_rows(rows: np.ndarray, stamps: np.ndarray, numbers: dict[str, Any]) -> np.ndarray:
     """Choose among the three versions of each row: the third if it has moved since the last sweep."""
-    front, width = numbers["draft.front"], rows.shape[1] // 3
+    front = numbers["draft.front"]
+    width = rows.shape[1] // 3
     is_moved = stamps == numbers["refresh.n_sweeps"]
     return np.where(is_moved[:, None], rows[:, 2 * width :], rows[:, front : front + width])
 
@@ -57,14 +61,16 @@ def _label_rows(rows: np.ndarray, stamps: np.ndarray, numbers: dict[str, Any]) -
 def _time_rows(rows: np.ndarray, old: Arrays, numbers: dict[str, Any], non_negative: bool) -> np.ndarray:
     """Solve the time factor, which was saved as its normal equations and a start, as that release served it."""
     lanes = old["lanes"]
-    factor, system = old["activity"][:, lanes], old["system"][np.ix_(lanes, lanes)]
+    factor = old["activity"][:, lanes]
+    system = old["system"][np.ix_(lanes, lanes)]
     if numbers["refresh.is_untouched"]:
         return factor
     sums = rows[:, 2 * rows.shape[1] // 3 + lanes]
     for k in [*np.flatnonzero(system.diagonal() > 1e-280)] * 4:
         best = factor[:, k] + (sums[:, k] - factor @ system[k]) / system[k, k]
         factor[:, k] = np.maximum(best, 0.0) if non_negative else best
-    overlap, size = (factor * sums).sum(axis=1), (factor @ system * factor).sum(axis=1)
+    overlap = (factor * sums).sum(axis=1)
+    size = (factor @ system * factor).sum(axis=1)
     return (
         factor * np.divide(np.maximum(overlap, 0.0), size, out=np.zeros_like(size), where=size > 0)[:, None]
     )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorly_stream._core.archive import take_array
-from tensorly_stream._inputs.times import MAX_LAP, Timeline
+from tensorly_stream._inputs.times import LAP, MAX_LAP, PHASE, Timeline
 from tensorly_stream.events.clock import Time, ages, as_array
 from tensorly_stream.events.strays import Checkpoint
 
@@ -19,7 +19,9 @@ Arrays = dict[str, np.ndarray]
 def migrate(meta: dict[str, Any], old: Arrays) -> tuple[dict[str, Any], Arrays]:
     """Return the same model with no cache."""
     timeline = Timeline.restore({**meta["timeline"], "months": 0})
-    clock, stream, arrays = _split_anew(timeline, *meta["clock"]), meta["stream"], dict(old)
+    clock = _split_anew(timeline, *meta["clock"])
+    stream = meta["stream"]
+    arrays = dict(old)
     for name in [name for name in old if name == "rows.times" or name.startswith("last_seen.")]:
         times = take_array(old, name, np.int64, (None, 2))
         arrays[name] = as_array(_split_anew(timeline, *time) for time in times.tolist())
@@ -28,7 +30,7 @@ def migrate(meta: dict[str, Any], old: Arrays) -> tuple[dict[str, Any], Arrays]:
     moves = ages(arrays["rows.times"], clock) - old_ages
     for row in np.flatnonzero(moves).tolist():
         is_before = moves[row] > 0
-        arrays["rows.times"][row] = clock[0] - old_ages[row] - is_before, clock[1] + is_before
+        arrays["rows.times"][row] = clock[LAP] - old_ages[row] - is_before, clock[PHASE] + is_before
 
     def rows(saved: list[list[Any]]) -> list[list[Any]]:
         return [[*_split_anew(timeline, lap, phase), *rest] for lap, phase, *rest in saved]
@@ -58,7 +60,7 @@ def migrate(meta: dict[str, Any], old: Arrays) -> tuple[dict[str, Any], Arrays]:
         "strays": {
             "holding": {name: rows(stream["holding"][name]) for name in ("rows", "waiting")},
             "checkpoint": checkpoint,
-            "first_lap": max(clock[0] - n_laps, -MAX_LAP),
+            "first_lap": max(clock[LAP] - n_laps, -MAX_LAP),
             "longest_silence": 0.0,
             "reported": stream["reported"],
         },

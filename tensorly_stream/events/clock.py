@@ -6,6 +6,8 @@ from functools import partial
 
 import numpy as np
 
+from tensorly_stream._inputs.times import LAP, PHASE
+
 Time = tuple[int, int]
 
 
@@ -14,12 +16,12 @@ def as_array(times: Iterable[Time]) -> np.ndarray:
 
 
 def time_at(times: np.ndarray, row: int) -> Time:
-    return times.item(row, 0), times.item(row, 1)
+    return times.item(row, LAP), times.item(row, PHASE)
 
 
 def ages(times: np.ndarray, clock: Time) -> np.ndarray:
     """Return how many whole periods before the clock each time lies."""
-    return clock[0] - times[:, 0] - (times[:, 1] > clock[1])
+    return clock[LAP] - times[:, LAP] - (times[:, PHASE] > clock[PHASE])
 
 
 def count_before(times: np.ndarray, time: Time) -> int:
@@ -31,7 +33,7 @@ def count_before(times: np.ndarray, time: Time) -> int:
 
 def count_through(times: np.ndarray, time: Time) -> int:
     """Return how many of some sorted times are not after `time`."""
-    return count_before(times, (time[0], time[1] + 1))
+    return count_before(times, (time[LAP], time[PHASE] + 1))
 
 
 def time_order(times: np.ndarray) -> np.ndarray | None:

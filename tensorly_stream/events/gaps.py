@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorly_stream._core.limits import MAX_HELD
+from tensorly_stream._inputs.times import LAP, PHASE
 from tensorly_stream.events.clock import Time, count_through, time_at
 from tensorly_stream.events.intake import Intake
 
@@ -38,7 +39,7 @@ class FarGaps(NamedTuple):
     is_unusual: np.ndarray
 
 
-class Verdict(NamedTuple):
+class Believed(NamedTuple):
     """Positions in a history. The rows before `start` and from `stop` on are strays."""
 
     start: int
@@ -78,11 +79,11 @@ class Gaps:
 
     def length(self, start: Time, end: Time) -> float:
         share = self.intake.timeline.share
-        return end[0] - start[0] + (share(end[1]) - share(start[1]))
+        return end[LAP] - start[LAP] + (share(end[PHASE]) - share(start[PHASE]))
 
     def is_far(self, start: Time, end: Time) -> bool:
         max_gap = self.intake.max_gap
-        return end[0] - start[0] + 1 > max_gap and self.length(start, end) > max_gap
+        return end[LAP] - start[LAP] + 1 > max_gap and self.length(start, end) > max_gap
 
     def is_unusual(self, start: Time, end: Time) -> bool:
         return self.is_far(start, end) and self.length(start, end) > LEEWAY * self.longest_silence
@@ -120,9 +121,9 @@ class Gaps:
         timeline = self.intake.timeline
         n_periods = self.intake.layout.n_periods
         times = times[: milestone(min(len(times), MAX_HELD))]
-        ahead = times[:, 0] - clock[0] + (timeline.shares(times[:, 1]) - timeline.share(clock[1]))
+        ahead = times[:, LAP] - clock[LAP] + (timeline.shares(times[:, PHASE]) - timeline.share(clock[PHASE]))
         counts = np.arange(1, len(times) + 1)
-        mean_rate = max(n_so_far, 1) / max(clock[0] - self.first_lap, n_periods)
+        mean_rate = max(n_so_far, 1) / max(clock[LAP] - self.first_lap, n_periods)
 
         n_missed = np.minimum(mean_rate * ahead, min(n_so_far, MAX_HELD))
         are_many = (FACTOR * counts >= n_missed) & (counts >= min(QUORUM, n_in_window))
@@ -159,10 +160,10 @@ class Gaps:
                 n_strays = int(rows[gap])
         return n_strays
 
-    def judge_history(self, times: np.ndarray) -> Verdict:
+    def judge_history(self, times: np.ndarray) -> Believed:
         """Find the strays among the sorted times of a whole history, and learn the silences of the rest."""
         start = self.n_behind(times, is_history=True)
-        self.first_lap = times.item(start, 0)
+        self.first_lap = times.item(start, LAP)
         gaps = self.find(times, time_at(times, start))
         stop = len(times)
         proven = time_at(times, start)
@@ -182,8 +183,8 @@ class Gaps:
             row = int(gaps.rows[gap])
             n_before = row - (start if gaps.is_unusual[gap] else self._first_in_window(times, row))
             if FACTOR * (stop - row) <= n_before:
-                return Verdict(start, row, stop)
-        return Verdict(start, stop, stop)
+                return Believed(start, row, stop)
+        return Believed(start, stop, stop)
 
     def doubt(self, length: Any, is_unusual: Any) -> Any:
         """Return for how many rows a far gap, or each of an array, is in doubt after the clock has crossed it.

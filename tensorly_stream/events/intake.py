@@ -12,7 +12,7 @@ from tensorly_stream._core.kinds import MISSING, check_has_values
 from tensorly_stream._inputs.labels import Labels
 from tensorly_stream._inputs.spelling import plain
 from tensorly_stream._inputs.tables import Table
-from tensorly_stream._inputs.times import Timeline
+from tensorly_stream._inputs.times import LAP, PHASE, Timeline
 from tensorly_stream._inputs.values import check_index, check_value, read_indices, read_values
 from tensorly_stream.events.clock import Time, ages, time_order
 from tensorly_stream.events.settings import DEFAULT_GAP, Layout, Policy
@@ -168,7 +168,7 @@ class Intake:
     def read_times(self, table: Table, clock: Time) -> np.ndarray:
         """Return the times that a table asks about. One that misses the end of a period by rounding is that end."""
         times, _ = self.timeline.read(table, self.layout.time)
-        self.timeline.align(times, clock[1])
+        self.timeline.align(times, clock[PHASE])
         return times
 
     def check_growth(self, new_labels: list[list[Any]]) -> None:
@@ -234,7 +234,7 @@ class Intake:
 
     def edge(self, clock: Time) -> Time:
         """Return the latest time that is too late for the window."""
-        return clock[0] - self.layout.n_periods, clock[1]
+        return clock[LAP] - self.layout.n_periods, clock[PHASE]
 
 
 def export_rows(rows: Iterable[Row]) -> list[list[Any]]:

@@ -19,7 +19,7 @@ import numpy as np
 from tensorly_stream import ContinuousCP, datasets
 from tests.benchmarks.continuous import checkpoints, follow
 from tests.benchmarks.streams import CHURNING, STEADY, load_stream
-from tests.continuous.test_refresh import awkward_stream
+from tests.continuous.solvers.test_refresh import awkward_stream
 from tests.reference.planted import matches
 
 STREAMS = (*STEADY, *CHURNING, "hub", "bikes+")
@@ -28,7 +28,7 @@ STREAMS = (*STEADY, *CHURNING, "hub", "bikes+")
 VARIANTS = {
     "ridge": ("sweep", r"RIDGE \* unexplained", "0.0"),
     "weighted-ridge": ("sweep", r"mean / max\(terms.*", "1.0"),
-    "damping": ("sweep", r"DAMPING \* \(1.0 - unexplained\)", "0.0"),
+    "damping": ("sweep", r"PULL \* \(1.0 - unexplained\)", "0.0"),
     "passes": ("constants", r"N_PASSES = \d+", "N_PASSES = 1"),
     "time-refit": ("solver", r"sweep, N_PASSES\)", "sweep, 0)"),
     "trust-region": ("constants", r"TRUST_RADIUS = .*", "TRUST_RADIUS = 1e9"),

@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 from tensorly_stream import ContinuousCP, datasets, sparse_parafac
-from tensorly_stream.continuous.solvers.refresh.sweep import IDLE
+from tensorly_stream.continuous.solvers.protocol import IDLE
 from tests.continuous.common import new_model, part, pickled, random_table, state
-from tests.continuous.test_refresh import assert_books_balance, relative_fitness
+from tests.continuous.solvers.test_refresh import assert_books_balance, relative_fitness
 
 FLIGHTS = datasets.load_flights()[:16_000].assign(value=1.0)
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorly_stream.continuous.engine import DivergenceError
-from tensorly_stream.continuous.solvers.refresh.sweep import CLEAR, GATHER, SOLVE
+from tensorly_stream.continuous.solvers.protocol import CLEAR, GATHER, SOLVE
 from tests.continuous.common import (
     SOLVERS,
     STABLE,

@@ -4,6 +4,7 @@ import numpy as np
 
 from tensorly_stream._compiled.jit import entry, inlined
 from tensorly_stream._compiled.state import State, is_oversized
+from tensorly_stream._inputs.times import LAP, PHASE
 from tensorly_stream.continuous.solvers.protocol import Solver
 from tensorly_stream.continuous.window.cells import SPAN
 from tensorly_stream.continuous.window.schedule import Move, earlier
@@ -68,7 +69,7 @@ def run(window: Window, solver: Solver, task: Task) -> int:
         lap = task.lap
         phase = task.phase
         if has_rows:
-            lap, phase = rows.times[np.uint64(rows.n_done), 0], rows.times[np.uint64(rows.n_done), 1]
+            lap, phase = rows.times[np.uint64(rows.n_done), LAP], rows.times[np.uint64(rows.n_done), PHASE]
         # A late row has an earlier time than the moves that an abandoned call has left.
         if earlier(lap, phase, window.lap, window.phase):
             lap, phase = window.lap, window.phase

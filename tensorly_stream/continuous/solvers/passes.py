@@ -2,10 +2,9 @@
 
 from tensorly_stream._compiled.state import State, compiled, expanded
 from tensorly_stream.continuous.solvers.cache import FLAG, NATURAL, Cache
+from tensorly_stream.continuous.solvers.protocol import CLEAR, GATHER, IDLE, SEND
 from tensorly_stream.continuous.window.window import Window
 
-#: `GATHER` is a pass over the cells, and the others are over the live rows of one mode. `CLEAR` retires idle ones.
-IDLE, CLEAR, GATHER, SOLVE, SEND = range(5)
 #: The cells that are taken at once.
 RUN = 192
 # The most multiply-adds after one event.
@@ -13,7 +12,10 @@ _SLICE = 2e5
 
 
 class Passes(State):
-    """Sweeps as often as a `budget` of multiply-adds for each row of the stream allows. A subclass is the sweep."""
+    """Sweeps as often as a `budget` of multiply-adds for each row of the stream allows. A subclass is the sweep.
+
+    `GATHER` is a pass over the cells, and the other stages are passes over the live rows of one mode.
+    """
 
     stage: int
     mode: int

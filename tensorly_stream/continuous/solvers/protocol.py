@@ -7,6 +7,10 @@ import numpy as np
 from tensorly_stream.continuous.solvers.cache import Cache
 from tensorly_stream.continuous.window.window import Window
 
+#: The stages of a sweep that pauses between events. `CLEAR` retires idle rows, `GATHER` reads the cells, `SOLVE` finds
+#: new rows, and `SEND` hands those to the other modes.
+IDLE, CLEAR, GATHER, SOLVE, SEND = range(5)
+
 
 class Solver(Protocol):
     """A `State` that keeps factors for a window, with a row for each id of its `Modes`.

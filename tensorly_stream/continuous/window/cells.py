@@ -8,13 +8,13 @@ from tensorly_stream._compiled.hints import keep_rolled
 from tensorly_stream._compiled.jit import entry, inlined, signed
 from tensorly_stream._compiled.lanes import aligned_zeros, padded
 from tensorly_stream._compiled.state import Id, IdMatrix, Ids, Record, State, compiled, expanded
-from tensorly_stream._numerics.products import Entries
+from tensorly_stream._numerics.products import IdEntries
 from tensorly_stream._numerics.randomness import MULTIPLIER
 
 #: The most periods in a tile, so that a long, thin window does not pay for its empty ones.
 SPAN = 16
 # Columns of `WindowCells.tiles`. The ids of the labels and the first period follow, and then the slots.
-_NEXT, _N_CELLS, _KEY = range(3)
+_NEXT, _N_FILLED, _KEY = range(3)
 
 
 @inlined
@@ -53,7 +53,7 @@ class WindowCells(State):
     `heads`. Slots and chains hold a position plus one, or 0. Unused tiles are chained from `free`.
     """
 
-    entries: Entries
+    entries: IdEntries
     books: Annotated[np.ndarray, Book.table()]
     size: int
     tiles: IdMatrix
@@ -62,7 +62,7 @@ class WindowCells(State):
     free: int
 
     def __init__(self, order: int, n_periods: int, capacity: int) -> None:
-        self.entries = Entries(capacity, order)
+        self.entries = IdEntries(capacity, order)
         self.books = Book.zeros(capacity)
         self.tiles = aligned_zeros((capacity, padded(_KEY + order + min(n_periods, SPAN))), np.uint32)
         self.heads = np.zeros(2 * capacity, np.uint32)
@@ -158,7 +158,7 @@ class WindowCells(State):
         book.tile = tile
         self.size += 1
         self.tiles[np.uint64(tile), self.slot(period)] = self.size
-        self.tiles[np.uint64(tile), _N_CELLS] += 1
+        self.tiles[np.uint64(tile), _N_FILLED] += 1
         return signed(cell)
 
     @expanded
@@ -215,8 +215,8 @@ class WindowCells(State):
         tile = books[cell].tile
         tiles[books[last].tile, self.slot(ids[last, time])] = position + 1
         tiles[tile, self.slot(ids[cell, time])] = 0
-        tiles[tile, _N_CELLS] -= 1
-        if not tiles[tile, _N_CELLS]:
+        tiles[tile, _N_FILLED] -= 1
+        if not tiles[tile, _N_FILLED]:
             self.release(tile, self.bucket(ids, position))
         for mode in range(ids.shape[1]):
             keep_rolled()

@@ -8,7 +8,7 @@ import numpy as np
 from tensorly_stream._compiled.lanes import aligned_zeros
 from tensorly_stream._compiled.state import IdMatrix, Ints, Record, State, expanded, resized
 
-_NEVER = -(2**62)
+_LONG_AGO = -(2**62)
 
 
 class Usage(Record):
@@ -65,7 +65,7 @@ class Modes(State):
             if n_ids + new - old > len(usage):
                 usage = resized(usage, max(n_ids + new - old, len(usage) * 3 // 2))
             ids[mode, old:new] = np.arange(n_ids, n_ids + new - old)
-            usage["lap"][n_ids : n_ids + new - old] = _NEVER
+            usage["lap"][n_ids : n_ids + new - old] = _LONG_AGO
             self.ids = ids
             self.live = live
             self.usage = usage

@@ -13,7 +13,8 @@ from tensorly_stream._compiled.state import (
     compiled,
     expanded,
 )
-from tensorly_stream._numerics.products import Entries
+from tensorly_stream._inputs.times import LAP, PHASE
+from tensorly_stream._numerics.products import IdEntries
 from tensorly_stream.continuous.window.cells import WindowCells
 from tensorly_stream.continuous.window.modes import Modes
 from tensorly_stream.continuous.window.schedule import Move, Moves, Schedule, earlier
@@ -22,7 +23,7 @@ from tensorly_stream.continuous.window.schedule import Move, Moves, Schedule, ea
 LEFT = 0
 ENTERED = 1
 # The cells of a move are fetched this many moves early, and its tile twice as many.
-_AHEAD = 6
+_MOVES_AHEAD = 6
 # So many cells fit in the processor's cache.
 _N_CACHED = 4096
 
@@ -59,14 +60,14 @@ class Window(State):
     n_events: int
     n_arrivals: int
 
-    change: Entries
+    change: IdEntries
     first_change: int
     last_change: int
 
     def __init__(self, n_modes: int, n_periods: int) -> None:
         self.modes = Modes(n_modes, n_periods)
         self.n_periods = n_periods
-        self.change = Entries(2, n_modes + 1)
+        self.change = IdEntries(2, n_modes + 1)
         self.cells = WindowCells(n_modes + 1, n_periods, 0)
         self.schedule = Schedule()
         self.schedule.ring = Moves(0)
@@ -141,7 +142,7 @@ class Window(State):
         change = self.change
         row = np.uint64(rows.n_done)
         last = rows.indices.shape[1]
-        lap, phase = rows.times[row, 0], rows.times[row, 1]
+        lap, phase = rows.times[row, LAP], rows.times[row, PHASE]
         if earlier(self.lap, self.phase, lap, phase):
             self.lap, self.phase = lap, phase
         age = self.lap - lap - (phase > self.phase)
@@ -200,8 +201,8 @@ class Window(State):
         """Start loading what the coming moves will need, which in a large window is not in the cache."""
         ring = self.schedule.ring
         cells = self.cells
-        prefetch(cells.tiles, ring.get(2 * _AHEAD).tile, 0)
-        move = ring.get(_AHEAD)
+        prefetch(cells.tiles, ring.get(2 * _MOVES_AHEAD).tile, 0)
+        move = ring.get(_MOVES_AHEAD)
         for cell in cells.at(move.tile, move.period), cells.at(move.tile, max(move.period - 1, 0)):
             prefetch(cells.books, cell, 0)
             prefetch(cells.entries.values, cell, 0)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tensorly_stream import ContinuousCP
-from tensorly_stream.continuous.solvers.passes import GATHER, IDLE
+from tensorly_stream.continuous.solvers.protocol import GATHER, IDLE
 from tensorly_stream.models.algebra import pad
 from tensorly_stream.models.poisson import PoissonFit
 from tensorly_stream.models.poisson.merging import merging

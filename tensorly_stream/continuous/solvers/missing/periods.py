@@ -15,9 +15,9 @@ from tensorly_stream.models.missing.posterior import Posterior
 from tensorly_stream.models.missing.sums import group_sums
 
 # A sample has up to this many cells for each lane, and at least half as many. That adds at most 2% to the expected
-# squared error. It has more as long as the rows that those send have no more than `_MOST_NUMBERS` in all.
+# squared error. It has more as long as the rows that those send have no more than `_SAMPLE_NUMBERS` in all.
 _CELLS_PER_LANE = 100
-_MOST_NUMBERS = 2**19
+_SAMPLE_NUMBERS = 2**19
 
 
 def solved_periods(
@@ -25,7 +25,7 @@ def solved_periods(
 ) -> np.ndarray:
     """Return the rows of some periods, in all lanes. `is_known` tells which periods the last sweep has solved."""
     time = len(posterior.holds) - 1
-    n_most = max(_CELLS_PER_LANE * posterior.n_lanes, _MOST_NUMBERS // (time * posterior.sent.shape[1]))
+    n_most = max(_CELLS_PER_LANE * posterior.n_lanes, _SAMPLE_NUMBERS // (time * posterior.sent.shape[1]))
     samples = [chains.sample(period, n_most) for period in periods]
     sizes = [*map(len, samples)]
     chosen = np.concatenate(samples)

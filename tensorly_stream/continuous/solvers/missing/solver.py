@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 
 from tensorly_stream._compiled.jit import entry
-from tensorly_stream._compiled.state import Floats, IdMatrix, Ids, Matrix, compiled, expanded, resized
-from tensorly_stream._core.archive import require
-from tensorly_stream._numerics.products import Entries
+from tensorly_stream._compiled.state import Floats, Ids, Matrix, compiled, expanded
 from tensorly_stream._numerics.randomness import Random
 from tensorly_stream._numerics.scans import row_products
 from tensorly_stream._numerics.tolerances import VANISHED
 from tensorly_stream.continuous.solvers.cache import ANY, NATURAL, Cache
 from tensorly_stream.continuous.solvers.missing.chains import PeriodChains
+from tensorly_stream.continuous.solvers.missing.copies import CellCopy
 from tensorly_stream.continuous.solvers.missing.kalman import Kalman
 from tensorly_stream.continuous.solvers.missing.periods import solved_periods
-from tensorly_stream.continuous.solvers.passes import CLEAR, GATHER, IDLE, RUN, SEND, SOLVE, Passes
+from tensorly_stream.continuous.solvers.passes import Passes
+from tensorly_stream.continuous.solvers.protocol import CLEAR, GATHER, IDLE, SEND, SOLVE
 from tensorly_stream.continuous.window.window import ENTERED, Window
 from tensorly_stream.models.groups import UNWEIGHTED
 from tensorly_stream.models.missing.fit import NO_PAST
@@ -37,7 +37,7 @@ _ADOPTING_SWEEPS = 6
 class MissingSolver(Passes):
     """See `Solver` for the methods that have no description.
 
-    `GATHER` copies the cells, and chains those of each row. Each mode then has its turn, time first. Between sweeps,
+    `GATHER` makes the `copy` of the cells. Each mode then has its turn, time first. Between sweeps,
     an arrival moves the rows of its labels: see `kalman`. The time factor is solved when it is read: see `periods`.
     """
 
@@ -45,18 +45,12 @@ class MissingSolver(Passes):
     tally: TurnTally
     kalman: Kalman
     chains: PeriodChains
-    #: The copy. A cell's `links`, and a row's head, are the position of a cell plus one, or 0.
-    ids: IdMatrix
-    values: Floats
-    links: IdMatrix
-    heads: Ids
-    n_copied: int
+    copy: CellCopy
     #: The sum of the copy's squared values, and once that is whole their mean.
     energy: float
     #: Whether each id has a row of its own.
     is_known: Ids
-    #: The row under way: its next cell, its sums so far, and their anchor.
-    link: int
+    #: The row under way: its sums so far, and their anchor.
     sums: Matrix
     anchor: float
     #: The cell of the current event.
@@ -64,7 +58,6 @@ class MissingSolver(Passes):
     #: The number of events at `adopt`. Until the next, the time factor is served as it was given.
     adopted_at: int
 
-    run: Entries
     scratch: Matrix
     no_past: Matrix
     unweighted: Floats
@@ -79,11 +72,9 @@ class MissingSolver(Passes):
         self.tally = TurnTally(n_lanes)
         self.kalman = Kalman(order, n_lanes)
         self.chains = PeriodChains(window)
-        self.ids = self.links = np.zeros((0, order), np.uint32)
-        self.values = np.zeros(0)
-        self.heads = self.is_known = np.zeros(0, np.uint32)
+        self.copy = CellCopy(order)
+        self.is_known = np.zeros(0, np.uint32)
         self.sums = np.zeros((1, row_length(n_lanes)))
-        self.run = Entries(RUN, order - 1)
         self.scratch = new_scratch()
         self.no_past = NO_PAST
         self.unweighted = UNWEIGHTED
@@ -145,41 +136,26 @@ class MissingSolver(Passes):
         return np.array([self._read[period] for period in used.tolist()])[positions]
 
     def forget(self, ids: np.ndarray) -> None:
-        self.is_known[ids] = self.heads[ids] = 0
+        self.is_known[ids] = self.copy.heads[ids] = 0
 
     def make_room(self, window: Window) -> None:
-        size = max(len(window.cells.books), self.n_copied)
-        copy = [self.ids, self.values, self.links]
-        if size != len(self.values):
-            copy = [resized(array, size, self.n_copied) for array in copy]
-        is_resized = len(self.chains.links) != len(window.cells.books) + 1
-        chains = PeriodChains(window) if is_resized else self.chains
+        self.copy.make_room(window)
+        if len(self.chains.links) != len(window.cells.books) + 1:
+            self.chains = PeriodChains(window)
         rows = {name: window.modes.grown(getattr(self.posterior, name)) for name in ROW_FIELDS}
-        self.heads, self.is_known = [*map(window.modes.grown, (self.heads, self.is_known))]
+        self.is_known = window.modes.grown(self.is_known)
         for name, array in rows.items():
             setattr(self.posterior, name, array)
-        self.ids, self.values, self.links = copy
-        self.chains = chains
 
     def keep(self, cache: Cache) -> None:
         super().keep(cache)
         posterior = self.posterior
-        cache.numbers("observations", self, n_copied=(0, 2**32), energy=NATURAL, adopted_at=ANY, anchor=ANY)
-        n_copied = self.n_copied
-        if cache.saved is not None:
-            n_saved = len(cache.saved.get("cache.observations.values", ()))
-            require(n_saved == n_copied, "the copy of the cells is cut short")
-            self.make_room(cache.window)
+        cache.numbers("missing", self, energy=NATURAL, adopted_at=ANY, anchor=ANY)
+        cache.array("missing.sums", self.sums)
+        cache.by_id("missing.is_known", self.is_known)
+        self.copy.keep(cache, self.stage >= GATHER)
+        if cache.is_reading:
             self.chains = PeriodChains(cache.window)
-        cache.numbers("observations", self, link=(0, n_copied + 1))
-        cache.ids("observations.ids", self.ids[:n_copied], np.ones(n_copied, bool))
-        cache.array("observations.values", self.values[:n_copied])
-        cache.array("observations.links", self.links[:n_copied], (0, np.arange(1, n_copied + 1)[:, None]))
-        cache.array("observations.sums", self.sums)
-        if self.stage >= GATHER:
-            cache.by_id("observations.heads", self.heads)
-        cache.by_id("observations.is_known", self.is_known)
-        require(not cache.is_reading or self.heads.max() <= n_copied, "a row names a cell that is not there")
         cache.numbers("posterior", posterior, n_cells=NATURAL, lead=(0, posterior.n_lanes))
         for name in ROW_FIELDS:
             cache.by_id(f"posterior.{name}", getattr(posterior, name))
@@ -199,9 +175,8 @@ class MissingSolver(Passes):
 
     @expanded
     def has_room(self, window: Window) -> bool:
-        capacity = len(window.cells.books)
-        has_cells = (len(self.values) >= capacity) & (len(self.chains.links) > capacity)
-        return has_cells & (len(self.heads) == len(window.modes.usage))
+        has_chains = len(self.chains.links) > len(window.cells.books)
+        return has_chains & self.copy.has_room(window) & (len(self.is_known) == len(window.modes.usage))
 
     @expanded
     def cell_changed(self, window: Window, cell: int, side: int, before: float, is_new: bool) -> None:
@@ -234,40 +209,33 @@ class MissingSolver(Passes):
 
     @expanded
     def gather(self, window: Window, first: int, last: int) -> float:
-        cells = window.cells
-        for cell in range(np.uint64(first), np.uint64(last)):
-            value = self.values[cell] = cells.entries.values[cell] / cells.books[cell].n_rows
-            self.energy += value * value
-            for mode in range(self.ids.shape[1]):
-                row = self.ids[cell, mode] = cells.entries.ids[cell, mode]
-                self.links[cell, mode] = self.heads[row]
-                self.heads[row] = cell + 1
-        self.n_copied = last
-        return 20.0 * (last - first) * self.ids.shape[1]
+        for cell in range(first, last):
+            self.energy += self.copy.append(window, cell) ** 2
+        return 20.0 * (last - first) * self.copy.ids.shape[1]
 
     @compiled
     def visit(self, row: int) -> float:
         posterior = self.posterior
-        run = self.run
+        run = self.copy.run
         length = self.sums.shape[1]
         width = posterior.means.shape[1]
         if self.stage == CLEAR:
-            self.heads[row] = 0
-        if not (self.heads[row] or self.link):
+            self.copy.heads[row] = 0
+        if not (self.copy.heads[row] or self.copy.link):
             return 10.0
         if self.stage == SEND:
             posterior.set_level(self.mode, row)
             posterior.send(row, 0.0)
             return 8.0 * length
-        if not self.link:
-            self.link = self.heads[row]
+        if not self.copy.link:
+            self.copy.link = self.copy.heads[row]
             self.anchor = posterior.sent[row, LEAD_MEAN]
-        n_cells = self.take_run()
+        n_cells = self.copy.take_run(self.mode)
         n_others = run.ids.shape[1]
         cells = run.ids, run.values, self.unweighted
         add_cells(self.sums, 0, self.anchor, posterior.sent, cells, 0, n_cells, n_others, width, self.scratch)
         work = 2.0 * n_cells * length * n_others
-        if self.link:
+        if self.copy.link:
             self.cursor -= 1
             return work
         posterior.solve(self.mode, row, self.sums, self.no_past, 0, self.anchor, self.tally)
@@ -276,28 +244,13 @@ class MissingSolver(Passes):
             self.sums[0, column] = 0.0
         return work + width * width * (width + 16.0)
 
-    @compiled
-    def take_run(self) -> int:
-        """Copy the next cells of the row under way to `run`, and return their number."""
-        run = self.run
-        link = self.link
-        n_cells = 0
-        while link and n_cells < RUN:
-            for other in range(run.ids.shape[1]):
-                run.ids[n_cells, other] = self.ids[link - 1, other + (other >= self.mode)]
-            run.values[n_cells] = self.values[link - 1]
-            link = self.links[link - 1, self.mode]
-            n_cells += 1
-        self.link = link
-        return n_cells
-
     @expanded
     def drop(self, row: int) -> None:
-        self.is_known[row] = self.heads[row] = 0
+        self.is_known[row] = self.copy.heads[row] = 0
 
     @compiled
     def next_pass(self, window: Window) -> None:
-        time = self.ids.shape[1] - 1
+        time = self.copy.ids.shape[1] - 1
         if self.stage == IDLE:
             self.stage = CLEAR
             self.mode = 0
@@ -323,7 +276,7 @@ class MissingSolver(Passes):
         n_live = window.modes.n_live
         time = len(n_live) - 1
         self.stage = IDLE
-        self.n_copied = 0
+        self.copy.size = 0
         for mode in range(time):
             self.posterior.balance(mode, live[mode, : n_live[mode]], live[time, : n_live[time]])
 
@@ -332,10 +285,10 @@ class MissingSolver(Passes):
         """Tell whether the copy has anything to fit. If there is no model yet, start from a constant one."""
         posterior = self.posterior
         alive = self.posterior.scouts.alive
-        posterior.n_cells = self.n_copied
-        if not self.n_copied:  # The priors stay, so that an average label is still known.
+        posterior.n_cells = self.copy.size
+        if not self.copy.size:  # The priors stay, so that an average label is still known.
             return False
-        self.energy /= self.n_copied
+        self.energy /= self.copy.size
         n_alive = 0.0
         for lane in range(posterior.n_lanes):
             alive[0, lane] *= self.energy > VANISHED
@@ -345,14 +298,14 @@ class MissingSolver(Passes):
         if not n_alive and posterior.holds[0] == FREE:
             self.start_constant(window)
         for period in range(window.n_periods):
-            self.is_known[period] = self.heads[period] > 0
+            self.is_known[period] = self.copy.heads[period] > 0
         return True
 
     @compiled
     def start_constant(self, window: Window) -> None:
         posterior = self.posterior
         modes = window.modes
-        time = self.ids.shape[1] - 1
+        time = self.copy.ids.shape[1] - 1
         for mode in range(time + 1):
             for row in modes.live[mode, : modes.n_live[mode]]:
                 for lane in range(posterior.n_lanes):
@@ -366,7 +319,7 @@ class MissingSolver(Passes):
         """Give the rows as they are wide priors, and take a share of `energy` for the noise."""
         posterior = self.posterior
         modes = window.modes
-        time = self.ids.shape[1] - 1
+        time = self.copy.ids.shape[1] - 1
         for mode in range(time + 1):
             rows = modes.live[mode, : modes.n_live[mode]]
             noise = START_NOISE * self.energy if mode == time and self.energy > VANISHED else 1.0

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorly_stream._compiled.jit import inlined, signed
 from tensorly_stream._compiled.state import IdMatrix, Keys, Record, State, compiled, expanded
-from tensorly_stream._numerics.products import Entries
+from tensorly_stream._numerics.products import IdEntries
 from tensorly_stream._numerics.randomness import Random, draw
 from tensorly_stream.continuous.window.cells import WindowCells, stir
 from tensorly_stream.continuous.window.window import Window
@@ -44,7 +44,7 @@ class Sampler(State):
         self.seen = _Draw.zeros(32 << n_samples.bit_length())
 
     @compiled
-    def sample(self, window: Window, mode: int, row: int, out: Entries, start: int) -> int:
+    def sample(self, window: Window, mode: int, row: int, out: IdEntries, start: int) -> int:
         """Write cells of a row's slice, drawn without replacement, to `out` from `start` on. Returns the end.
 
         Draws that hit the cells of the current event are dropped, as in the paper.
@@ -74,7 +74,7 @@ class Sampler(State):
         return stop
 
     @expanded
-    def look_up(self, cells: WindowCells, out: Entries, start: int, stop: int) -> None:
+    def look_up(self, cells: WindowCells, out: IdEntries, start: int, stop: int) -> None:
         """Write the values of a range of `out`, most of whose cells are empty."""
         # Sifting takes no branches, so its trips to memory overlap.
         n_likely = 0

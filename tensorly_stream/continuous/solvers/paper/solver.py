@@ -10,23 +10,22 @@ the Khatri-Rao product of the other factors, ``H = K.T @ K`` and ``x`` the row's
 make one pass of clipped coordinate descent in place of the inverse.
 """
 
-import math
 from typing import Any
 
 import numpy as np
 
 from tensorly_stream._compiled.jit import inlined, signed
-from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, padded, store, total
-from tensorly_stream._compiled.state import Ids, Ints, Matrix, State, compiled, expanded
+from tensorly_stream._compiled.lanes import LANES, load, padded, total
+from tensorly_stream._compiled.state import Ids, Ints, State, compiled, expanded
 from tensorly_stream._numerics.grams import Grams
-from tensorly_stream._numerics.products import Entries, Factors, add_product
+from tensorly_stream._numerics.products import Factors, IdEntries, add_product
 from tensorly_stream._numerics.randomness import Random
-from tensorly_stream._numerics.row_solver import NEW, OLD, RHS, ZERO, RowSolver
+from tensorly_stream._numerics.row_solver import NEW, OLD, RHS, RowSolver
 from tensorly_stream._numerics.scans import row_products
-from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.continuous.solvers.cache import ANY, Cache
 from tensorly_stream.continuous.solvers.paper.sampler import Sampler
 from tensorly_stream.continuous.solvers.paper.slices import Slices
+from tensorly_stream.continuous.solvers.paper.whole import WholeUpdates
 from tensorly_stream.continuous.window.cells import two_sum
 from tensorly_stream.continuous.window.schedule import earlier
 from tensorly_stream.continuous.window.window import Window
@@ -67,10 +66,9 @@ class SliceNStitch(State):
     solver: RowSolver
     slices: Slices
     sampler: Sampler
-    corrections: Entries
+    corrections: IdEntries
     bounds: Ints
-    random: Random
-    scales: Matrix
+    whole: WholeUpdates
     counting: Ids
 
     sweeps_always: int
@@ -101,7 +99,6 @@ class SliceNStitch(State):
         order = len(window.modes.sizes)
         width = padded(rank)
         self.rank = rank
-        self.random = random
         self.sweeps_always = name == "sns_mat"
         self.samples = "rnd" in name
         self.clips = "+" in name
@@ -112,9 +109,9 @@ class SliceNStitch(State):
         self.solver = RowSolver(rank, width)
         self.slices = Slices(order)
         self.sampler = Sampler(n_samples * self.samples, random)
-        self.corrections = Entries((order + 1) * (n_samples * self.samples + 2), order)
+        self.corrections = IdEntries((order + 1) * (n_samples * self.samples + 2), order)
         self.bounds = np.zeros(order + 2, np.int64)
-        self.scales = aligned_zeros((2, width))
+        self.whole = WholeUpdates(self.factors, self.grams, self.solver, self.slices, random, non_negative)
         self.counting = np.arange(len(self.corrections.values), dtype=np.uint32)
         self.warm_until = self.next_lap = -_NEVER
         self.make_room(window)
@@ -201,7 +198,7 @@ class SliceNStitch(State):
             n_laps = max(window.n_periods // _RESTARTS_PER_WINDOW, 1)
             self.next_lap = window.lap + n_laps - (window.phase < self.start_phase)
             self.sweeps_due = _SWEEPS_PER_RESTART
-            return self.shake(window)
+            return self.whole.shake(window, self.energy)
         if not is_warming and self.warm_until != -_NEVER:
             self.warm_until = -_NEVER
             self.next_size = _NEVER
@@ -233,7 +230,7 @@ class SliceNStitch(State):
                 add_product(solver.rows, RHS, 1.0, solver.rows, OLD, solver.system, solver.rank)
                 self.factors.gather(self.corrections, self.counting, start, stop, mode, solver.rows, RHS)
             else:
-                work += self.gather_slice(window, mode, row)
+                work += self.whole.gather_slice(window, mode, row)
             if mode != last:
                 grams.product(mode, 0, solver.system)
             work += 4.0 * solver.system.size
@@ -284,16 +281,6 @@ class SliceNStitch(State):
         return 4.0 * stop * last * self.factors.width
 
     @compiled
-    def gather_slice(self, window: Window, mode: int, row: int) -> float:
-        slices = self.slices
-        start = slices.segments[row].start
-        size = slices.segments[row].size
-        self.factors.gather(
-            window.cells.entries, slices.pool, start, start + size, mode, self.solver.rows, RHS
-        )
-        return 1.0 * size * self.grams.order * self.factors.width
-
-    @compiled
     def size_of_solution(self) -> float:
         size = 0.0
         for column in range(0, self.factors.width, LANES):
@@ -320,86 +307,7 @@ class SliceNStitch(State):
     def is_behind(self, window: Window) -> bool:
         return self.sweeps_due > 0
 
-    @compiled
+    @expanded
     def catch_up(self, window: Window) -> float:
-        """Algorithm 2: make one ALS sweep, by solving every live row against its slice."""
-        solver = self.solver
-        grams = self.grams
-        modes = window.modes
-        rows = self.factors.rows
-        work = 0.0
-        for mode in range(grams.order):
-            grams.product(mode, 0, solver.system)
-            if not self.non_negative:
-                solver.factorize()
-            grams.clear(mode)
-            for position in range(modes.n_live[mode] - 1, -1, -1):
-                row = modes.live[mode, position]
-                solver.begin(rows, row)
-                work += self.gather_slice(window, mode, row) + 4.0 * solver.system.size
-                if self.non_negative and self.slices.segments[row].size:
-                    solver.descend(0.0, math.inf)
-                elif self.slices.segments[row].size:
-                    solver.substitute()
-                else:
-                    solver.begin(solver.rows, ZERO)
-                solver.finish(rows, row)
-                grams.exchange(mode, mode, solver.rows, NEW, NEW, ZERO)
-                if not modes.usage[row].support:
-                    modes.retire(mode, position)
-        self.balance(window)
         self.sweeps_due -= 1
-        return work
-
-    @compiled
-    def balance(self, window: Window) -> None:
-        """Give each component the same norm in every mode."""
-        grams = self.grams
-        modes = window.modes
-        rows = self.factors.rows
-        scales = self.scales
-        for k in range(grams.rank):
-            energy = 1.0
-            for mode in range(grams.order):
-                energy *= grams.square(mode, k)
-            scales[0, k] = energy ** (1 / grams.order)
-        for mode in range(grams.order):
-            for k in range(grams.rank):
-                scales[1, k] = math.sqrt(scales[0, k] / grams.square(mode, k)) if scales[0, k] > 0 else 0.0
-            for column in range(0, rows.shape[1], LANES):
-                scale = load(scales, 1, column, LANES)
-                for position in range(modes.n_live[mode]):
-                    row = modes.live[mode, position]
-                    store(rows, row, column, scale * load(rows, row, column, LANES))
-                for k in range(grams.rank):
-                    row = grams.start(mode) + k
-                    store(
-                        grams.stack, row, column, scales[1, k] * scale * load(grams.stack, row, column, LANES)
-                    )
-
-    @compiled
-    def shake(self, window: Window) -> float:
-        """Add noise to every component: strong ones come back where they were, weak and dead ones start afresh."""
-        solver = self.solver
-        grams = self.grams
-        modes = window.modes
-        rows = self.factors.rows
-        scale = max(self.energy, 0.0) ** (0.5 / grams.order)
-        work = 0.0
-        for mode in range(grams.order):
-            for k in range(grams.rank):
-                square = grams.square(mode, k)
-                self.scales[0, k] = scale / math.sqrt(square) if square > ROUNDING * scale * scale else 0.0
-            grams.clear(mode)
-            noise = scale / math.sqrt(modes.n_live[mode])
-            for position in range(modes.n_live[mode]):
-                row = modes.live[mode, position]
-                solver.begin(rows, row)
-                for k in range(grams.rank):
-                    solver.rows[NEW, k] = (
-                        solver.rows[OLD, k] * self.scales[0, k] + noise * self.random.uniform()
-                    )
-                solver.finish(rows, row)
-                grams.exchange(mode, mode, solver.rows, NEW, NEW, ZERO)
-                work += 4.0 * solver.system.size
-        return work
+        return self.whole.sweep(window)

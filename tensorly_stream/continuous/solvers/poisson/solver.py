@@ -10,8 +10,9 @@ from tensorly_stream._numerics.randomness import Random
 from tensorly_stream._numerics.scans import row_products
 from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.continuous.solvers.cache import FLAG, NATURAL, Cache
-from tensorly_stream.continuous.solvers.passes import CLEAR, GATHER, IDLE, SOLVE, Passes
+from tensorly_stream.continuous.solvers.passes import Passes
 from tensorly_stream.continuous.solvers.poisson.splits import Splits
+from tensorly_stream.continuous.solvers.protocol import CLEAR, GATHER, IDLE, SOLVE
 from tensorly_stream.continuous.window.window import ENTERED, LEFT, Window
 from tensorly_stream.models.poisson.shares import (
     LEAST_RATE,

@@ -17,9 +17,9 @@ MOST_OWED = 12.0
 MANY_PASSES = 300
 SETTLED = 1e-10
 #: Label rows are pulled towards zero by `RIDGE` times the unexplained share of the window, and towards the last
-#: sweep by `DAMPING` times the rest.
+#: sweep by `PULL` times the rest.
 RIDGE = 0.05
-DAMPING = 0.02
+PULL = 0.02
 #: A component's ridge is in inverse proportion to its weight, up to this many times that of an average one.
 MOST_RIDGE = 4.0
 #: Passes of coordinate descent, over time rows and over non-negative ones.

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tensorly_stream._compiled.state import State, expanded
+from tensorly_stream._inputs.times import LAP, PHASE
 from tensorly_stream._numerics.tolerances import TIE
 from tensorly_stream.continuous.solvers.cache import ANY, NATURAL, Cache
 from tensorly_stream.continuous.solvers.refresh.constants import CROWD
@@ -32,8 +33,8 @@ class Instants(State):
         never = np.iinfo(np.int64).min
         counts = []
         for _ in range(2):
-            is_latest = times[:, 0] == times[:, 0].max(initial=never)
-            is_latest &= times[:, 1] == times[is_latest, 1].max(initial=never)
+            is_latest = times[:, LAP] == times[:, LAP].max(initial=never)
+            is_latest &= times[:, PHASE] == times[is_latest, PHASE].max(initial=never)
             counts.append(int(np.count_nonzero(is_latest)))
             times = times[~is_latest]
         self.n_now, self.n_last = counts

@@ -17,13 +17,13 @@ from tensorly_stream._compiled.jit import inlined, signed
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, splat, store
 from tensorly_stream._compiled.state import Ids, Matrix, State, compiled, expanded, resized
 from tensorly_stream._core.archive import require
-from tensorly_stream._numerics.products import Entries, Factors, by_blocks
+from tensorly_stream._numerics.products import Factors, IdEntries, by_blocks
 from tensorly_stream.continuous.solvers.cache import Cache
 from tensorly_stream.continuous.solvers.refresh.constants import CELLS_PER_PAIR, MOST_PAIRS
 from tensorly_stream.continuous.window.window import Window
 
 # The pair of an entry is looked up this many entries early. Until its address is known, later loads would wait.
-_AHEAD = 16
+_ENTRIES_AHEAD = 16
 
 
 @inlined
@@ -40,15 +40,17 @@ def _add_block(args: tuple[Any, ...], order: int, column: int, lanes: int) -> fl
     mode = np.uint64(pairs.mode)
     first = np.uint64(mode == 0)
     version = pairs.factors.starts[first] + column
-    for entry in range(np.uint64(start), np.uint64(min(start + _AHEAD, stop))):
+    for entry in range(np.uint64(start), np.uint64(min(start + _ENTRIES_AHEAD, stop))):
         keep_rolled()
-        coming[entry % np.uint64(_AHEAD)] = (usage[ids[entry, mode]].place - 1) * n_periods + ids[entry, time]
+        coming[entry % np.uint64(_ENTRIES_AHEAD)] = (usage[ids[entry, mode]].place - 1) * n_periods + ids[
+            entry, time
+        ]
     energy = 0.0
     for entry in range(np.uint64(start), np.uint64(stop)):
         keep_rolled()
-        turn = entry % np.uint64(_AHEAD)
+        turn = entry % np.uint64(_ENTRIES_AHEAD)
         pair = coming[turn]
-        later = np.uint64(min(signed(entry) + _AHEAD, stop - 1))
+        later = np.uint64(min(signed(entry) + _ENTRIES_AHEAD, stop - 1))
         later_pair = coming[turn] = (usage[ids[later, mode]].place - 1) * n_periods + ids[later, time]
         prefetch(sums, later_pair, column)
         value = values[entry]
@@ -97,7 +99,7 @@ class Pairs(State):
     def __init__(self, factors: Factors) -> None:
         self.factors = factors
         self.sums = aligned_zeros((0, factors.width))
-        self.coming = np.zeros(_AHEAD, np.uint32)
+        self.coming = np.zeros(_ENTRIES_AHEAD, np.uint32)
 
     def make_room(self, window: Window) -> None:
         n_used = self.n_labels * window.n_periods
@@ -135,7 +137,7 @@ class Pairs(State):
                 store(self.sums, pair, column, splat(0.0, LANES))
 
     @compiled
-    def add(self, window: Window, entries: Entries, start: int, stop: int) -> float:
+    def add(self, window: Window, entries: IdEntries, start: int, stop: int) -> float:
         """Add a range of entries, and return the sum of their squared values."""
         return _add(self.factors.width, (self, window, entries, start, stop))
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, maximum, minimum, splat, store
 from tensorly_stream._compiled.state import Ints, Matrix, State, compiled
-from tensorly_stream._numerics.products import Entries
+from tensorly_stream._numerics.products import IdEntries
 from tensorly_stream._numerics.tolerances import ROUNDING, TIE, VANISHED
 from tensorly_stream.continuous.solvers.cache import Cache
 from tensorly_stream.continuous.solvers.refresh.constants import N_LABELS, SAME
@@ -27,7 +27,7 @@ class Positions(State):
     the pattern had lasted `since` it came, up to a window.
     """
 
-    labels: Entries
+    labels: IdEntries
     loadings: Matrix
     since: Ints
     staked: Ints
@@ -36,7 +36,7 @@ class Positions(State):
     likeness: Matrix
 
     def __init__(self, order: int, rank: int, width: int) -> None:
-        self.labels = Entries(rank * N_LABELS, order - 1)
+        self.labels = IdEntries(rank * N_LABELS, order - 1)
         self.loadings = np.zeros((rank * N_LABELS, order - 1))
         self.since, self.staked, self.seen = np.zeros((3, rank), np.int64)
         self.scales = aligned_zeros((order - 1, width))

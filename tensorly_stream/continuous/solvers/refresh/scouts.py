@@ -9,7 +9,7 @@ from tensorly_stream._compiled.state import Floats, Ints, Matrix, State, compile
 from tensorly_stream._core.archive import require
 from tensorly_stream._numerics.block_solver import SEEN
 from tensorly_stream._numerics.grams import Grams
-from tensorly_stream._numerics.products import Entries
+from tensorly_stream._numerics.products import IdEntries
 from tensorly_stream._numerics.randomness import Random
 from tensorly_stream._numerics.tolerances import ROUNDING, TIE, VANISHED
 from tensorly_stream.continuous.solvers.cache import NATURAL, Cache
@@ -30,7 +30,7 @@ class Scouts(State):
     lanes: Ints
     kept: Matrix
     energies: Floats
-    lead: Entries
+    lead: IdEntries
     random: Random
     worth: Floats
     overlaps: Matrix
@@ -44,7 +44,7 @@ class Scouts(State):
         self.kept[0, :rank] = 1.0
         self.energies = np.zeros(width)
         self.worth = np.zeros(width)
-        self.lead = Entries(1, order)
+        self.lead = IdEntries(1, order)
         self.random = random
         self.overlaps = aligned_zeros((width, width))
         self.cosines = aligned_zeros((width, width))

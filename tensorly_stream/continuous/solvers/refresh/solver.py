@@ -18,6 +18,7 @@ from tensorly_stream._numerics.randomness import Random
 from tensorly_stream._numerics.scans import row_products
 from tensorly_stream._numerics.tolerances import ROUNDING, TIE, VANISHED
 from tensorly_stream.continuous.solvers.cache import ANY, FLAG, Cache
+from tensorly_stream.continuous.solvers.protocol import CLEAR, GATHER, IDLE, SOLVE
 from tensorly_stream.continuous.solvers.refresh.constants import (
     CALM,
     CROWD,
@@ -35,7 +36,7 @@ from tensorly_stream.continuous.solvers.refresh.periods import Periods
 from tensorly_stream.continuous.solvers.refresh.positions import Positions
 from tensorly_stream.continuous.solvers.refresh.scouts import Scouts
 from tensorly_stream.continuous.solvers.refresh.steps import Steps
-from tensorly_stream.continuous.solvers.refresh.sweep import CLEAR, GATHER, IDLE, SOLVE, Sweep
+from tensorly_stream.continuous.solvers.refresh.sweep import Sweep
 from tensorly_stream.continuous.window.cells import SPAN
 from tensorly_stream.continuous.window.schedule import earlier
 from tensorly_stream.continuous.window.window import ENTERED, Window

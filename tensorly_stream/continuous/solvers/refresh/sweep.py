@@ -3,7 +3,7 @@
 With ``M`` a mode's MTTKRP (labels x width), ``H`` the element-wise product of the other modes' Gram matrices, ``D`` its
 diagonal and ``u`` the share of the window that is unexplained, the label rows ``A`` become::
 
-    S = (M + DAMPING * (1 - u) * A @ D) @ inv(H + DAMPING * (1 - u) * D + RIDGE * u * W @ D)
+    S = (M + PULL * (1 - u) * A @ D) @ inv(H + PULL * (1 - u) * D + RIDGE * u * W @ D)
     A <- S + overshoot * (S - A)
 
 where the diagonal ``W`` is the mean weight over each component's own. Time rows and non-negative ones take passes of
@@ -21,15 +21,13 @@ from tensorly_stream._core.archive import require
 from tensorly_stream._numerics.block_solver import BLOCK, PENALTY, SCALE, SEEN, WARM, BlockSolver
 from tensorly_stream._numerics.grams import Grams
 from tensorly_stream._numerics.inverse_solver import InverseSolver
-from tensorly_stream._numerics.products import Entries, Factors, copy_rows
+from tensorly_stream._numerics.products import Factors, IdEntries, copy_rows
 from tensorly_stream._numerics.tolerances import NEGLIGIBLE, ROUNDING, TIE, VANISHED
 from tensorly_stream.continuous.solvers.cache import ANY, NATURAL, Cache
-from tensorly_stream.continuous.solvers.refresh.constants import DAMPING, MOST_RIDGE, N_PASSES, RIDGE
+from tensorly_stream.continuous.solvers.protocol import GATHER, IDLE, SOLVE
+from tensorly_stream.continuous.solvers.refresh.constants import MOST_RIDGE, N_PASSES, PULL, RIDGE
 from tensorly_stream.continuous.solvers.refresh.pairs import Pairs
 from tensorly_stream.continuous.window.window import Window
-
-#: A sweep clears every mode's draft, and then gathers and solves each mode in turn.
-IDLE, CLEAR, GATHER, SOLVE = range(4)
 
 
 def keep_solver(cache: Cache, name: str, solver: BlockSolver) -> None:
@@ -42,6 +40,9 @@ def keep_solver(cache: Cache, name: str, solver: BlockSolver) -> None:
 
 class Sweep(State):
     """Builds the next model, the *draft*, beside the published one. Work is counted in row solves.
+
+    A sweep clears every mode's draft, and then gathers and solves each mode in turn. With `pairs`, the last two
+    modes share one pass over the cells.
 
     A factor row has three versions side by side: published (at column `front`), draft (at `back`), and a third
     that is not this class's. A mode's draft first collects its MTTKRP and is then solved in place. The cells before
@@ -87,7 +88,7 @@ class Sweep(State):
             "sweep",
             self,
             front=ANY,
-            stage=(0, 4),
+            stage=(IDLE, SOLVE + 1),
             mode=(0, order),
             cursor=(0, 2**32),
             energy=ANY,
@@ -137,7 +138,7 @@ class Sweep(State):
         return self.pairs.n_labels > 0 and (self.mode == self.pairs.mode or self.mode == self.grams.order - 1)
 
     @compiled
-    def add(self, window: Window, entries: Entries, start: int, stop: int) -> float:
+    def add(self, window: Window, entries: IdEntries, start: int, stop: int) -> float:
         """Add entries to the sums under way, and return the sum of their squared values."""
         if self.is_paired():
             return self.pairs.add(window, entries, start, stop)
@@ -256,7 +257,7 @@ class Sweep(State):
         for k in range(len(system)):
             terms[PENALTY, k] = RIDGE * unexplained * mean / max(terms[PENALTY, k], mean / MOST_RIDGE)
         self.solver.floor = ROUNDING**2 * (math.sqrt(max(self.energy, 0.0)) if is_time else 1.0)
-        self.direct.damping = DAMPING * (1.0 - unexplained)
+        self.direct.damping = PULL * (1.0 - unexplained)
         if self.is_direct():
             self.direct.prepare(system)
         else:
@@ -301,7 +302,7 @@ class Sweep(State):
         return work
 
     @compiled
-    def plant(self, cells: Entries, cell: int, lane: int, size: float) -> None:
+    def plant(self, cells: IdEntries, cell: int, lane: int, size: float) -> None:
         """Make a published lane of zeros one cell with the value `size`. It stays zero if `cell` is -1."""
         rows = self.factors.rows
         grams = self.grams

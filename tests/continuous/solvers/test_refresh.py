@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 
 from tensorly_stream import ContinuousCP, metrics, sparse_parafac
-from tensorly_stream.continuous.solvers.refresh.constants import DAMPING, MOST_RIDGE, N_PASSES, RIDGE
-from tensorly_stream.continuous.solvers.refresh.sweep import GATHER, IDLE
+from tensorly_stream.continuous.solvers.protocol import GATHER, IDLE
+from tensorly_stream.continuous.solvers.refresh.constants import MOST_RIDGE, N_PASSES, PULL, RIDGE
 from tensorly_stream.datasets import make_stream
 from tests.continuous.common import (
     SOLVERS,
@@ -121,7 +121,7 @@ def test_a_paused_sweep_is_a_sweep_of_als(non_negative, shape):
     modes = [1 - solver.sweep.pairs.mode, solver.sweep.pairs.mode, 2]
     lanes, n_sweeps = solver.scouts.lanes.copy(), solver.steps.n_sweeps
     order = [list(lanes).index(lane) for lane in solver.sweep.solver.order[: len(lanes)]]
-    penalties = RIDGE * solver.unexplained, MOST_RIDGE, DAMPING * (1 - solver.unexplained)
+    penalties = RIDGE * solver.unexplained, MOST_RIDGE, PULL * (1 - solver.unexplained)
     start = [factor[:, lanes] for factor in version(model, solver.sweep.front)]
     expected = als_sweep(
         *model._stream.engine.entries(),

@@ -13,7 +13,7 @@ from tensorly.metrics import congruence_coefficient
 from tensorly_stream import ContinuousCP, datasets, metrics
 from tensorly_stream.continuous import persistence
 from tensorly_stream.continuous.solvers.missing import periods
-from tensorly_stream.continuous.solvers.passes import IDLE
+from tensorly_stream.continuous.solvers.protocol import IDLE
 from tests.continuous.common import (
     allow_dropping,
     new_model,
@@ -221,7 +221,7 @@ def test_a_sample_stands_for_a_large_period(seed, monkeypatch):
     rows = rows.sort_values("c")
     model = sensors(4, 3, shape=(150, 120), monitor=False).fit(rows[rows["c"] < 3])
     twin = pickled(model).partial_fit(rows[rows["c"] >= 3])
-    monkeypatch.setattr(periods, "_MOST_NUMBERS", 0)
+    monkeypatch.setattr(periods, "_SAMPLE_NUMBERS", 0)
     for start in np.arange(3, 5, 0.5):
         model = pickled(model.partial_fit(rows[rows["c"].between(start, start + 0.5, "left")]))
         model.fitness()
@@ -229,7 +229,7 @@ def test_a_sample_stands_for_a_large_period(seed, monkeypatch):
     chains = model._stream.engine.solver.chains
     assert 500 < len(chains.sample(2, 1200)) <= 1200 < len(chains.sample(2, 10**6)) / 5
     sampled = rmse(model.decomposition_.to_tensor() - truth[..., 2:])
-    monkeypatch.setattr(periods, "_MOST_NUMBERS", 2**40)
+    monkeypatch.setattr(periods, "_SAMPLE_NUMBERS", 2**40)
     exact = rmse(pickled(model).decomposition_.to_tensor() - truth[..., 2:])
     assert sampled != exact
     assert sampled**2 + 0.1**2 < 1.015 * (exact**2 + 0.1**2)
