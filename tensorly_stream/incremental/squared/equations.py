@@ -136,7 +136,9 @@ def measure(
 def sweep(
     modes: np.ndarray,
     tensor: tuple[np.ndarray, np.ndarray, int],
-    past: tuple[np.ndarray, ByMode, ByMode],
+    weights: np.ndarray,
+    past_rows: ByMode,
+    rests: ByMode,
     room: ByMode,
     factors: ByMode,
     products: ByMode,
@@ -149,7 +151,6 @@ def sweep(
     what the model explains.
     """
     fibres, sizes, fibre_mode = tensor
-    weights, past_rows, rests = past
     grams, crosses, mixes = products
     system, inverse, share, scratch = room
     overlap = 0.0

@@ -41,6 +41,18 @@ class Past(NamedTuple):
     rest: list[np.ndarray | None]
 
 
+class _KernelArguments(NamedTuple):
+    """Those of `equations.sweep` that never change."""
+
+    #: See `DenseTensor.as_fibres`.
+    tensor: tuple[np.ndarray, np.ndarray, int]
+    weights: np.ndarray
+    past_rows: tuple[np.ndarray, ...]
+    rests: tuple[np.ndarray, ...]
+    #: For the system, its inverse, the share and the target.
+    room: tuple[np.ndarray, ...]
+
+
 def _finite(explained: float) -> float:
     if not math.isfinite(explained):
         refuse_overflow()
@@ -95,7 +107,7 @@ class PastALS(ALS):
         self.share = np.zeros((len(past.weights), width))
         self._system = np.zeros((width, width))
         self._held_cross = self.share
-        self._small = self._if_small()
+        self._in_kernel = self._kernel_arguments()
 
     def start_at_past(self, grams: np.ndarray, scaled: int) -> None:
         """Make the factors those of the past, which has these Gram matrices. Mode `scaled` takes its weights."""
@@ -108,21 +120,19 @@ class PastALS(ALS):
     def measure(self, modes: Iterable[int]) -> None:
         """Bring `grams` and `crosses` up to date for factors or mixes that were set or changed."""
         for mode in modes:
-            if self._small is None:
+            if (known := self._in_kernel) is None:
                 self._measure(mode)
             else:
-                _, (_, rows, rests), _ = self._small
-                equations.measure(
-                    mode, rows[mode], rests[mode], self.factors[mode], self.grams, self.crosses, self.mixes
-                )
+                rows = known.past_rows[mode], known.rests[mode], self.factors[mode]
+                equations.measure(mode, *rows, self.grams, self.crosses, self.mixes)
 
     def sweep(self, modes: Sequence[int]) -> float:
-        if self._small is None:
+        if self._in_kernel is None:
             return super().sweep(modes)
         products = self.grams, self.crosses, self.mixes
         n_done, explained = equations.sweep(
             np.array(modes),
-            *self._small,
+            *self._in_kernel,
             tuple(self.factors),
             products,
             row_solver(len(self._system), threading.get_ident()),
@@ -146,8 +156,8 @@ class PastALS(ALS):
     def _penalties(self) -> tuple[int, float, float]:
         return self.rank, self.l2_reg, self.ridge
 
-    def _if_small(self) -> tuple[Any, Any, Any] | None:
-        """Return the arguments of `equations.sweep` that never change, if it can serve."""
+    def _kernel_arguments(self) -> _KernelArguments | None:
+        """Return None unless sweeps can run in a kernel: small ones, without bounds, over a dense tensor or none."""
         tensor = self.tensor
         width = len(self._system)
         if self.non_negative_modes or len(self._scratch) * self.share.size > _MOST_IN_KERNEL:
@@ -155,10 +165,9 @@ class PastALS(ALS):
         fibres = tensor.as_fibres(width) if isinstance(tensor, DenseTensor) else None
         if fibres is None and tensor is not None:
             return None
-        weights, rows, rests = self.past
-        past = weights, tuple(rows), tuple([_NO_REST if rest is None else rest for rest in rests])
+        rests = tuple([_NO_REST if rest is None else rest for rest in self.past.rest])
         room = self._system, np.empty((width, width)), self.share, self._scratch
-        return fibres or _NO_TENSOR, past, room
+        return _KernelArguments(fibres or _NO_TENSOR, self.past.weights, tuple(self.past.rows), rests, room)
 
     def _solve(self, mode: int, gram: np.ndarray) -> None:
         self._solve_rows(mode, self._target(mode), gram)

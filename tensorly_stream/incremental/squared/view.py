@@ -13,7 +13,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from tensorly_stream._compiled.lanes import padded
-from tensorly_stream._numerics.tolerances import DEPENDENT, ROUNDING
+from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.incremental.components import Units, balanced, upright_signs
 from tensorly_stream.incremental.rows import take_rows
 from tensorly_stream.incremental.settings import Settings
@@ -26,6 +26,8 @@ from tensorly_stream.models.squared.solves import solve
 # A non-negative factor is held row by row while it has at most this many rows beyond twice those with entries.
 _MOST_HELD = 2000
 _RESTRAINT = 0.01
+# What a start adds to the diagonal of cosines. Its step errs by this share, and by rounding over this share.
+_REGULAR = 1e-7
 # A new pattern replaces the weakest if that removes this share of the squared error.
 _WORTH_A_PLACE = 1e-3
 # A change of the relative error that is not worth another sweep or trial.
@@ -171,7 +173,10 @@ def _carried_over(last: View, summary: Summary, time: int, settings: Settings) -
             if mode not in whole or mode not in last.held:
                 solve(columns[mode], targets[mode], gram, True)
         elif mode != time:
-            targets[mode].dot(pseudo_inverse(gram + _ridge(len(gram))), columns[mode])
+            # As a step from the last mix, so that the ridge takes nothing from a component that has not moved.
+            columns[mode] += (targets[mode] - columns[mode].dot(gram)).dot(
+                pseudo_inverse(gram + _ridge(len(gram)))
+            )
     mixes = columns.transpose(0, 2, 1).copy()
     held = {
         mode: take_rows(last.held[mode], np.arange(len(factor)))
@@ -185,7 +190,7 @@ def _carried_over(last: View, summary: Summary, time: int, settings: Settings) -
 @cache
 def _ridge(width: int) -> np.ndarray:
     """Return what makes cosines regular. A mode with fewer rows than components would need their eigenvectors."""
-    return 10 * DEPENDENT * np.eye(width)
+    return _REGULAR * np.eye(width)
 
 
 def _with_a_newcomer(als: PastALS, summary: Summary, time: int, settings: Settings) -> View:
