@@ -167,7 +167,7 @@ def online_cpd(first, cp):
 
 
 def growth(n_first=30):
-    for size, rank in [(10, 3), (30, 5), (30, 10), (100, 10), (300, 10)]:
+    for size, rank in [(5, 2), (10, 3), (10, 5), (30, 5), (30, 10), (100, 10), (300, 10)]:
         X = planted((size, size, n_first + (40 if size <= 100 else 12)), rank)
         first = X[..., :n_first].copy()
         models = {
