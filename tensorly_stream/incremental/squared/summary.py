@@ -16,7 +16,7 @@ from tensorly_stream.incremental.squared.problem import UpdateProblem
 from tensorly_stream.models.algebra import inner, pad, squared_norm
 from tensorly_stream.models.options import Options
 from tensorly_stream.models.squared.loop import Tensor, overlap
-from tensorly_stream.models.squared.pruning import SPARE, least_missed
+from tensorly_stream.models.squared.pruning import DISPENSABLE, least_missed
 from tensorly_stream.models.squared.solves import QUICK, THOROUGH
 from tensorly_stream.models.squared.static import first_state
 
@@ -90,7 +90,7 @@ def refit(problem: UpdateProblem) -> Refit:
         fresh = _merge(als, tensor, min(n_earned, most), time, settings, np.random.default_rng(problem.seed))
     else:
         order = [*others, time]
-        fresh = least_missed(als.grams, order[0], kept, min(n_usual, most), SPARE * total)
+        fresh = least_missed(als.grams, order[0], kept, min(n_usual, most), DISPENSABLE * total)
         # Seeding NumPy's generator would take a twentieth of a small update.
         seed, n_updates = problem.seed
         position = (seed + n_updates * int(MULTIPLIER)) % 2**63

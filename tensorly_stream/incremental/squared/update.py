@@ -20,7 +20,7 @@ from tensorly_stream.incremental.squared.view import Summary, compress, modes_to
 from tensorly_stream.models.algebra import inner, pad
 from tensorly_stream.models.options import Init
 from tensorly_stream.models.squared.loop import Tensor
-from tensorly_stream.models.squared.pruning import SPARE, least_loss
+from tensorly_stream.models.squared.pruning import DISPENSABLE, least_loss
 from tensorly_stream.models.squared.solves import THOROUGH
 from tensorly_stream.models.squared.static import decompose
 
@@ -151,7 +151,7 @@ def _has_spare(problem: UpdateProblem) -> bool:
     weights = problem.past.weights
     # As a further mode, the weights are all that may change.
     grams = [*problem.grams, weights[:, None] * weights]
-    return least_loss(grams, len(problem.grams), problem.settings.rank) <= SPARE * problem.total
+    return least_loss(grams, len(problem.grams), problem.settings.rank) <= DISPENSABLE * problem.total
 
 
 def _fit_free_modes(problem: UpdateProblem) -> PastALS:

@@ -20,7 +20,7 @@ from tensorly_stream.incremental.settings import Settings
 from tensorly_stream.incremental.squared.model import GrowingModel, View
 from tensorly_stream.incremental.squared.past import Past, PastALS
 from tensorly_stream.models.algebra import hadamard, inner, multiply, pad, pseudo_inverse, squared_norm
-from tensorly_stream.models.squared.pruning import SPARE, least_loss, least_missed, most_missed
+from tensorly_stream.models.squared.pruning import DISPENSABLE, least_loss, least_missed, most_missed
 from tensorly_stream.models.squared.solves import solve
 
 # A non-negative factor is held row by row while it has at most this many rows beyond twice those with entries.
@@ -119,7 +119,7 @@ def compress(
     if is_upset:
         remainder, rival = converged(showing(weights, len(modes), _main_components(summary, time, settings)))
         # Beside a huge value, both residuals are lost in rounding.
-        if remainder < residual or old.weights @ old.weights < SPARE * total:
+        if remainder < residual or old.weights @ old.weights < DISPENSABLE * total:
             residual = remainder
             best = rival
     # A new pattern cannot grow out of an old one, so it is tried in the place of the weakest.

@@ -13,7 +13,7 @@ from tensorly_stream._numerics.tolerances import DEPENDENT, ROUNDING
 from tensorly_stream.models.algebra import hadamard, reciprocal
 
 #: A component is spare if leaving it out would lose less than this share of the squared norm.
-SPARE = 1e-10
+DISPENSABLE = 1e-10
 _ILL_CONDITIONED = ROUNDING**-0.5
 
 
