@@ -1,7 +1,8 @@
 """Do a label's rows go to its usual partners? A *partner* is one of its cells.
 
 A partner's chance is its share of all the partners that the label has had, step by step. That is shrunk to what the
-partner's other labels suggest, by their shares of the stream. As the label's n-th partner in a step, its surprise is
+partner's other labels suggest, by their shares of the stream. If the label usually has n partners in a step, or already
+has more, the partner's surprise is
 
     surprise = -log(min(n * chance, 1)).
 
@@ -38,7 +39,8 @@ class Mix(Record):
     #: Those of the step before, if the label had rows then.
     n_partners_before: float
     surprise_before: float
-    #: The usual surprise and the variance, as they stood for its latest step.
+    #: Its usual number of partners, its usual surprise and the variance, as they stood for its latest step.
+    n_usual: float
     usual: float
     variance: float
     #: Faded sums over its steps: of 1, of the mean surprise, and of z squared times the variance.
@@ -66,13 +68,14 @@ class Partners(State):
         return tail_from(self.shared_mixes[kind]["excess"]) + youth + youth**4
 
     @expanded
-    def begin(self, label: int, kind: int, is_next: bool) -> None:
+    def begin(self, label: int, kind: int, is_next: bool, n_usual: float) -> None:
         """Clear a label's mix for a new step, which may be the next after its last."""
         own = self.mixes[label]
         shared = self.shared_mixes[kind]
         own.n_partners_before = own.n_partners * is_next
         own.surprise_before = own.surprise * is_next
         own.n_partners = own.n_counted = own.surprise = 0.0
+        own.n_usual = max(n_usual, 1.0)
         prior = FEW / max(shared.n_steps, 1.0)
         own.usual = (own.surprises + prior * shared.surprises) / (own.n_steps + FEW)
         own.variance = max((own.squares + prior * shared.squares) / (own.n_steps + FEW), 1.0)
@@ -103,7 +106,7 @@ class Partners(State):
             mix = self.mixes[label]
             mix.n_partners += own.count == 1
             mix.n_counted += 1.0
-            surprise = -math.log(min(max(mix.n_partners, 1.0) * chance, 1.0)) - mix.usual
+            surprise = -math.log(min(max(mix.n_partners, mix.n_usual) * chance, 1.0)) - mix.usual
             surprise = min(surprise, LIMIT * math.sqrt(mix.variance))
             mix.surprise += surprise
             most = max(most, surprise)

@@ -167,7 +167,9 @@ class Peers(State):
         signs = self.signs[slot]
         reading = self.readings[slot]
         implied = self.panel.implied
-        spread = self.panel.spread + MIN_SCALE
+        # No reading is surer than its finest step, although that of a dry day's rain gauge seems so.
+        finest_step = self.stillness[slot].finest_step
+        spread = max(self.panel.spread, finest_step * (finest_step < MAX_VALUE)) + MIN_SCALE
         gap = reading - implied
         jump = gap - (verdict.reading - verdict.implied) if verdict.count else 0.0
         signs[_OFF].distance = min(abs(gap) / spread, MAX_VALUE)

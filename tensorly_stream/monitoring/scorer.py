@@ -192,7 +192,8 @@ class Scorer(State):
             self.expect_rows(visits, position, is_late)
             self.rates.begin(visit, position, kind, is_next)
             if CELL < kind <= self.series.n_modes and not is_late:
-                self.partners.begin(position, kind, is_next)
+                known = self.learner.rows.shares.table[position]
+                self.partners.begin(position, kind, is_next, known.n_cells / max(known.n_active, 1.0))
         if self.has_values and kind == CELL:
             expected = self.values.late_expected if is_late else self.values.expected
             self.values.expect(self.learner.means, position, expected[position])

@@ -64,7 +64,7 @@ class Trust(Record):
     n_steps: float
 
 
-class Move(Record):
+class Correction(Record):
     """The index before a stage, and the way from there to the stage's estimate."""
 
     start: float
@@ -106,7 +106,7 @@ class Seasons(State):
     #: For each cycle, by how much it multiplies the stream's index in the step looked at.
     lifts: Floats
     #: For each stage, as `index` left it.
-    moves: Annotated[np.ndarray, Move.table()]
+    corrections: Annotated[np.ndarray, Correction.table()]
 
     def __init__(self, calendar: Calendar, capacity: int, n_pools: int) -> None:
         self.calendar = calendar
@@ -115,7 +115,7 @@ class Seasons(State):
         self.turns = Turn.zeros(capacity, len(calendar.cycles))
         self.trusts = Trust.zeros(capacity, len(calendar.stages))
         self.pools = SharedTrust.zeros(n_pools, len(calendar.stages))
-        self.moves = Move.zeros(len(calendar.stages))
+        self.corrections = Correction.zeros(len(calendar.stages))
         self.lifts = np.ones(len(calendar.cycles))
 
     @compiled
@@ -137,7 +137,7 @@ class Seasons(State):
 
     @compiled
     def index(self, slot: int, unit: float) -> float:
-        """Return a series' index in the step looked at, and leave its `moves`. Slot 0 must be asked first."""
+        """Return a series' index in the step looked at, and leave its `corrections`. Slot 0 must be asked first."""
         calendar = self.calendar
         index = inner = 1.0
         number = -1
@@ -148,7 +148,7 @@ class Seasons(State):
                 number = stage.cycle
                 inner = index
                 index *= self.lifts[number] if slot and not unit else 1.0
-            move = self.moves[at]
+            move = self.corrections[at]
             move.start = index
             move.size = 0.0
             if slot < self.capacity and self.bins[stage.bin, slot].evidence:
@@ -172,7 +172,7 @@ class Seasons(State):
         ratio = weight = fade = 0.0
         for at in range(len(calendar.stages)):
             keep_rolled()
-            move = self.moves[at]
+            move = self.corrections[at]
             if not move.size:
                 continue
             if calendar.stages[at].cycle != number:
