@@ -54,8 +54,6 @@ class Verdict(Record):
     is_off: int
     #: The steps in which it has been far off, less a little for each other step.
     n_off: float
-    #: The readings behind its `Sign`s.
-    count: float
 
 
 class Stillness(Record):
@@ -78,11 +76,12 @@ class Stillness(Record):
 
 
 class Sign(Record):
-    """One sign of one cell: its latest distance, and the faded means of its square and of `excess_of`."""
+    """One sign of one cell: its latest distance, and the faded means of its square and of `excess_of`, with their count."""
 
     distance: float
     square: float
     excess: float
+    count: float
 
 
 class Peers(State):
@@ -115,12 +114,12 @@ class Peers(State):
         if slot < self.capacity:
             self.panel.start(slot, level)
             verdict = self.verdicts[slot]
-            verdict.score = verdict.alarm = verdict.n_off = verdict.count = 0.0
+            verdict.score = verdict.alarm = verdict.n_off = verdict.usual_gap = 0.0
             verdict.is_off = 0
             stillness = self.stillness[slot]
             stillness.count = stillness.n_repeats = stillness.longest_rest = 0.0
             for sign in self.signs[slot]:
-                sign.excess = 0.0
+                sign.excess = sign.count = 0.0
 
     @compiled
     def learn(self, regulars: np.ndarray, n_slots: int, step: int, n_ticks: int, flags: Flags) -> None:
@@ -171,7 +170,7 @@ class Peers(State):
         finest_step = self.stillness[slot].finest_step
         spread = max(self.panel.spread, finest_step * (finest_step < MAX_VALUE)) + MIN_SCALE
         gap = reading - implied
-        jump = gap - (verdict.reading - verdict.implied) if verdict.count else 0.0
+        jump = gap - (verdict.reading - verdict.implied) if signs[_OFF].count else 0.0
         signs[_OFF].distance = min(abs(gap) / spread, MAX_VALUE)
         signs[_JUMP].distance = min(abs(jump) / spread, MAX_VALUE)
         verdict.reading = reading
@@ -198,32 +197,34 @@ class Peers(State):
 
     @expanded
     def learn_usual(self, slot: int, gap: float) -> None:
-        """Learn the usual size of each sign and of the gap, as if none was further off than the limit."""
+        """Learn the usual size of each sign and of the gap, as if none was further off than the limit.
+
+        A reading that repeats says nothing of how far off the others may be, as dry hours say nothing of showers.
+        """
         verdict = self.verdicts[slot]
-        for number in range(N_SIGNS):
+        for number in range(_STUCK if self.stillness[slot].n_repeats else 0, N_SIGNS):
             sign = self.signs[slot, number]
             z = self.z(slot, number)
-            bounded = sign.distance * min(LIMIT / max(z, LITTLE), 1.0)
-            sign.square += (bounded**2 - sign.square) / (verdict.count + 1.0)
-            sign.excess += (excess_of(z) - sign.excess) / (verdict.count + PRIOR)
-        bounded_gap = abs(gap) * min(LIMIT / max(self.z(slot, _OFF), LITTLE), 1.0)
-        verdict.usual_gap += (bounded_gap - verdict.usual_gap) / (verdict.count + 1.0)
-        verdict.count = min(verdict.count + 1.0, POOL_MEMORY)
+            kept = min(LIMIT / max(z, LITTLE), 1.0)
+            sign.count = min(sign.count + 1.0, POOL_MEMORY)
+            sign.square += ((kept * sign.distance) ** 2 - sign.square) / sign.count
+            sign.excess += (excess_of(z) - sign.excess) / (sign.count + PRIOR)
+            if number == _OFF:
+                verdict.usual_gap += (kept * abs(gap) - verdict.usual_gap) / sign.count
 
     @expanded
     def score(self, slot: int, number: int, share: float) -> float:
         """Return the score of a share of a sign's distance."""
         z = share * self.z(slot, number)
         tail = min(PEERS_TAIL_SLOPE * self.signs[slot, number].excess, 1.0)
-        doubt = PEERS_DOUBT / (self.verdicts[slot].count + PEERS_DOUBT)
+        doubt = PEERS_DOUBT / (self.signs[slot, number].count + PEERS_DOUBT)
         return with_tail(z, tail + doubt) if z > 1.0 else z
 
     @expanded
     def z(self, slot: int, number: int) -> float:
         """Return a sign's distance in units of its usual one. Stillness is a score already, and can only shrink."""
         sign = self.signs[slot, number]
-        count = self.verdicts[slot].count
-        square = (count * sign.square + FEW) / (count + FEW)
+        square = (sign.count * sign.square + FEW) / (sign.count + FEW)
         return sign.distance / math.sqrt(max(square, 1.0 if number == _STUCK else LITTLE**2))
 
 
