@@ -1,15 +1,13 @@
 """Larger tables, for more series, more regular series or more tallies. Nothing moves, and no result changes."""
 
-from tensorly_stream._compiled.jit import entry
 from tensorly_stream._compiled.state import is_oversized
 from tensorly_stream._core.interrupts import uninterrupted
 from tensorly_stream._core.limits import MAX_REGULAR, MAX_SERIES
 from tensorly_stream.monitoring.copies import lengthened, with_slots
-from tensorly_stream.monitoring.learner import Learner, Log, Workspace
+from tensorly_stream.monitoring.learner import FIRST_TALLIES, Learner, Log, Workspace, study
 from tensorly_stream.monitoring.scorer import Scorer
 from tensorly_stream.monitoring.series import Series
 
-FIRST_TALLIES = 1024
 # Places that are not used yet cost little, as their memory is not touched.
 _SERIES_GROWTH = 4
 # The levels of a slot take about as much memory as this many tallies, and each bin of its season as two.
@@ -19,13 +17,10 @@ _TALLIES_PER_SLOT = 48
 def learn(learner: Learner, log: Log, stop: int, until: int) -> None:
     """Teach a learner the first `stop` tallies of a sorted log, and the silence up to a step."""
     learner.cursor = 0
-    while not _learn(learner, log, stop, until):
+    learner.stop = stop
+    learner.until = until
+    while not study(learner, log):
         add_slots(learner)
-
-
-@entry
-def _learn(learner: Learner, log: Log, stop: int, until: int) -> bool:
-    return learner.learn(log, stop, until)
 
 
 def add_slots(learner: Learner) -> None:
@@ -35,14 +30,21 @@ def add_slots(learner: Learner) -> None:
             setattr(learner, name, with_slots(track, min(2 * (track.n_wanted + 1), MAX_REGULAR)))
 
 
-def add_tallies(scorer: Scorer) -> None:
-    """Let the log take about as much memory as a learner. Copies of that are then rare enough to cost little."""
+def size_in_tallies(learner: Learner) -> int:
+    """Return how many tallies take about as much memory as a learner."""
+    n_tallies = learner.series.size
+    for track in learner.tracks().values():
+        n_bins = min(track.n_slots, track.seasons.capacity) * learner.calendar.n_bins
+        n_tallies += _TALLIES_PER_SLOT * track.n_slots + 2 * n_bins
+    return n_tallies
+
+
+def fit_log(scorer: Scorer) -> None:
+    """Let the log take more memory than a learner, so that copies of that are rare enough to cost little."""
     log = scorer.log
-    needed = (log.size + scorer.n_active) * 3 // 2 + scorer.series.size
-    for track in scorer.learner.tracks().values():
-        n_bins = min(track.n_slots, track.seasons.capacity) * scorer.calendar.n_bins
-        needed += _TALLIES_PER_SLOT * track.n_slots + 2 * n_bins
-    if needed > len(log.tallies) or is_oversized(needed, len(log.tallies)):
+    capacity = len(log.tallies)
+    needed = (log.size + scorer.n_active) * 3 // 2 + size_in_tallies(scorer.learner)
+    if needed > capacity or is_oversized(needed, capacity):
         log.tallies = lengthened(log.tallies, needed + FIRST_TALLIES, log.size)
 
 

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import numpy as np
 
-from tensorly_stream._compiled.jit import signed
-from tensorly_stream._compiled.state import Floats, Ints, Record, State, compiled, expanded
+from tensorly_stream._compiled.jit import entry, signed
+from tensorly_stream._compiled.state import Floats, Ints, Record, State, expanded
 from tensorly_stream.monitoring.calendar import Calendar
 from tensorly_stream.monitoring.constants import FAULT_WINDOWS, OUTAGE_ROWS
 from tensorly_stream.monitoring.regulars import dispersion
@@ -15,6 +15,7 @@ from tensorly_stream.monitoring.track import Track
 
 TRACKS = ("rows", "sums", "means")
 FIRST_SLOTS = 16
+FIRST_TALLIES = 1024
 
 
 class Tally(Record):
@@ -95,8 +96,10 @@ class Learner(State):
     #: The first step that has not been learnt.
     step: int
     is_started: int
-    #: The place in the log of the next tally.
+    #: What to learn next: the tallies of a log from `cursor` to `stop`, and the silence up to the step `until`.
     cursor: int
+    stop: int
+    until: int
 
     def __init__(
         self,
@@ -122,14 +125,12 @@ class Learner(State):
         """Return the track of what the window holds: counts, sums or means."""
         return self.sums if self.sums.is_used else self.rows if self.rows.is_used else self.means
 
-    @compiled
-    def learn(self, log: Log, stop: int, until: int) -> bool:
-        """Learn the tallies from `cursor` to `stop`, which are sorted, and the silence up to step `until`.
-
-        Return False if a track needs more slots first.
-        """
+    @expanded
+    def learn(self, log: Log) -> bool:
+        """Learn up to `stop` and `until` from a sorted log. Return False if a track needs more slots first."""
+        stop = self.stop
         while True:
-            step = log.tallies[self.cursor].step if self.cursor < stop else until
+            step = log.tallies[self.cursor].step if self.cursor < stop else self.until
             if self.is_started and step > self.step:
                 self.learn_silence(step)
             if self.cursor >= stop:
@@ -204,3 +205,9 @@ class Learner(State):
                     sweep(track, self.workspace.amounts, self.workspace.counts, n_steps, n_steps, is_taught)
             self.step += min(signed(n_steps), until - self.step)
         self.step = until
+
+
+@entry
+def study(learner: Learner, log: Log) -> int:
+    """Run `Learner.learn`. The scorer calls this by its address, so it is compiled only once."""
+    return signed(learner.learn(log))

@@ -20,7 +20,7 @@ from tensorly_stream.monitoring.constants import LIMIT
 from tensorly_stream.monitoring.copies import copy_learner, copy_track
 from tensorly_stream.monitoring.findings import Offer
 from tensorly_stream.monitoring.growth import learn
-from tensorly_stream.monitoring.learner import Learner, Log, Tally, Workspace, track_of_means
+from tensorly_stream.monitoring.learner import Learner, Tally, Workspace, track_of_means
 from tensorly_stream.monitoring.placeholders import replace_placeholders
 from tensorly_stream.monitoring.scorer import Scorer
 from tensorly_stream.monitoring.series import ALL, CELL, FORGOTTEN, Series
@@ -57,7 +57,6 @@ class Monitor:
             self.calendar, series, Workspace(series.limit), has_values, averages, n_periods
         )
         self.scorer = Scorer(copy_learner(self.settled), n_periods)
-        self.scorer.log = Log(growth.FIRST_TALLIES)
         self._set_aside: Learner | None = None
         self.scorer.offer = self._one = Offer(np.zeros((1, 2), np.int64), stream, np.zeros(1), None)
         #: The engine's count of arrivals before the rows on offer, if there are any, and their number.
@@ -232,11 +231,11 @@ class Monitor:
         scorer = self.scorer
         if scorer.is_stale:
             self.settle()
-        else:
+        elif scorer.log.size >= growth.size_in_tallies(scorer.learner):
             self._take_set_aside()
             if self._set_aside is None and scorer.learner.is_started:
                 self._set_aside = copy_learner(scorer.learner)
-        growth.add_tallies(scorer)
+        growth.fit_log(scorer)
 
     def _make_room_for_series(self) -> None:
         if pruning.is_due(self.scorer):

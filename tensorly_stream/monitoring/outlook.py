@@ -121,7 +121,7 @@ class Outlook:
         self.is_signed = mass < size
         self.is_signed[self.regular] = self._regulars["unit"] > 0
         self._thin_dispersions = np.empty(series.size)
-        _read_dispersions(track, self._thin_dispersions)
+        _read_thin_dispersions(track, self._thin_dispersions)
         self._blends = track.levels.mixed(self._slots, self._regulars["pool"])
         errors = self._blends["error"]
         self._scales = np.maximum.accumulate(
@@ -147,6 +147,12 @@ class Outlook:
     def usual(self, period: int) -> Moments:
         """Return what each series has in a period at its usual level, against which it is judged."""
         return self._over(period, self.usual_in)
+
+    def dispersions(self, positions: np.ndarray, amounts: np.ndarray) -> np.ndarray:
+        """Return the dispersions that rows are judged by, for series at some amounts, or 0 where a position is -1."""
+        found = np.empty(len(positions))
+        _read_dispersions(self.track, positions, amounts, found)
+        return found
 
     def _over(self, period: int, in_step: Callable[[int], Moments]) -> Moments:
         """A period has the end of one step and the start of the next."""
@@ -271,6 +277,14 @@ def _season(
 
 
 @entry
-def _read_dispersions(track: Track, dispersions: np.ndarray) -> None:
+def _read_dispersions(
+    track: Track, positions: np.ndarray, amounts: np.ndarray, dispersions: np.ndarray
+) -> None:
+    for at in range(len(positions)):
+        dispersions[at] = track.dispersion(positions[at], amounts[at]) if positions[at] >= 0 else 0.0
+
+
+@entry
+def _read_thin_dispersions(track: Track, dispersions: np.ndarray) -> None:
     for position in range(len(dispersions)):
         dispersions[position] = track.shares.dispersion(position)

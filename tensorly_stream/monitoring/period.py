@@ -104,7 +104,7 @@ def _judge_amounts(
     usual = grouping.total(rows.usual(0))
     is_listed = (n_rows > 0) | (usual.mean >= LITTLE)
     tail = scorer.rates.tail(grouping.kind, scorer.n_ticks())
-    score = _judge_counts(n_rows, usual, tail)
+    score = _judge_counts(n_rows, usual, rows.dispersions(grouping.series, usual.mean), tail)
     expected = grouping.total(outlook.forecast(0)).mean
     found = Judged(grouping.indices, observed, expected, score, np.full(len(score), RATE))
     if scorer.has_values:
@@ -118,9 +118,11 @@ def _judge_amounts(
     return grouping, found, is_listed
 
 
-def _judge_counts(n_rows: np.ndarray, usual: Moments, tail: float) -> np.ndarray:
+def _judge_counts(n_rows: np.ndarray, usual: Moments, clumps: np.ndarray, tail: float) -> np.ndarray:
+    """Score numbers of rows. An excess may come in `clumps` of some size, even where nothing is due."""
     dispersion = np.maximum(ratio(usual.variance, usual.mean, 1.0), 1.0)
-    score = _score(n_rows, usual.mean, dispersion, tail + clump_tail(usual.mean, dispersion))
+    clumps = np.maximum(clumps, dispersion)
+    score = _score(n_rows, usual.mean, clumps, tail + clump_tail(usual.mean, clumps))
     is_short = n_rows < usual.mean
     score[is_short] = with_tail(shortfall(n_rows[is_short], usual.mean[is_short], dispersion[is_short]), tail)
     return score

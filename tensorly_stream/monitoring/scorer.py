@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from tensorly_stream._compiled.calls import address_of, call
 from tensorly_stream._compiled.hints import keep_rolled, prefetch
 from tensorly_stream._compiled.jit import entry, signed
 from tensorly_stream._compiled.state import Ints, State, compiled, expanded
@@ -16,7 +17,7 @@ from tensorly_stream.monitoring.calendar import Calendar
 from tensorly_stream.monitoring.constants import LIMIT
 from tensorly_stream.monitoring.findings import Finding, Offer
 from tensorly_stream.monitoring.flags import BURST, RATE, Flags
-from tensorly_stream.monitoring.learner import Learner, Log
+from tensorly_stream.monitoring.learner import FIRST_TALLIES, Learner, Log, study
 from tensorly_stream.monitoring.partners import Mix, Partners
 from tensorly_stream.monitoring.rates import Bunching, Rates
 from tensorly_stream.monitoring.series import CELL, Series
@@ -43,6 +44,7 @@ class Scorer(State):
     #: Has learnt all steps before the open one, but for late rows while it `is_stale`.
     learner: Learner
     log: Log
+    study_address: int
     offer: Offer
     has_values: int
     #: Whether a cell's values are averaged, as readings are. Their number is then not judged.
@@ -76,6 +78,8 @@ class Scorer(State):
     def __init__(self, learner: Learner, n_periods: int) -> None:
         self.calendar = learner.calendar
         self.learner = learner
+        self.log = Log(FIRST_TALLIES)
+        self.study_address = address_of(study, learner, self.log)
         self.n_periods = n_periods
         self.has_values = learner.means.is_used
         self.averages = not learner.rows.is_used
@@ -158,7 +162,9 @@ class Scorer(State):
         has_steps = abs(step - self.renewed_step) >= self.n_periods / _RENEWAL
         if self.is_stale and ((has_rows and has_steps) or self.renewed_rows == _AT_ONCE):
             return STALE
-        return DONE if self.learner.learn(self.log, self.log.size, step) else TRACK_FULL
+        self.learner.stop = self.log.size
+        self.learner.until = step
+        return DONE if call(self.study_address, (self.learner, self.log)) else TRACK_FULL
 
     @compiled
     def look(self, step: int) -> None:
