@@ -76,7 +76,7 @@ class Stillness(Record):
 
 
 class Sign(Record):
-    """One sign of one cell: its latest distance, and the faded means of its square and of `excess_of`, with their count."""
+    """One sign of one cell: its latest distance, and the faded means of its square and of `excess_of`."""
 
     distance: float
     square: float

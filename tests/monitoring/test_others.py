@@ -72,12 +72,15 @@ def test_a_stuck_sensor_is_flagged_before_its_peers_have_moved_far(seed):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_sensors_that_often_rest_are_not_stuck(seed):
-    """Coarse ones repeat their readings, and others saturate while their peers go on."""
-    values = climates(np.random.default_rng(seed))
-    values[:, ::3] = np.round(values[:, ::3] / values[:, ::3].std(axis=0) * 2)
-    values[:, 1::3] = np.minimum(values[:, 1::3], np.quantile(values[:, 1::3], 0.8, axis=0))
-    found = sensors().partial_fit_score(readings(values), explain=True)
-    assert np.mean((found["score"] > 5) & (found["reason"] == "peers")) < 0.002
+    """Coarse ones repeat their readings, and others saturate. Those that then read far too low are truly wrong."""
+    truth = climates(np.random.default_rng(seed))
+    values = truth.copy()
+    steps = truth.std(axis=0) / 2
+    values[:, ::3] = np.round(truth / steps)[:, ::3] * steps[::3]
+    values[:, 1::3] = np.minimum(truth, np.quantile(truth, 0.8, axis=0))[:, 1::3]
+    is_sound = (np.abs(values - truth) <= steps / 2).ravel()
+    found = sensors().partial_fit_score(readings(values), explain=True)[is_sound]
+    assert np.mean((found["score"] > 5) & (found["reason"] == "peers")) < 0.001
 
 
 @pytest.mark.parametrize(
@@ -229,3 +232,21 @@ def test_one_file_for_each_sender_raises_no_incident():
     for _, file in rows.groupby(rows["sender"] % 4):
         model.partial_fit(file)
     assert model.incidents().empty
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_session_of_a_quiet_label_is_no_stranger_in_its_period_than_row_by_row(seed):
+    rng = np.random.default_rng(seed)
+    starts = rng.uniform(0, 200, 600)
+    sessions = pd.DataFrame(
+        {"start": starts, "a": rng.integers(100, size=600), "b": rng.integers(9, size=600)}
+    )
+    rows = sessions.loc[sessions.index.repeat(rng.geometric(1 / 20, 600))]
+    rows = rows.assign(time=rows["start"] + rng.uniform(0, 0.3, len(rows)))
+    model = ContinuousCP(1, 1, modes=["a", "b"], season=10, max_gap=np.inf)
+    scores = []
+    for end, period in rows.groupby(np.ceil(rows["time"])):
+        scores += model.partial_fit(period).advance_to(end).anomalies(100, by="a")["score"].tolist() * (
+            end > 50
+        )
+    assert max(scores) < 5
