@@ -1,18 +1,31 @@
 """What forecasts and scores cost: a row's time with them and without, and the calls that read or start them.
 
-python -m tests.benchmarks.scorer DATA_FOLDER [--parts rows history thin large]
+python -m tests.benchmarks.scorer DATA_FOLDER [--parts rows others history thin large]
 """
 
 import argparse
 import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
 import timeit
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from tensorly_stream import ContinuousCP
+from tests.benchmarks.mechanisms import edited
 from tests.benchmarks.streams import CHURNING, STEADY, load_stream
+
+WITHOUT_OTHERS = {
+    r"if len\(totals\) > 1 and is_known.*": "if False:",
+    r"self.partners.begin\(.*": "pass",
+    r"self.rows.shares.count_cells.*": "pass",
+    r"min\(n_slots, MAX_PEER_CELLS\)": "0",
+}
 
 
 def best(call, n_rounds=3):
@@ -40,6 +53,17 @@ def rows(args):
             seconds.append(best(lambda models=models, later=later: models.pop().partial_fit(later)))
         on, off = 1e9 * np.array(seconds) / len(later)
         print(f"{name:10} {on:5.0f} ns a row, {off:5.0f} without: {on / off - 1:+.0%}", flush=True)
+
+
+def others(args):
+    """Time rows in a copy of the package that lacks the reasons ``peers`` and ``mix``, and in this one."""
+    with tempfile.TemporaryDirectory() as copy:
+        root = Path(__file__).parents[2]
+        for part in "tensorly_stream", "tests":
+            shutil.copytree(root / part, Path(copy, part))
+        with edited(Path(copy, "tensorly_stream", "monitoring"), WITHOUT_OTHERS):
+            command = [sys.executable, "-m", "tests.benchmarks.versus", args.folder, copy, "--streams"]
+            subprocess.run([*command, *args.streams], check=True)
 
 
 def history(args):
@@ -81,7 +105,7 @@ def large(_):
 
 
 def main():
-    parts = {part.__name__: part for part in (rows, history, thin, large)}
+    parts = {part.__name__: part for part in (rows, others, history, thin, large)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder")
     parser.add_argument("--parts", nargs="*", default=list(parts))

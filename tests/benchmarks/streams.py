@@ -26,6 +26,7 @@ _FILES = {
     "email": ("email_eu_core", ["src", "dst"], "7D", None, None),
     "bikes": ("edinburgh_bikes", ["start_station_id", "end_station_id"], "2D", "2019-03-01", None),
     "school": ("sociopatterns_high_school_2012", ["i", "j"], "1h", None, None),
+    "lab": ("intel_lab", ["mote", "quantity"], "10min", None, "value"),
     "movielens": ("movielens_latest_small", ["userId", "movieId"], "120D", None, "value"),
 }
 
