@@ -269,9 +269,7 @@ def test_any_rank_periods_and_modes(rank, n_periods, n_modes):
     model = new_model(rank, 1000, n_periods, n_modes).partial_fit(events)
     assert_books_balance(model)
     assert model.fitness() == pytest.approx(metrics.fitness(model.decomposition_, model.window_), abs=1e-6)
-    # The table's rates have rank one, so all further components fit noise, which the ridge is there to leave. With 23
-    # of them and less than a row to a cell, that noise is over a tenth of a fresh ALS's fitness.
-    assert relative_fitness(model) > (0.85 if rank == 23 else 0.9)
+    assert relative_fitness(model) > 0.9
 
 
 def slices(kind, seed):
