@@ -18,7 +18,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 
 from tensorly_stream._compiled.cache import DigestCache
-from tensorly_stream._compiled.pipeline import EntryCompiler, InnerCompiler
+from tensorly_stream._compiled.pipeline import CompactCompiler, EntryCompiler, InnerCompiler
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -50,7 +50,16 @@ def entry(function: Function) -> Function:
 
     It should return scalars only: Ctrl-C during a call that returns arrays becomes a ``SystemError``.
     """
-    dispatcher = _dispatcher(CPUDispatcher, function, EntryCompiler, nogil=True)
+    return _entry(function, EntryCompiler)
+
+
+def compact_entry(function: Function) -> Function:
+    """Compile an `entry` in less time, for large code whose loops are short or have explicit vectors."""
+    return _entry(function, CompactCompiler)
+
+
+def _entry(function: Function, pipeline: type) -> Function:
+    dispatcher = _dispatcher(CPUDispatcher, function, pipeline, nogil=True)
     dispatcher.compile = _compiling()(dispatcher.compile)
     with suppress(RuntimeError):  # No folder is writable.
         dispatcher._cache = DigestCache(function)

@@ -50,6 +50,16 @@ class Program(JITCodeLibrary):
         super().finalize()
 
 
+class CompactProgram(Program):
+    """A `Program` whose loops LLVM neither unrolls nor vectorises."""
+
+    def _optimize_final_module(self) -> None:
+        for function in self._final_module.functions:
+            if not function.is_declaration:
+                function.add_function_attribute("optsize")
+        super()._optimize_final_module()
+
+
 def _callees(library: Any, found: dict[Any, None]) -> dict[Any, None]:
     """Add all that a library needs to the ordered set `found`. Any library but a `Fragment` is whole."""
     for callee in library._linking_libraries:

@@ -15,7 +15,7 @@ from numba.core.compiler import Compiler
 from numba.core.compiler_machinery import register_pass
 from numba.core.lowering import Lower
 
-from tensorly_stream._compiled.linking import Fragment, Program
+from tensorly_stream._compiled.linking import CompactProgram, Fragment, Program
 
 _UNUSED_PASSES = (
     untyped_passes.WithLifting,
@@ -163,10 +163,16 @@ class _Compiler(Compiler):
 class EntryCompiler(_Compiler):
     """The ``pipeline_class`` of a function that Python calls."""
 
+    library_class = Program
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.state.library = Program(self.state.targetctx.codegen(), "entry")
+        self.state.library = self.library_class(self.state.targetctx.codegen(), "entry")
         self.state.library.enable_object_caching()
+
+
+class CompactCompiler(EntryCompiler):
+    library_class = CompactProgram
 
 
 class InnerCompiler(_Compiler):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorly_stream._compiled.hints import keep_rolled
-from tensorly_stream._compiled.jit import entry, inlined, signed
+from tensorly_stream._compiled.jit import compact_entry, inlined, signed
 from tensorly_stream._compiled.lanes import LANES, load, maximum, minimum, padded, splat, store, total
 from tensorly_stream._numerics.tolerances import VANISHED
 from tensorly_stream.continuous.engine import Engine
@@ -57,7 +57,7 @@ def snapshot(engine: Engine) -> Snapshot:
     return Snapshot(sketches[:, :, :rank], leading[:, :rank].transpose(1, 0, 2), activity)
 
 
-@entry
+@compact_entry
 def _describe(
     rows: np.ndarray,
     indices: np.ndarray,

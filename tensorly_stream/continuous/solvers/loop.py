@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensorly_stream._compiled.jit import entry, inlined
+from tensorly_stream._compiled.jit import compact_entry, inlined
 from tensorly_stream._compiled.state import State, is_oversized
 from tensorly_stream._inputs.times import LAP, PHASE
 from tensorly_stream.continuous.solvers.protocol import Solver
@@ -50,7 +50,7 @@ def _leave(window: Window, solver: Solver, tile: int, period: int, value: float)
         window.cells.delete(cell)
 
 
-@entry
+@compact_entry
 def run(window: Window, solver: Solver, task: Task) -> int:
     """Process events until the task is `DONE` or Python is needed. Calling again carries on.
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorly_stream._compiled.jit import entry
+from tensorly_stream._compiled.jit import compact_entry
 from tensorly_stream._compiled.state import Floats, Ids, Matrix, compiled, expanded
 from tensorly_stream._numerics.randomness import Random
 from tensorly_stream._numerics.scans import row_products
@@ -330,19 +330,19 @@ class MissingSolver(Passes):
             posterior.assume(mode, rows)
 
 
-@entry
+@compact_entry
 def _fill_unknown(products: np.ndarray, is_known: np.ndarray, ids: np.ndarray, value: float) -> None:
     for at, row in enumerate(ids):
         if not is_known[row]:
             products[at] = value
 
 
-@entry
+@compact_entry
 def _assume(solver: MissingSolver, window: Window) -> None:
     solver.assume(window)
 
 
-@entry
+@compact_entry
 def _proceed(solver: MissingSolver, window: Window) -> int:
     solver.catch_up(window)
     return solver.stage

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorly_stream._compiled.hints import keep_rolled
-from tensorly_stream._compiled.jit import entry, inlined, signed
+from tensorly_stream._compiled.jit import compact_entry, inlined, signed
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, multiply_add, splat, store, total
 from tensorly_stream._compiled.state import Matrix, State, compiled, expanded
 from tensorly_stream._numerics.block_solver import BLOCK, SEEN, BlockSolver
@@ -175,6 +175,6 @@ class Periods(State):
         copy_rows(rows, 0, 2 * width, rows, 0, sweep.back, (self.n_periods, width))
 
 
-@entry
+@compact_entry
 def _refit(periods: Periods, out: np.ndarray, n_passes: int) -> None:
     periods.refit(out, 0, n_passes)
