@@ -26,6 +26,10 @@ from tensorly_stream.models.groups import (
 )
 from tensorly_stream.models.packing import averaged_cells, renumber_modes, sorted_cells
 
+# A copy of all rows is worth this many cells a row for a further thread, and this many for a chance of Ctrl-C.
+_CELLS_PER_ROW_OF_THREAD = 4
+_CELLS_PER_ROW_OF_PART = 16
+
 #: ``task(ids, values, rows)`` returns what the cells add to each row (perhaps no columns), and some totals.
 CellTask = Callable[[np.ndarray, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
@@ -92,9 +96,11 @@ class PackedCells:
 
     def total(self, task: CellTask, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         n = len(self.values)
+        n_threads = n_threads_for(n * rows.shape[1]) if self.threaded else 1
         # Each part sums up its own copy of the rows.
-        n_threads = max(1, min(n_threads_for(n * rows.shape[1] * self.threaded), n // (4 * len(rows) + 1)))
-        n_parts = n_threads * (1 + n // (n_threads * max(MOST_CELLS_AT_ONCE, 16 * len(rows))))
+        n_threads = max(1, min(n_threads, n // (_CELLS_PER_ROW_OF_THREAD * len(rows) + 1)))
+        part_size = max(MOST_CELLS_AT_ONCE, _CELLS_PER_ROW_OF_PART * len(rows))
+        n_parts = n_threads * (1 + n // (n_threads * part_size))
         parts = [slice(n * part // n_parts, n * (part + 1) // n_parts) for part in range(n_parts)]
         results = (
             result
@@ -146,7 +152,7 @@ class PackedCells:
         return self._groups[mode]
 
     @cached_property
-    def fibres(self) -> "GroupedFibres | None":
+    def fibres(self) -> GroupedFibres | None:
         """The cells by their fibres along the largest mode, if those are long."""
         return grouped_fibres(self.ids, self.values, self.weights, self._spans)
 

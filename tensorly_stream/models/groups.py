@@ -108,7 +108,7 @@ def over_groups(
     starts = groups.starts
     n_cells = len(groups.values)
     row_size = rows.shape[1]
-    n_threads = n_threads_for((n_cells + len(starts) * _CELLS_PER_ROW) * row_size * threaded)
+    n_threads = n_threads_for((n_cells + len(starts) * _CELLS_PER_ROW) * row_size) if threaded else 1
     most = max(len(starts) * row_size // _CACHED_SUMS, n_cells // MOST_CELLS_AT_ONCE)
     n_parts = n_threads * (1 + most // n_threads)
     if n_parts == 1:

@@ -15,6 +15,8 @@ Bayes gives each row a Gaussian with mean `m` and covariance `C`. With ``h`` the
     m = C @ (t * b + inverse(covariance) @ centre)
     t = (cells + number of its cells) / (error + sum(w * E[(x - h @ a) ** 2]))
 
+The code keeps a component in a *lane*: a position in the rows, which is alive or free.
+
 The other rows' covariances are in `G`. They hold back whatever the data does not support, so spare rank fits no noise.
 
 - `sums` adds cells to `G` and `b`, and `posterior` solves rows from them.

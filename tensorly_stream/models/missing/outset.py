@@ -48,24 +48,16 @@ def begun(cells: Cells, options: Options, outset: Outset) -> MissingFit:
     first = fit.spans[fit.modes[0]]
 
     means = posterior.means[:, :n_lanes]
-    if outset.rows is not None:
-        means[:, : outset.rows.shape[1]] = outset.rows
-    units = (
-        np.ones(n_rows)
-        if outset.shares_noise
-        else _units(cells, means[:, :1] if outset.rows is None else means)
-    )
+    model = np.zeros((n_rows, 1)) if outset.rows is None else outset.rows
+    units = np.ones(n_rows) if outset.shares_noise else _units(cells, model)
     values = moments(cells, np.zeros((n_rows, 1)), units)
     if outset.rows is None:  # The first component is the mean.
-        means[:, 0] = units
-        means[first, 0] *= max(values.mean, 0.0) if posterior.non_negative else values.mean
-    residuals = moments(cells, means[:, :1] if outset.rows is None else means, units)
-    variance = max(residuals.mean_square, ROUNDING_NOISE * values.mean_square, VANISHED)
-    if outset.rows is None:  # The others are positive, so that they share in what is smooth in the data.
-        means[:, 1:] = units[:, None] * np.abs(1 + rng.standard_normal((n_rows, n_lanes - 1)))
-        means[first, 1:] = units[first, None] * math.sqrt(variance)
-        means[:, outset.n_alive :] = 0.0
-        means[first, 0] += units[first] * math.sqrt(variance)
+        model[:, 0] = units
+        model[first] *= max(values.mean, 0.0) if posterior.non_negative else values.mean
+    means[:, : model.shape[1]] = model
+    variance = max(moments(cells, model, units).mean_square, ROUNDING_NOISE * values.mean_square, VANISHED)
+    if outset.rows is None:
+        _draw_components(means[:, : max(outset.n_alive, 1)], first, units, math.sqrt(variance), rng)
     else:
         sizes = np.prod([np.square(means[span]).mean(axis=0) for span in fit.spans], axis=0)
         posterior.lead = int(sizes.argmax())
@@ -78,6 +70,18 @@ def begun(cells: Cells, options: Options, outset: Outset) -> MissingFit:
     if outset.rows is None:
         posterior.priors.centres[fit.modes[0], 1:] = 0.0
     return fit
+
+
+def _draw_components(
+    means: np.ndarray, first: slice, units: np.ndarray, size: float, rng: np.random.Generator
+) -> None:
+    """Fill all columns but the mean's with components of about this `size`, which the rows `first` carry.
+
+    They are positive, so that they share in what is smooth in the data. The mean's grows by as much, since it may be 0.
+    """
+    means[:, 1:] = units[:, None] * np.abs(1 + rng.standard_normal(means[:, 1:].shape))
+    means[first, 1:] = units[first, None] * size
+    means[first, 0] += units[first] * size
 
 
 def usable(cells: Cells, init: Sequence[np.ndarray], free_modes: list[int]) -> np.ndarray:

@@ -32,8 +32,10 @@ _AGREEMENT = 0.01
 _LEAST_STARTS = 2
 _MOST_STARTS = 5
 _FEW_CELLS = 100_000
-# A rank above this is approached by doubling, since time grows with its square.
+# A rank above this is approached by doubling, since time grows with its square. Only trials that may make so many
+# sweeps can tell whether that gains.
 _FEW_LANES = 16
+_LONG_TRIAL = 20
 
 
 class Attempt(NamedTuple):
@@ -131,7 +133,7 @@ class _Attempts:
 
     def wide_enough(self, rank: int) -> Attempt:
         """Double the lanes, up to `rank`, while that lowers the cost or lets scouts find further components."""
-        if rank <= _FEW_LANES:
+        if rank <= _FEW_LANES or self._n_sweeps < _LONG_TRIAL:
             return self.trial(rank, None)
         half = -(-rank // 2)
         narrow = self.wide_enough(half)

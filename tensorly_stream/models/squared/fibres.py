@@ -89,7 +89,7 @@ class Fibres(Runs):
                     kernels.sum_fibres(width)(sums, column, first, last, *entries)
                 kernels.spread_sums(width)(own, column, first, last, sums, heads, head_factors)
 
-        self._run(task, out, mode, (_COST_OF_FIBRE * len(sums) if are_known else n_entries) * threaded)
+        self._run(task, out, mode, _COST_OF_FIBRE * len(sums) if are_known else n_entries, threaded)
         if not are_known and _is_worth_a_memo(self.sizes[leaf], n_entries):
             self._sums.keep(sums, applied)
 
@@ -109,6 +109,7 @@ def best_leaf(indices: Sequence[np.ndarray], sizes: Sequence[int]) -> int | None
     n_entries = len(indices[0])
     if len(indices) < 3 or n_entries < _LEAST_ENTRIES:
         return None
+    # Sums of odd multiples: in 16 bits to choose the sample, which is quick, and in 64 to tell its fibres apart.
     multipliers = np.random.default_rng(0).integers(2**63, size=len(indices), dtype=np.uint64) | np.uint64(1)
     hashes = [
         index.astype(np.uint16, copy=False) * multiplier

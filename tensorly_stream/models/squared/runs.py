@@ -27,7 +27,7 @@ _COST_OF_ADDING = 10
 _ENTRIES_PER_COPIED_ROW = 16
 # The rows of a factor of over this size are fetched this many entries early. For a smaller one that only costs time.
 _FAR_BYTES = 2**22
-_ENTRIES_AHEAD = 48
+_FAR_ROWS_AHEAD = 48
 # Entries from which it pays to compile kernels that leave out the padding, or read narrow values.
 _ENTRIES_FOR_VARIANTS = 2**18
 _FLOAT32 = np.finfo(np.float32)
@@ -116,7 +116,7 @@ class Runs:
         is_head = mode in self.heads
         kernel = kernels.gather if is_head else kernels.scatter
         large = [leaf for leaf, rows in enumerate(leaf_factors) if rows.nbytes > _FAR_BYTES]
-        ahead = _ENTRIES_AHEAD if large else 0
+        ahead = _FAR_ROWS_AHEAD if large else 0
         far = large or [0]
         far_indices = tuple(leaves[leaf] for leaf in far)
         n_columns = out.shape[1]
@@ -131,7 +131,7 @@ class Runs:
             for column, width in strips(n_columns):
                 kernel(width, ahead)(own, column, first, last, *arguments, far_factors)
 
-        self._run(task, out, mode, len(self.values) * threaded)
+        self._run(task, out, mode, len(self.values), threaded)
 
     def _arguments(
         self, modes: list[int], factors: Sequence[np.ndarray], first: int
@@ -140,10 +140,10 @@ class Runs:
         modes = sorted(modes, key=first.__ne__)
         return tuple([self.indices[mode] for mode in modes]), tuple([factors[mode] for mode in modes])
 
-    def _run(self, task: RunTask, out: np.ndarray, mode: int, n_terms: int) -> None:
-        """Run `task` on all runs, with as many threads as `n_terms` products of rows keep busy."""
+    def _run(self, task: RunTask, out: np.ndarray, mode: int, n_terms: int, threaded: bool) -> None:
+        """Run `task` on all runs; if `threaded`, with as many threads as `n_terms` products of rows keep busy."""
         n_rows = self.sizes[mode]
-        n_threads = self._n_threads(n_terms, out)
+        n_threads = self._n_threads(n_terms, out) if threaded else 1
         if mode != self._root:
             n_threads = min(n_threads, n_terms // (_ENTRIES_PER_COPIED_ROW * n_rows))
         if n_threads <= 1:
