@@ -32,7 +32,7 @@ def decompose(
     fixed = options.fixed_factors(init)
     if is_empty:
         return [fixed.get(mode, np.zeros((size, rank))) for mode, size in enumerate(shape)], []
-    fit = start(cells, rank, init, options, rng, return_errors, may_be_narrow=True)
+    fit = start(cells, rank, init, options, rng, return_errors)
     errors = improve(fit, cells, shape, options, fixed, return_errors)
     return whole_factors(fit, cells, shape, fixed), errors
 
@@ -44,18 +44,12 @@ def start(
     options: Options,
     rng: np.random.Generator,
     return_errors: bool,
-    may_be_narrow: bool = False,
 ) -> Sweeper:
-    """Return a fit that is ready for `improve`. Either word for `init` gives the model's own random start.
-
-    One that `may_be_narrow` can leave out components that the data does not support.
-    """
+    """Return a fit that is ready for `improve`. Either word for `init` gives the model's own random start."""
     factors = None if isinstance(init, str) else init
     if options.kind == MISSING:
         is_watched = return_errors or options.callback is not None
-        return missing.start(
-            cells, rank, factors, options, rng, is_watched=is_watched, may_be_narrow=may_be_narrow
-        )
+        return missing.start(cells, rank, factors, options, rng, is_watched)
     return poisson.start(cells, rank, factors, options, rng)
 
 

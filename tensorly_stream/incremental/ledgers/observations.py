@@ -98,6 +98,7 @@ class ObservationLedger(Ledger):
         return Learnt(np.concatenate(factors) * alive, np.concatenate(parts), shared, [])
 
     def learnt_from_fit(self, fit: MissingFit, cells: Cells, errors: list[float]) -> Learnt:
+        fit.widen()
         return Learnt(fit.rows(), fit.sums(cells), _shared(fit), errors)
 
     def update(self, cells: Cells, rng: np.random.Generator) -> Learnt:

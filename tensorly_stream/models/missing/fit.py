@@ -13,7 +13,7 @@ from tensorly_stream.models.cells import Cells, largest_first, spans
 from tensorly_stream.models.missing.posterior import FREE, Posterior
 from tensorly_stream.models.missing.priors import TurnTally
 from tensorly_stream.models.missing.summing import Summing
-from tensorly_stream.models.missing.sums import ERROR, LEAD_MEAN, N_CELLS
+from tensorly_stream.models.missing.sums import ERROR, LEAD_MEAN, N_CELLS, n_pairs
 from tensorly_stream.models.residuals import relative_norm
 
 #: The sums of earlier cells, where there are none.
@@ -64,7 +64,7 @@ class MissingFit:
     usual_tol = 5e-5
 
     def __init__(self, used: Sequence[np.ndarray], posterior: Posterior) -> None:
-        self.posterior = posterior
+        self._adopt(posterior)
         #: The length of the rows that are served. Beyond the posterior's lanes they are zero.
         self.rank = posterior.n_lanes
         self.spans = spans(used)
@@ -81,6 +81,9 @@ class MissingFit:
         self.loss = math.inf
         #: For each mode, the Kullback-Leibler divergence of its rows from their prior.
         self._information = np.zeros(len(used))
+
+    def _adopt(self, posterior: Posterior) -> None:
+        self.posterior = posterior
         #: One for each block of rows, by its first, so that threads need share none.
         self._tallies: dict[int, TurnTally] = defaultdict(partial(TurnTally, posterior.n_lanes))
         self._summing = Summing(posterior)
@@ -171,6 +174,21 @@ class MissingFit:
             for mode, own in enumerate(ids[:-1]):
                 _balance(self.posterior, mode, own, ids[-1])
 
+    def widen(self) -> None:
+        """Give the posterior a lane for each component that is served, so that `sums` has room for all."""
+        narrow = self.posterior
+        if narrow.n_lanes == self.rank:
+            return
+        wide = narrow.emptied(len(narrow.means), self.rank)
+        wide.holds[:] = narrow.holds
+        wide.means[:, : self.rank] = self.rows()
+        pairs = slice(n_pairs(narrow.n_lanes))
+        wide.covariances[:, pairs] = narrow.covariances[:, pairs]
+        for name in "levels", "errors", "counts":
+            getattr(wide, name)[:] = getattr(narrow, name)
+        _publish(wide)
+        self._adopt(wide)
+
     def sums(self, cells: Cells) -> np.ndarray:
         """Return what the cells add to each row's sums under the live components, as `past` takes them."""
         posterior = self.posterior
@@ -217,7 +235,7 @@ def placed(
 
     A `centre` takes the place of the mode's own in the prior.
     """
-    new = known.with_rows(len(sums))
+    new = known.emptied(len(sums), known.n_lanes)
     if centre is not None:
         new.priors.centres[mode] = centre
     _place(new, mode, sums, NO_PAST, np.ascontiguousarray(anchors), TurnTally(known.n_lanes))

@@ -107,16 +107,14 @@ class Posterior(State):
         self.sent = aligned_zeros((n_rows, row_length(n_lanes)))
         self.scratch = aligned_zeros((2, width))
 
-    def with_rows(self, n_rows: int) -> "Posterior":
-        """Return a posterior with the same components and priors, and with this many rows of zeros."""
-        order = len(self.holds)
-        new = Posterior(n_rows, order, self.scouts.rank, self.n_lanes, bool(self.non_negative), self.random)
+    def emptied(self, n_rows: int, n_lanes: int) -> "Posterior":
+        """Return a posterior with the same components and priors, with rows of zeros, and perhaps more lanes."""
+        rank = self.scouts.rank + n_lanes - self.n_lanes
+        new = Posterior(n_rows, len(self.holds), rank, n_lanes, bool(self.non_negative), self.random)
         new.lead = self.lead
         new.n_cells = self.n_cells
-        new.priors.shares_noise = self.priors.shares_noise
-        for own, other in (self.priors, new.priors), (self.scouts, new.scouts):
-            for name, array in own.arrays().items():
-                getattr(other, name)[:] = array
+        new.scouts.alive[:, : self.n_lanes] = self.scouts.alive[:, : self.n_lanes]
+        new.priors.take_over(self.priors)
         return new
 
     @compiled

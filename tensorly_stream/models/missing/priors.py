@@ -119,6 +119,15 @@ class Priors(State):
             name: getattr(self, name) for name in ("centres", "covariances", "noise_cells", "noise_errors")
         }
 
+    def take_over(self, other: "Priors") -> None:
+        """Copy what has been learnt from priors with as many lanes, or fewer."""
+        width = len(other.precision)
+        self.centres[:, :width] = other.centres
+        self.by_mode()[:, :width, :width] = other.by_mode()
+        self.noise_cells[:] = other.noise_cells
+        self.noise_errors[:] = other.noise_errors
+        self.shares_noise = other.shares_noise
+
     @compiled
     def begin(self, mode: int, alive: np.ndarray, solver: RowSolver) -> None:
         """Set `precision` for a mode's turn. It is zero outside the live lanes."""

@@ -61,15 +61,13 @@ def start(
     init: Sequence[np.ndarray] | None,
     options: Options,
     rng: np.random.Generator,
-    *,
     is_watched: bool,
-    may_be_narrow: bool,
 ) -> MissingFit:
     """Return the best of a few trials. `init` is whole factors, or None for random starts.
 
     Where rows have far more cells than they need, the trials take a sample. Only a few sweeps over all are then left.
     If the fit `is_watched` sweep by sweep, the best comes back as it began, and will make the same sweeps again.
-    If it `may_be_narrow`, it has no more lanes than the data can use, and the other components are zero.
+    It has no more lanes than the data can use, and serves zeros for the other components.
     """
     check_memory(sum(map(len, cells.used)), rank)
     cells = cells.nearby(_MOST_FETCHED)
@@ -79,7 +77,7 @@ def start(
     given = None if init is None else usable(sample, init, options.free_modes(len(init)))
 
     trials = _Attempts(sample, given, n_sweeps, options, rng)
-    best = trials.wide_enough(rank) if may_be_narrow and is_searched else trials.trial(rank, given)
+    best = trials.wide_enough(rank) if is_searched else trials.trial(rank, given)
     if is_searched and rank > 1:
         best = trials.repeated(best, _n_starts(cells, sample))
     outset, fit = trials.with_best_levels(best, cells)

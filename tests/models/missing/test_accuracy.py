@@ -95,6 +95,18 @@ def test_a_high_rank_is_used_as_far_as_the_data_needs_it(seed, true_rank):
     assert rmse(cp.to_tensor() - truth) < 0.3
 
 
+def test_a_model_that_began_with_few_of_its_components_goes_on_and_finds_more():
+    rng = np.random.default_rng(0)
+    factors = [rng.normal(size=(size, 14)) for size in (30, 25, 60)]
+    factors[2][:40, 3:] = 0.0
+    truth = components(factors).sum(axis=-1)
+    X = np.where(rng.random(truth.shape) < 0.6, rng.normal(truth, 0.1), np.nan)
+    model = IncrementalParafac(20, **MISSING, random_state=0).fit(X[..., :39])
+    for end in 40, 60:
+        model.partial_fit(X[..., model.decomposition_.shape[2] : end], append=2)
+        assert rmse(model.decomposition_.to_tensor() - truth[..., :end]) < 0.1
+
+
 def static(X):
     return sparse_parafac(X, 5, **MISSING, random_state=0)
 
