@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorly_stream._compiled.jit import entry
+from tensorly_stream._compiled.jit import compact_entry, entry
 from tensorly_stream.models.cells import Cells, largest_first, spans
 from tensorly_stream.models.missing.posterior import FREE, Posterior
 from tensorly_stream.models.missing.priors import TurnTally
@@ -242,7 +242,7 @@ def placed(
     return new.means * new.scouts.alive
 
 
-@entry
+@compact_entry
 def _place(
     posterior: Posterior, mode: int, sums: np.ndarray, past: np.ndarray, anchors: np.ndarray, tally: TurnTally
 ) -> None:
