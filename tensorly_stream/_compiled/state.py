@@ -83,6 +83,14 @@ def capacity_for(n_used: int, capacity: int) -> int:
     return 1 << max(n_used + n_used // 4, 32).bit_length()
 
 
+def _kind_of(cls: type, name: str, hint: Any, kinds: Any, allowed: str) -> Any:
+    """Return numba's type for a field, which must be one of `kinds`."""
+    kind = get_args(hint)[-1] if get_args(hint) else _NUMBERS.get(hint, getattr(hint, "_numba_type_", None))
+    if not isinstance(kind, kinds):
+        raise TypeError(f"{cls.__name__}.{name} must be annotated {allowed}, not {hint}. A flag is an int.")
+    return kind
+
+
 class Record:
     """Base class of a table's rows, whose fields are annotated ``int``, ``float`` or `Id`.
 
@@ -94,7 +102,9 @@ class Record:
 
     def __init_subclass__(cls) -> None:
         hints = inspect.get_annotations(cls)
-        kinds = {name: _NUMBERS.get(hint) or get_args(hint)[1] for name, hint in hints.items()}
+        kinds = {
+            name: _kind_of(cls, name, hint, types.Number, "int, float or Id") for name, hint in hints.items()
+        }
         cls.dtype = np.dtype([(name, as_dtype(kind)) for name, kind in kinds.items()], align=True)
 
     @classmethod
@@ -125,7 +135,8 @@ class State:
                 field = _NUMBERS[hint]
                 setattr(cls, name, _number("_ints" if hint is int else "_floats", cls._n_words))
             else:
-                field = get_args(hint)[1] if get_args(hint) else hint._numba_type_
+                allowed = "int, float, an array kind such as Matrix, or a State"
+                field = _kind_of(cls, name, hint, types.Array | _StateType, allowed)
                 setattr(cls, name, _Reference(name, cls._n_words, field))
             cls._fields[name] = cls._n_words, field
             cls._n_words += 1 + getattr(field, "ndim", 0)
@@ -203,6 +214,11 @@ def _template(method: Any) -> type:
         key = method
 
         def generic(self, args: Any, kwargs: Any) -> Any:
+            if kwargs or len(args) != len(hints):
+                raise TypeError(
+                    f"A kernel must pass {method.__qualname__} its {len(hints)} argument(s) by position. "
+                    "Compiled methods have no defaults or keywords."
+                )
             args = [_NUMBERS.get(hint) or types.unliteral(arg) for hint, arg in zip(hints, args, strict=True)]
             return callee.get_call_type(self.context, (self.this, *args), kwargs).as_method()
 

@@ -1,1 +1,1 @@
-"""What every other folder builds on: compilation, row arithmetic, the estimator protocol, saved files."""
+"""What all estimators share: their protocol, checks, limits, saved files, threads and the edge to backends."""

@@ -1,5 +1,9 @@
 """Coordinate descent on many factor rows at once.
 
+Each row ``x`` (width) has its own right-hand side ``rhs`` (width), and all share the ``system`` (width x width)::
+
+    minimise  x @ system @ x - 2 * rhs @ x + sum(PENALTY * diagonal(system) * x**2)    with  x >= lower
+
 One row's descent is a chain of dependent steps. Transposed, a block of rows takes each step together in
 vector lanes, at about a tenth of the cost per row.
 """
@@ -14,8 +18,18 @@ from tensorly_stream._numerics.tolerances import NEGLIGIBLE, VANISHED
 
 BLOCK = 32
 _HALF_BLOCK = BLOCK // 2
-#: The rows of `BlockSolver.terms`, which hold a number for each component.
-SCALE, WARM, SEEN, PENALTY, _GAIN, _SIZE = range(6)
+# The rows of `BlockSolver.terms`. Each has a number for each component, side by side so that they load as vectors.
+#: Solutions are stored divided by this, which keeps a column near unit norm.
+SCALE = 0
+#: What a stored row is multiplied by to be the start, in the units of the stored solution.
+WARM = 1
+#: 1 for a component of the model. 0 for a spare one, which is fitted to what those leave, and which they ignore.
+SEEN = 2
+#: The ridge, as a share of the system's diagonal.
+PENALTY = 3
+# What `prepare` derives: the factor of the right-hand side in a step, and a step's weight in the test for the end.
+_GAIN = 4
+_SIZE = 5
 
 
 @inlined

@@ -124,7 +124,7 @@ def n_sweeps(stream):
         ContinuousCP(**stream.params, random_state=0)
         .fit(history)
         .partial_fit(rest)
-        ._stream.engine.solver.steps.n_sweeps
+        ._stream.engine.solver.steps.generation
     )
 
 

@@ -18,7 +18,16 @@ from tensorly_stream._compiled.lanes import (
     total,
     transposed,
 )
-from tensorly_stream._compiled.state import Ids, Matrix, State, capacity_for, compiled, expanded, resized
+from tensorly_stream._compiled.state import (
+    Ids,
+    Matrix,
+    Record,
+    State,
+    capacity_for,
+    compiled,
+    expanded,
+    resized,
+)
 
 
 def test_rows_are_padded_and_aligned():
@@ -147,3 +156,22 @@ def visited(start, stop, step):
     for position, number in enumerate(range(start, stop, step)):
         digits += position * number
     return digits, last
+
+
+@pytest.mark.parametrize("base", [State, Record])
+@pytest.mark.parametrize("hint", [bool, np.ndarray, list[int]])
+def test_a_field_of_another_kind_is_refused_by_name(base, hint):
+    with pytest.raises(TypeError, match=r"Light\.is_on must be annotated int, float"):
+        type("Light", (base,), {"__annotations__": {"is_on": hint}})
+
+
+def test_a_compiled_method_needs_all_its_arguments():
+    class Counter(State):
+        count: int
+
+        @compiled
+        def add(self, step: int = 1):
+            self.count += step
+
+    with pytest.raises(TypeError, match=r"Counter.add its 1 argument\(s\) by position"):
+        jit.entry(lambda counter: counter.add())(Counter())

@@ -59,8 +59,7 @@ class Passes(State):
     @expanded
     def count(self, window: Window, weight: float) -> None:
         """Count the current event as `weight` usual ones."""
-        is_shift = window.last_change - window.first_change == 2
-        self.due += weight * (self.per_shift if is_shift else self.per_row)
+        self.due += weight * (self.per_shift if window.is_shift() else self.per_row)
         self.is_due = (self.due >= 1.0) | (self.stage != IDLE)
 
     @expanded

@@ -136,6 +136,11 @@ class Window(State):
         times = np.column_stack([laps + periods - self.n_periods, phases])
         return times, self.modes.to_indices(self.cells.labels(tiles)).astype(np.uint32), values
 
+    @expanded
+    def is_shift(self) -> bool:
+        """Tell whether the current event takes a row from one period to the one before."""
+        return self.last_change - self.first_change == 2
+
     @compiled
     def take_arrival(self, rows: Arrivals) -> Move:
         """Make the next of `rows` the current event, and return its first move. It may be late, but not expired."""

@@ -119,7 +119,7 @@ def test_a_paused_sweep_is_a_sweep_of_als(non_negative, shape):
     wait_for(lambda: solver.sweep.stage != IDLE)
     wait_for(lambda: solver.sweep.stage == GATHER)
     modes = [1 - solver.sweep.pairs.mode, solver.sweep.pairs.mode, 2]
-    lanes, n_sweeps = solver.scouts.lanes.copy(), solver.steps.n_sweeps
+    lanes, generation = solver.scouts.lanes.copy(), solver.steps.generation
     order = [list(lanes).index(lane) for lane in solver.sweep.solver.order[: len(lanes)]]
     penalties = RIDGE * solver.unexplained, MOST_RIDGE, PULL * (1 - solver.unexplained)
     start = [factor[:, lanes] for factor in version(model, solver.sweep.front)]
@@ -133,7 +133,7 @@ def test_a_paused_sweep_is_a_sweep_of_als(non_negative, shape):
         N_PASSES,
         non_negative,
     )
-    assert wait_for(lambda: solver.steps.n_sweeps > n_sweeps) > 10
+    assert wait_for(lambda: solver.steps.generation > generation) > 10
     actual = [factor[:, lanes] for factor in version(model, solver.sweep.front)]
     # Each period then gets its best scale, for components of which a scout may have replaced one.
     for factors in actual, expected:

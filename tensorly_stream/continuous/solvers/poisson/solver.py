@@ -45,6 +45,7 @@ class PoissonSolver(Passes):
     odd: Matrix
     solved: Matrix
     ahead: Matrix
+    #: `odd` is served while this is odd. Kernels can neither exchange nor return arrays, so each picks for itself.
     n_sweeps: int
     weights: Matrix
     strengths: Floats
@@ -171,7 +172,7 @@ class PoissonSolver(Passes):
         if not rate > LEAST_RATE:
             shares[0, 0] = rate = 1.0
         ratio = value / rate
-        is_shift = window.last_change - side == 2
+        is_shift = window.is_shift()
         for column in range(0, width, LANES):
             part = load(shares, 0, column, LANES) * ratio
             if is_shift:

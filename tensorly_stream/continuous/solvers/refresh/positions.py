@@ -117,13 +117,13 @@ class Positions(State):
         return likeness[0, lanes[position]] > SAME
 
     @compiled
-    def settle(self, window: Window, sweep: Sweep, lanes: np.ndarray, n_sweeps: int) -> None:
+    def settle(self, window: Window, sweep: Sweep, lanes: np.ndarray, generation: int) -> None:
         """After a sweep, let the position whose turn it is reorder `lanes`, and make or renew its claim."""
         for mode in range(len(self.scales)):
             for k in range(sweep.factors.width):
                 square = sweep.grams.square(mode, k)
                 self.scales[mode, k] = 1.0 / math.sqrt(square) if square > VANISHED else 0.0
-        position = n_sweeps % len(lanes)
+        position = generation % len(lanes)
         is_held = self.labels.values[position * N_LABELS] > 0
         if is_held and self.reclaim(sweep, lanes, position):
             self.seen[position] = window.lap

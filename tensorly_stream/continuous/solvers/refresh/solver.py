@@ -102,7 +102,7 @@ class Refresh(State):
         versions[: window.n_periods, 1, : self.rank] = time_factor
 
     def rows(self, mode: int, ids: np.ndarray) -> np.ndarray:
-        is_moved = self.steps.stamps[ids] == self.steps.n_sweeps
+        is_moved = self.steps.stamps[ids] == self.steps.generation
         version = np.where(is_moved, 2, self.sweep.front // self.factors.width)
         return self._versions()[ids, version].take(self.scouts.lanes, axis=1)
 
@@ -110,7 +110,7 @@ class Refresh(State):
         by_lane = np.zeros(self.factors.width)
         by_lane[self.scouts.lanes] = vector
         products = row_products(self.factors.rows, ids, by_lane, self.sweep.front)
-        moved = np.flatnonzero(self.steps.stamps == self.steps.n_sweeps)
+        moved = np.flatnonzero(self.steps.stamps == self.steps.generation)
         positions = ids.searchsorted(moved.astype(ids.dtype))
         positions = positions[positions < len(ids)]
         products[positions] = self.rows(mode, ids[positions]) @ vector
@@ -223,8 +223,7 @@ class Refresh(State):
             self.pace.per_row = self.pace.pace
             self.threshold = 0.0
         elif learns:
-            is_shift = window.last_change - window.first_change == 2
-            self.is_due = self.pace.count(is_shift) | (self.sweep.stage != IDLE)
+            self.is_due = self.pace.count(window.is_shift()) | (self.sweep.stage != IDLE)
             if self.is_waiting | (self.instants.n_expected >= CROWD):
                 self.wait_or_resume(window, is_first)
             if window.first_change == ENTERED and not (self.is_waiting | self.n_owed):
@@ -285,7 +284,7 @@ class Refresh(State):
                 work += sweep.solve(window, 0.0, math.inf)
                 self.scouts.review(sweep)
                 self.publish(window)
-                self.positions.settle(window, sweep, self.scouts.lanes, self.steps.n_sweeps)
+                self.positions.settle(window, sweep, self.scouts.lanes, self.steps.generation)
         return 2.0 * work * self.factors.width**2
 
     @compiled

@@ -29,14 +29,14 @@ def _step(args: tuple[Any, ...], column: int, lanes: int) -> float:
         third = 2 * factors.width + column
         published = load(factors.rows, row, front, lanes)
         radius = load(steps.radii, mode, column, lanes)
-        new = load(factors.rows, row, third if steps.stamps[row] == steps.n_sweeps else front, lanes)
+        new = load(factors.rows, row, third if steps.stamps[row] == steps.generation else front, lanes)
         new = maximum(maximum(new + value * direction, steps.lower), published - radius)
         store(factors.rows, row, third, minimum(new, published + radius))
     return total(direction * gradient)
 
 
 class Steps(State):
-    """Moves the third version of label rows, which is served while its stamp equals `n_sweeps`.
+    """Moves the third version of label rows, which is served while its stamp equals `generation`.
 
     A value ``v`` adds ``v * g`` to a row's MTTKRP, where ``g`` is the product of the cell's other rows, so the best
     row changes by ``v * g @ inv(system)``. The step is ``v * g * sizes``, where ``diag(1 / sizes)`` is Gershgorin's
@@ -48,7 +48,8 @@ class Steps(State):
     sizes: Matrix
     radii: Matrix
     stamps: Ints
-    n_sweeps: int
+    #: The number of the published model. It starts at 1, so that a stamp of 0 is never current.
+    generation: int
     lower: float
     scales: Matrix
 
@@ -56,12 +57,12 @@ class Steps(State):
         self.factors = factors
         self.lower = lower
         self.stamps = np.zeros(0, np.int64)
-        self.n_sweeps = 1
+        self.generation = 1
         self.sizes, self.radii = (aligned_zeros((len(factors.starts), factors.width)) for _ in range(2))
         self.scales = aligned_zeros((1, factors.width))
 
     def keep(self, cache: Cache) -> None:
-        cache.numbers("steps", self, n_sweeps=NATURAL)
+        cache.numbers("steps", self, generation=NATURAL)
         cache.array("steps.sizes", self.sizes)
         cache.array("steps.radii", self.radii)
         cache.by_id("steps.stamps", self.stamps)
@@ -72,7 +73,7 @@ class Steps(State):
         system = sweep.system
         scales = self.scales
         width = self.factors.width
-        self.n_sweeps += 1
+        self.generation += 1
         for mode in range(sweep.grams.order):
             sweep.grams.product(mode, 0, system)
             for k in range(width):
@@ -97,4 +98,4 @@ class Steps(State):
         for step in range(last + 1):
             mode = step - 1 if step else last
             value *= max(1.0 - _step(self.factors.width, (self, ids, mode, value)), 0.0)
-            self.stamps[ids[ENTERED, np.uint64(mode)]] = self.n_sweeps
+            self.stamps[ids[ENTERED, np.uint64(mode)]] = self.generation
