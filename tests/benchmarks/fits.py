@@ -97,7 +97,9 @@ def alto(args: argparse.Namespace) -> None:
         ours, fitness = timed(sparse_parafac, X, rank, range(3))
         line = f"{name}, rank {rank}: {ours:.3f} s"
         if args.alto:
-            binary = min(args.alto, key=lambda build: min(run_alto(build, path, rank, 3)[1]))
+            binary, *others = args.alto
+            if others:
+                binary = min(args.alto, key=lambda build: min(run_alto(build, path, rank, 3)[1]))
             setup, sweeps, target = run_alto(binary, path, rank, 100)
             gains.append((setup + sum(sweeps)) / ours)
             line += f"; ALTO {setup + sum(sweeps):.3f} s to {target:.5f}; {gains[-1]:.1f}x"
