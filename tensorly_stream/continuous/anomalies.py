@@ -35,7 +35,7 @@ def strangest(stream: Stream, top: int, by: Any) -> pd.DataFrame:
     _, indices, values = stream.engine.records(since=stream.engine.layout.n_periods - 1)
     found = period.judge_period(monitor, clock, indices, values, modes)
     scorer = monitor.scorer
-    has_lasted = scorer.n_rows > 0 and clock >= (scorer.arrivals.first_lap + 1, scorer.arrivals.first_phase)
+    has_lasted = scorer.n_rows > 0 and clock >= (scorer.timing.first_lap + 1, scorer.timing.first_phase)
     best = _highest(found.score, top * has_lasted)
     columns = [(name, getattr(found, name)[best]) for name in ("observed", "expected", "score")]
     reasons = pd.Categorical.from_codes(found.reason[best], pd.Index(REASONS))
@@ -46,7 +46,7 @@ def incident_table(stream: Stream) -> pd.DataFrame:
     """Return the table of `ContinuousCP.incidents`."""
     monitor = stream.feeder.watching("incidents")
     clock = stream.engine.clock
-    found = incidents(monitor.scorer, learnt_through(monitor, place_of(monitor, clock)))
+    found = incidents(monitor.scorer, learnt_through(monitor, place_of(monitor, clock)), monitor.overdue())
     n_modes = monitor.scorer.series.n_modes
 
     def times(steps: list[int]) -> pd.Index:

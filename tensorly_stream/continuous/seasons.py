@@ -28,7 +28,7 @@ def recent(stream: Stream) -> np.ndarray | None:
     series = monitor.scorer.series
     if (
         not monitor.cycles
-        or stream.engine.clock[0] - monitor.scorer.arrivals.first_lap < 2 * monitor.calendar.shortest
+        or stream.engine.clock[0] - monitor.scorer.timing.first_lap < 2 * monitor.calendar.shortest
     ):
         return None
     positions, weights = _leading(stream, series)
@@ -48,7 +48,7 @@ def profiles(stream: Stream) -> list[tuple[np.ndarray, np.ndarray]]:
     monitor = stream.feeder.watching("plot_seasons")
     calendar = monitor.calendar
     # A year counts once the stream has lasted that long.
-    lasted = stream.engine.clock[0] - monitor.scorer.arrivals.first_lap
+    lasted = stream.engine.clock[0] - monitor.scorer.timing.first_lap
     cycles = [cycle for cycle in calendar.cycles if cycle["length"] <= lasted or not cycle["is_coarse"]]
     if not cycles:
         return []

@@ -6,6 +6,9 @@ import numpy as np
 
 from tensorly_stream._compiled.state import Floats, IdMatrix, IntMatrix, Record, State, expanded
 
+#: Lower than any score.
+NO_SCORE = -1.0
+
 
 class Explanation(Record):
     """A row's score, and what is behind it. The rest means nothing where the score is NaN."""

@@ -7,8 +7,11 @@ import numpy as np
 from tensorly_stream._compiled.state import Record, State, compiled, expanded
 from tensorly_stream._core.limits import MAX_FLAGS
 
+#: Files keep a reason by its number, so a new one goes last.
 REASONS = ("rate", "burst", "value", "peers", "mix")
 RATE, BURST, VALUE, PEERS, MIX = range(len(REASONS))
+#: The reasons whose ``observed`` and ``expected`` are numbers of rows.
+COUNTED = (RATE, BURST)
 
 
 class Flag(Record):

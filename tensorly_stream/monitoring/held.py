@@ -5,7 +5,7 @@ import numpy as np
 from tensorly_stream._compiled.jit import entry
 from tensorly_stream.monitoring.constants import LITTLE
 from tensorly_stream.monitoring.distribution import clump_tail, surprise, with_tail
-from tensorly_stream.monitoring.findings import unscored
+from tensorly_stream.monitoring.findings import NO_SCORE, unscored
 from tensorly_stream.monitoring.flags import RATE
 from tensorly_stream.monitoring.scorer import Scorer
 from tensorly_stream.monitoring.series import CELL
@@ -33,7 +33,7 @@ def _score(
     scorer.calendar.locate(lap, phase)
     scorer.look(scorer.calendar.step)
     finding = scorer.finding
-    finding.score = -1.0
+    finding.score = NO_SCORE
     track = scorer.learner.rows
     if track.is_used:
         slot = track.shares.table[cell].slot - 1
@@ -50,5 +50,5 @@ def _score(
         scorer.values.expect(scorer.learner.means, cell, known)
         scorer.values.judge(cell, value, known)
         scorer.values.judge_by_peers(scorer.learner.means, scorer.visits, cell, value)
-    if finding.score >= 0:
+    if finding.score != NO_SCORE:
         finding.write(found[0])

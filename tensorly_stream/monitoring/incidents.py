@@ -13,8 +13,9 @@ from functools import partial
 import numpy as np
 
 from tensorly_stream.monitoring.constants import ALARM, FEW
+from tensorly_stream.monitoring.delays import Overdue
 from tensorly_stream.monitoring.distribution import shortfall, surprise, with_tail
-from tensorly_stream.monitoring.flags import BURST, MIX, RATE, VALUE
+from tensorly_stream.monitoring.flags import COUNTED, MIX, RATE, VALUE
 from tensorly_stream.monitoring.learner import Learner
 from tensorly_stream.monitoring.scorer import Scorer
 from tensorly_stream.monitoring.series import ALL, FORGOTTEN
@@ -45,10 +46,14 @@ class Incident:
         self.last_step = max(self.last_step, other.last_step)
 
 
-def incidents(scorer: Scorer, learner: Learner) -> list[Incident]:
+def incidents(scorer: Scorer, learner: Learner, overdue: Overdue | None) -> list[Incident]:
     """Return the incidents that the flags of a scorer and a learner make, the earliest first."""
     gap = scorer.calendar.patience // 2
-    spells = _spells(_flags(scorer, learner), scorer, gap)
+    flags = _flags(scorer, learner)
+    if overdue:
+        is_to_come = overdue.is_affected[flags["series"]] & (flags["step"] >= overdue.step)
+        flags = flags[~(is_to_come & (flags["observed"] < flags["expected"]))]
+    spells = _spells(flags, scorer, gap)
     _join_totals(spells, gap)
     found = [incident for each in spells.values() for incident in each if incident.score > ALARM]
     return sorted(
@@ -101,7 +106,7 @@ def _spells(flags: np.ndarray, scorer: Scorer, gap: float) -> Spells:
             own.append(Incident(indices, side, step, step, 0.0, reason, observed, expected, 0.0))
         spell = own[-1]
         spell.last_step = step
-        if reason in (RATE, BURST) or (reason == VALUE and not scorer.averages):
+        if reason in COUNTED or (reason == VALUE and not scorer.averages):
             spell.excess += abs(observed - expected)
         if score > spell.score:
             own[-1] = replace(spell, score=score, reason=reason, observed=observed, expected=expected)

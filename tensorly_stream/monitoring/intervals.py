@@ -31,7 +31,11 @@ def ahead(monitor: Monitor, clock: tuple[int, int]) -> Outlook:
     if monitor not in _LATEST or _LATEST[monitor][0] != moment:
         place = place_of(monitor, clock)
         learner = learnt_through(monitor, place)
-        _LATEST[monitor] = moment, Outlook(learner, learner.main_track(), place)
+        outlook = Outlook(learner, learner.main_track(), place)
+        if overdue := monitor.overdue():
+            earlier = monitor.relearnt(overdue.step)
+            outlook.stand_in = Outlook(earlier, earlier.main_track(), place), overdue.is_affected
+        _LATEST[monitor] = moment, outlook
     return _LATEST[monitor][1]
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import numpy as np
 
-from tensorly_stream._compiled.jit import entry, signed
+from tensorly_stream._compiled.jit import compact_entry, signed
 from tensorly_stream._compiled.state import Floats, Ints, Record, State, expanded
 from tensorly_stream.monitoring.calendar import Calendar
 from tensorly_stream.monitoring.constants import FAULT_WINDOWS, OUTAGE_ROWS
@@ -207,7 +207,7 @@ class Learner(State):
         self.step = until
 
 
-@entry
+@compact_entry
 def study(learner: Learner, log: Log) -> int:
     """Run `Learner.learn`. The scorer calls this by its address, so it is compiled only once."""
     return signed(learner.learn(log))

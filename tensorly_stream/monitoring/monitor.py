@@ -18,6 +18,7 @@ from tensorly_stream.monitoring import scorer as scoring
 from tensorly_stream.monitoring.calendar import Calendar
 from tensorly_stream.monitoring.constants import LIMIT
 from tensorly_stream.monitoring.copies import copy_learner, copy_track
+from tensorly_stream.monitoring.delays import Overdue, overdue
 from tensorly_stream.monitoring.findings import Offer
 from tensorly_stream.monitoring.growth import learn
 from tensorly_stream.monitoring.learner import Learner, Tally, Workspace, track_of_means
@@ -167,12 +168,22 @@ class Monitor:
         if any(len(track.shares.table) < track.series.limit for track in self.settled.tracks().values()):
             self.settled = copy_learner(self.settled)
 
-    def relearnt(self) -> Learner:
-        """Return a new learner that has learnt all closed steps as they are now."""
+    def relearnt(self, until: int | None = None) -> Learner:
+        """Return a new learner that has learnt the steps as they are now: all that are closed, or those before one."""
         self.settle()
+        log = self.scorer.log
+        until = self.scorer.step if until is None else until
         learner = copy_learner(self.settled)
-        learn(learner, self.scorer.log, self.scorer.log.size, self.scorer.step)
+        learn(learner, log, int(log.tallies["step"][: log.size].searchsorted(until)), until)
         return learner
+
+    def overdue(self) -> Overdue | None:
+        """Return what labels that are always late have yet to bring, if there are any."""
+        scorer = self.scorer
+        if not scorer.n_late_rows:
+            return None
+        first_step = max(scorer.step - scorer.n_periods - 1, scorer.log.first_step + 1)
+        return overdue(scorer.series, scorer.late_labels, scorer.visits, first_step)
 
     def open_tallies(self) -> np.ndarray:
         """Return the tallies of the open step."""

@@ -60,7 +60,7 @@ def ratio(numerator: np.ndarray, denominator: np.ndarray, otherwise: float) -> n
 def place_of(monitor: Monitor, time: tuple[int, int]) -> Place:
     calendar = monitor.calendar
     _locate(calendar, *time)
-    return Place(calendar.step, calendar.fraction, monitor.scorer.arrivals.share_by(calendar.fraction))
+    return Place(calendar.step, calendar.fraction, monitor.scorer.timing.share_by(calendar.fraction))
 
 
 def learnt_before(monitor: Monitor, clock: Place) -> Learner:
@@ -93,7 +93,7 @@ def _taught(monitor: Monitor, until: int, has_open_step: bool, elapsed: float) -
         log.last_step = scorer.step
         log.last_exposure = elapsed
         if log.first_step == scorer.step and log.first_exposure < 1:
-            log.first_exposure = max(scorer.arrivals.first_high - scorer.arrivals.first_low, SLACK)
+            log.first_exposure = max(scorer.timing.first_high - scorer.timing.first_low, SLACK)
     learner = learner if scorer.is_stale else copy_learner(learner)
     learn(learner, log, len(tallies), until)
     return learner
@@ -138,6 +138,8 @@ class Outlook:
                 kept = np.where(track.shares.table["slot"][labels] > 0, 1.0, kept[labels])
                 self._shares[self.cells] *= kept
                 self._sizes[self.cells] *= kept
+        #: An earlier outlook, and by series whether it is to take this one's place, as rows are overdue.
+        self.stand_in: tuple[Outlook, np.ndarray] | None = None
         self._at_step = lru_cache(2)(self._forecast)
 
     def forecast(self, period: int) -> Moments:
@@ -230,13 +232,28 @@ class Outlook:
             self._rake(found)
         doubt_of_start = found.mean / (2.0 * max(self.track.shares.n_ticks, 1) ** 2)
         found.variance[:] += doubt_of_start**2
+        if self.stand_in:
+            earlier, is_affected = self.stand_in
+            for own, other in zip(found, earlier._forecast(step), strict=True):
+                np.copyto(own, other, where=is_affected)
+            found.mean[:] = self._summed(found.mean[self.cells])
         return found
+
+    def _summed(self, cells: np.ndarray) -> np.ndarray:
+        """Return the amounts of all series, from those of the cells."""
+        amounts = np.zeros(len(self._shares))
+        for totals in self._totals:
+            amounts += np.bincount(totals, cells, len(amounts))
+        amounts[self.cells] = cells
+        return amounts
 
     def _rake(self, found: Moments) -> None:
         """Scale the cells to their totals, and make the totals their sums."""
         cells = found.mean[self.cells]
         size = len(found.mean)
         is_target = self.track.shares.table["slot"][:size] > 0  # A thin label knows no more than its cells.
+        if self.stand_in:
+            is_target &= ~self.stand_in[1]
         for _ in range(_N_RAKINGS if len(self._totals) > 1 else 1):
             for totals in self._totals:
                 sizes = np.abs(cells)
@@ -245,8 +262,7 @@ class Outlook:
                     cells
                     + sizes * ratio(shortfalls, np.bincount(totals, sizes, size), 0.0).clip(-1.0)[totals]
                 )
-        raked = np.sum([np.bincount(totals, cells, size) for totals in self._totals], axis=0, dtype=float)
-        raked[self.cells] = cells
+        raked = self._summed(cells)
         found.variance[:] *= np.where(
             self.is_signed,
             1.0,

@@ -129,7 +129,7 @@ def _judge_counts(n_rows: np.ndarray, usual: Moments, clumps: np.ndarray, tail: 
 
 
 def _raise_to_flags(found: Judged, scorer: Scorer, place: Place, grouping: Grouping) -> None:
-    """A row may have stood out although the period as a whole does not."""
+    """A row may have stood out although the period as a whole does not. Observed and expected stay the period's."""
     flags = scorer.flags.kept()
     is_in_step_before = (flags["step"] == place.step - 1) & (flags["fraction"] > place.fraction)
     # The last place stands for no series.

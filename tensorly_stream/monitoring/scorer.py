@@ -10,18 +10,19 @@ import numpy as np
 
 from tensorly_stream._compiled.calls import address_of, call
 from tensorly_stream._compiled.hints import keep_rolled, prefetch
-from tensorly_stream._compiled.jit import entry, signed
+from tensorly_stream._compiled.jit import compact_entry, signed
 from tensorly_stream._compiled.state import Ints, State, compiled, expanded
-from tensorly_stream.monitoring.arrivals import Arrivals
 from tensorly_stream.monitoring.calendar import Calendar
 from tensorly_stream.monitoring.constants import LIMIT
-from tensorly_stream.monitoring.findings import Finding, Offer
-from tensorly_stream.monitoring.flags import BURST, RATE, Flags
+from tensorly_stream.monitoring.delays import Delay, note_late_step
+from tensorly_stream.monitoring.findings import NO_SCORE, Finding, Offer
+from tensorly_stream.monitoring.flags import COUNTED, RATE, Flags
 from tensorly_stream.monitoring.learner import FIRST_TALLIES, Learner, Log, study
 from tensorly_stream.monitoring.partners import Mix, Partners
 from tensorly_stream.monitoring.rates import Bunching, Rates
 from tensorly_stream.monitoring.series import CELL, Series
 from tensorly_stream.monitoring.spreads import Spread
+from tensorly_stream.monitoring.timing import Timing
 from tensorly_stream.monitoring.values import Expected, Values
 from tensorly_stream.monitoring.visits import Visit
 
@@ -55,11 +56,12 @@ class Scorer(State):
     rates: Rates
     values: Values
     partners: Partners
-    arrivals: Arrivals
+    timing: Timing
     flags: Flags
     #: By series: in the open step, and in the step of its latest late row.
     visits: Annotated[np.ndarray, Visit.table()]
     late_visits: Annotated[np.ndarray, Visit.table()]
+    late_labels: Annotated[np.ndarray, Delay.table()]
 
     #: The open step, and the series with rows in it.
     step: int
@@ -88,7 +90,7 @@ class Scorer(State):
         self.rates = Rates(self.finding, n_kinds)
         self.values = Values(self.finding)
         self.partners = Partners(self.finding, n_kinds)
-        self.arrivals = Arrivals()
+        self.timing = Timing()
         self.flags = Flags()
         self.allocate(learner.series)
 
@@ -101,10 +103,14 @@ class Scorer(State):
             setattr(owner, name, np.zeros(series.limit * is_needed, record.dtype))
 
     def owners(self) -> dict[str, tuple[State, Any]]:
-        """Return, by the name of each table that has a row for each series, who holds it and its record."""
+        """Return, by the name of each table that has a row for each series, who holds it and its record.
+
+        What is listed here is grown, pruned and saved. A table named ``late_...`` is empty until a row has come late.
+        """
         return {
             "visits": (self, Visit),
             "late_visits": (self, Visit),
+            "late_labels": (self, Delay),
             "bunching": (self.rates, Bunching),
             "mixes": (self.partners, Mix),
             "expected": (self.values, Expected),
@@ -197,6 +203,10 @@ class Scorer(State):
         if not self.averages:
             self.expect_rows(visits, position, is_late)
             self.rates.begin(visit, position, kind, is_next)
+            # With one mode, a cell is its own label.
+            is_label = kind <= self.series.n_modes and (kind != CELL or self.series.n_modes == 1)
+            if is_late and is_label and self.learner.rows.shares.table[position].slot:
+                note_late_step(self.late_labels[position], self.visits[position], step, self.step)
             if CELL < kind <= self.series.n_modes and not is_late:
                 known = self.learner.rows.shares.table[position]
                 self.partners.begin(position, kind, is_next, known.n_cells / max(known.n_active, 1.0))
@@ -253,11 +263,11 @@ class Scorer(State):
         if cell < 0:
             cell = series.add_cell(indices)
 
-        arrivals = self.arrivals
-        arrivals.add(fraction)
+        timing = self.timing
+        timing.add(fraction)
         if step <= log.first_step or not self.n_rows:
             is_new_step = step < log.first_step or not self.n_rows
-            log.first_exposure = arrivals.add_to_first_step(lap, phase, fraction, is_new_step)
+            log.first_exposure = timing.add_to_first_step(lap, phase, fraction, is_new_step)
             log.first_step = step
         self.n_rows += 1
         if is_late:
@@ -268,7 +278,7 @@ class Scorer(State):
 
         visits = self.late_visits if is_late else self.visits
         self.judge(visits, cell, step, fraction, value)
-        has_lasted = (lap - 1, phase) >= (arrivals.first_lap, arrivals.first_phase)
+        has_lasted = (lap - 1, phase) >= (timing.first_lap, timing.first_phase)
         if not self.learner.is_started or not has_lasted:
             self.finding.score = math.nan
         elif self.finding.score > LIMIT:
@@ -282,15 +292,16 @@ class Scorer(State):
         totals = self.series.totals[np.uint64(cell)]
         own = visits[np.uint64(cell)]
         if own.step != step or not own.count:
-            # The stream comes first, and the cell last.
-            for member in range(-1 if self.averages else len(totals) - 1, -2, -1):
+            n_totals = 0 if self.averages else len(totals)
+            for member in range(n_totals):
                 keep_rolled()
-                position = signed(totals[member]) if member >= 0 else cell
-                if visits[position].step != step or not visits[position].count:
-                    self.begin(position, step)
+                total = signed(totals[n_totals - 1 - member])  # The stream comes first.
+                if visits[total].step != step or not visits[total].count:
+                    self.begin(total, step)
+            self.begin(cell, step)
         own.total += value
         # A reading has no count to speak of, so any report of its value replaces this one.
-        self.finding.start(-self.averages, RATE, CELL, own.count + 1.0, own.usual)
+        self.finding.start(NO_SCORE if self.averages else 0.0, RATE, CELL, own.count + 1.0, own.usual)
         if self.has_values:
             values = self.values
             known = (values.late_expected if is_late else values.expected)[cell]
@@ -311,7 +322,7 @@ class Scorer(State):
         """Log a row that is beyond the limit, once for each series and step."""
         finding = self.finding
         own = visits[cell]
-        if not own.flag and not own.was_flagged and finding.reason <= BURST:
+        if not own.flag and not own.was_flagged and finding.reason in COUNTED:
             self.rates.tails[finding.kind].n_flagged += 1.0
         totals = self.series.totals[cell]
         position = signed(totals[min(finding.kind, len(totals)) - 1]) if finding.kind != CELL else cell
@@ -329,7 +340,7 @@ class Scorer(State):
             flag.expected = finding.expected
 
 
-@entry
+@compact_entry
 def run(scorer: Scorer) -> int:
     """Take the rows on offer."""
     offer = scorer.offer

@@ -1,4 +1,9 @@
-"""The predictive model's part of a saved file. Each field of a record is an array of its own, under its name."""
+"""The predictive model's part of a saved file. Each field of a record is an array of its own, under its name.
+
+What is saved is listed by name: in `Scorer.owners`, `_scorer_tables` and `_scorer_numbers` for the scorer, and in
+`copies` for a track. An array that a file lacks is zeros, so a new field or table needs no migration. A new number
+does: give it a value in `restore` where the file has none.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -185,14 +190,17 @@ def _scorer_tables(scorer: Scorer) -> Arrays:
         "tails": scorer.rates.tails,
         "shared_bunching": scorer.rates.shared_bunching,
         "shared_mixes": scorer.partners.shared_mixes,
-        "sectors": scorer.arrivals.sectors,
+        "sectors": scorer.timing.sectors,
         "flags": scorer.flags.kept(),
         "log": scorer.log.tallies[: scorer.log.size],
     }
 
 
 def _columns(tables: Arrays) -> Iterator[tuple[str, np.ndarray]]:
-    """Yield each array of numbers in some tables, with its name in a file. Those that are all zero are left out."""
+    """Yield each array of numbers in some tables, with its name in a file.
+
+    Those that are all zero are left out, but for the few whose lengths `restore` reads the tables' sizes from.
+    """
     for name, column in _all_columns(tables):
         if column.any() or name.endswith(("series", "step", "indices", "totals")):
             yield name, column if np.isfinite(column).all() else np.nan_to_num(column)
@@ -216,7 +224,7 @@ def _scorer_numbers(scorer: Scorer) -> dict[str, State]:
     """Return, by the name of each number that a scorer goes by, who holds it."""
     names = {
         scorer: ("step", "n_active", "n_rows", "n_late_rows", "is_stale", "renewed_step", "renewed_rows"),
-        scorer.arrivals: ("n_counted", "first_lap", "first_phase", "first_low", "first_high"),
+        scorer.timing: ("n_counted", "first_lap", "first_phase", "first_low", "first_high"),
         scorer.values: ("shared_excess", "n_excesses"),
         scorer.flags: ("n_flags",),
     }
@@ -236,6 +244,7 @@ def _read(owners: dict[str, State]) -> dict[str, Any]:
 
 
 def _write(owners: dict[str, State], saved: dict[str, Any]) -> None:
+    """Set saved numbers. Those named ``n_...`` are counts, and cannot be negative."""
     for name, owner in owners.items():
         if isinstance(getattr(owner, name), float):
             setattr(owner, name, check_real(saved[name], name, -_LARGEST, _LARGEST))

@@ -106,8 +106,8 @@ def carried_over(
     scorer.learner = copy_learner(learner)
     scorer.step = step
     scorer.n_rows = 1
-    scorer.arrivals.first_lap = first_lap
-    scorer.arrivals.first_phase = check_int(meta["start_phase"], "start_phase", 0, 2**63 - 1)
+    scorer.timing.first_lap = first_lap
+    scorer.timing.first_phase = check_int(meta["start_phase"], "start_phase", 0, 2**63 - 1)
     scorer.log.first_step = -(2**62)
     scorer.rates.tails["size"] = old.take("shares.learnt_tails", (len(scorer.rates.tails),), 0)
     if has_values:

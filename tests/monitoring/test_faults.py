@@ -181,3 +181,23 @@ def test_a_fall_in_counts_that_were_summed_beforehand_is_flagged():
     scores = [model.partial_fit(day).anomalies(by=[])["score"].max() for _, day in rows.groupby("time")]
     assert max(scores[7:40]) < 4
     assert min(scores[40:]) > 5
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_source_that_is_always_late_is_forecast_as_if_it_were_on_time(seed):
+    rng = np.random.default_rng(seed)
+    modes = ["a", "b"][: 1 + seed % 2]
+    lag = rng.integers(1, 5)
+    batch = rng.integers(1, 4)
+    n_rows = 500 * 60
+    rows = pd.DataFrame({"time": rng.uniform(0, 60, n_rows), "a": rng.integers(5, size=n_rows)})
+    rows = rows.assign(b=rng.integers(4, size=n_rows), value=rng.uniform(1, 3, n_rows))
+    arrival = np.where(rows["a"] == 0, np.ceil((rows["time"] + lag) / batch) * batch, np.ceil(rows["time"]))
+    model = ContinuousCP(1, 1, modes=modes, value="value")
+    for _, call in rows[arrival <= 60].groupby(arrival[arrival <= 60]):
+        model.partial_fit(call)
+    model.advance_to(60)
+    # A period's 100 rows are themselves off by a tenth.
+    np.testing.assert_allclose(model.forecast(3, by="a")["forecast"], 200, rtol=0.1)
+    np.testing.assert_allclose(model.forecast(3, by=[])["forecast"], 1000, rtol=0.1)
+    assert model.incidents().empty

@@ -22,7 +22,7 @@ class Sector(Record):
     total: float
 
 
-class Arrivals(State):
+class Timing(State):
     sectors: Annotated[np.ndarray, Sector.table()]
     #: The rows in `sectors`, all of which are halved now and then.
     n_counted: float
