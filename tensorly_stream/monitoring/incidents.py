@@ -106,11 +106,22 @@ def _spells(flags: np.ndarray, scorer: Scorer, gap: float) -> Spells:
             own.append(Incident(indices, side, step, step, 0.0, reason, observed, expected, 0.0))
         spell = own[-1]
         spell.last_step = step
-        if reason in COUNTED or (reason == VALUE and not scorer.averages):
+        if reason in COUNTED:
+            spell.excess += abs(observed - expected) * _size_of_row(scorer, flag["series"])
+        elif reason == VALUE and not scorer.averages:
             spell.excess += abs(observed - expected)
         if score > spell.score:
             own[-1] = replace(spell, score=score, reason=reason, observed=observed, expected=expected)
     return spells
+
+
+def _size_of_row(scorer: Scorer, position: int) -> float:
+    """Return the magnitude of a usual value in a series, so that an excess of rows compares with one of sums."""
+    if not scorer.has_values:
+        return 1.0
+    spreads = scorer.values.spreads
+    own = spreads[position if spreads["count"][position] else 0]
+    return float(max(abs(own["centre"]), own["spread"]))
 
 
 def _totals_of(indices: tuple[int, ...]) -> list[tuple[int, ...]]:

@@ -88,7 +88,7 @@ class Scorer(State):
         n_kinds = learner.series.n_modes + 2
         self.finding = Finding()
         self.rates = Rates(self.finding, n_kinds)
-        self.values = Values(self.finding)
+        self.values = Values(self.finding, self.averages)
         self.partners = Partners(self.finding, n_kinds)
         self.timing = Timing()
         self.flags = Flags()

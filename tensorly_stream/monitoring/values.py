@@ -36,6 +36,7 @@ class Values(State):
     """Tables are by series, and empty unless rows have values."""
 
     finding: Finding
+    are_readings: int
     #: In the open step, and in the step of the cell's latest late row.
     expected: Annotated[np.ndarray, Expected.table()]
     late_expected: Annotated[np.ndarray, Expected.table()]
@@ -45,8 +46,9 @@ class Values(State):
     shared_excess: float
     n_excesses: float
 
-    def __init__(self, finding: Finding) -> None:
+    def __init__(self, finding: Finding, are_readings: int) -> None:
         self.finding = finding
+        self.are_readings = are_readings
         # Until values have shown their tail, it is taken to be heavy.
         self.shared_excess = 0.5 / TAIL_SLOPE
         self.n_excesses = PRIOR
@@ -65,9 +67,11 @@ class Values(State):
             index = means.index(slot)
             expected.value = regulars.seasonal(own, means.next_level(slot), index)
             expected.usual = regulars.seasonal(own, own.usual, index)
-            # As for counts, the noise follows the root of the season and the level.
-            size = (expected.value + LITTLE * own.usual) / (1.0 + LITTLE)
+            # As for counts, the noise follows the root of the season and the level. Readings may have any offset, so
+            # a level that falls, as a temperature may towards zero, does not lower theirs.
             centre = self.spreads[cell].centre
+            least = centre * self.are_readings
+            size = (max(expected.value, least * index) + LITTLE * max(own.usual, least)) / (1.0 + LITTLE)
             is_scaled = centre > 0 and not own.unit
             expected.noise = min(max(math.sqrt(size / centre), LITTLE), 1.0 / LITTLE) if is_scaled else 1.0
 

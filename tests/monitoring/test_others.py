@@ -250,3 +250,21 @@ def test_labels_whose_rows_come_in_sessions_seldom_stand_out_in_a_period(seed):
             end > 50
         )
     assert np.mean(np.array(scores) > 5) < 0.001
+
+
+@pytest.mark.parametrize("price", [0.01, 50.0])
+def test_a_burst_of_ordinary_orders_is_an_incident_of_its_cell_in_any_unit(price):
+    rng = np.random.default_rng(0)
+    burst = pd.DataFrame({"time": START + 25.5 * DAY + HOUR * rng.random(200), "sender": 3, "to": 25})
+    rows = pd.concat([mail(rng), burst])
+    rows["value"] = price * rng.uniform(1, 3, len(rows))
+    found = offices().set_params(value="value").partial_fit(rows).incidents()
+    assert found[["sender", "to"]].to_numpy().tolist() == [[3, 25]]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_readings_that_dip_towards_zero_keep_their_spread(seed):
+    values = 20 + np.random.default_rng(seed).normal(0, 1, (300, 40))
+    values[-12:] -= np.minimum(np.arange(1, 13) * 2.5, 19)[:, None]
+    scores = sensors().set_params(season=None).partial_fit_score(readings(values))
+    assert scores[-2 * 40 :].max() < 5
