@@ -34,6 +34,13 @@ def median(a: float, b: float, c: float) -> float:
 
 
 @inlined
+def first_spread(a: float, b: float, c: float) -> float:
+    """Return a standard deviation from three numbers, one of which may be wild: twice the median's nearer gap."""
+    middle = median(a, b, c)
+    return 2.0 * min(middle - min(min(a, b), c), max(max(a, b), c) - middle)
+
+
+@inlined
 def deviation(amount: Real, mean: Real, dispersion: Real) -> Real:
     """Return z."""
     offset = _OFFSET * dispersion

@@ -10,7 +10,7 @@ from tensorly_stream.monitoring.calendar import Calendar
 from tensorly_stream.monitoring.constants import FAULT_WINDOWS, OUTAGE_ROWS
 from tensorly_stream.monitoring.regulars import dispersion
 from tensorly_stream.monitoring.series import Series
-from tensorly_stream.monitoring.teaching import sweep, teach
+from tensorly_stream.monitoring.teaching import teach, teach_regulars
 from tensorly_stream.monitoring.track import Track
 
 TRACKS = ("rows", "sums", "means")
@@ -202,7 +202,9 @@ class Learner(State):
             for track in self.rows, self.sums, self.means:
                 if track.is_used:
                     track.look(self.step)
-                    sweep(track, self.workspace.amounts, self.workspace.counts, n_steps, n_steps, is_taught)
+                    teach_regulars(
+                        track, self.workspace.amounts, self.workspace.counts, n_steps, n_steps, is_taught
+                    )
             self.step += min(signed(n_steps), until - self.step)
         self.step = until
 

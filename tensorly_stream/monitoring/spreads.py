@@ -19,7 +19,7 @@ from tensorly_stream.monitoring.constants import (
     POOL_MEMORY,
     SLACK,
 )
-from tensorly_stream.monitoring.distribution import excess_of, median, tail_from, with_tail
+from tensorly_stream.monitoring.distribution import excess_of, first_spread, median, tail_from, with_tail
 
 #: A spread starts from the median of this many values, so that a wild one among them leaves no trace.
 N_FIRST = 3
@@ -82,10 +82,8 @@ def observe(own: Spread, value: float, error: float, noise: float) -> float:
     if own.count < N_FIRST:
         own.centre = value if own.count == 1 else own.centre
     elif own.count == N_FIRST:
-        low = min(min(own.centre, own.last), value)
-        high = max(max(own.centre, own.last), value)
+        own.spread = first_spread(own.centre, own.last, value)
         own.centre = median(own.centre, own.last, value)
-        own.spread = 2.0 * min(own.centre - low, high - own.centre)
     else:
         gain = 1.0 / min(own.count - 1.0, LONGEST_MEMORY)
         reach = 2.0 * LIMIT * spread

@@ -21,7 +21,7 @@ from tensorly_stream.monitoring.constants import (
     SLACK,
     YOUNG_SHARE,
 )
-from tensorly_stream.monitoring.distribution import amount_at, median, surprise
+from tensorly_stream.monitoring.distribution import amount_at, first_spread, median, surprise
 from tensorly_stream.monitoring.flags import RATE
 from tensorly_stream.monitoring.regulars import seasonal
 from tensorly_stream.monitoring.series import CELL
@@ -34,7 +34,7 @@ def teach(track: Track, present: np.ndarray, amounts: Floats, counts: Floats, ex
     shares = track.shares
     if not track.n_slots:
         track.promote(0, 0.0, 0.0, 0.0, 0.0)
-    sweep(track, amounts, counts, exposure, 1.0, 1)
+    teach_regulars(track, amounts, counts, exposure, 1.0, 1)
     track.peers.learn(track.regulars, track.n_slots, track.step, shares.n_ticks, track.flags)
     size_before = shares.tick()
     for position in present:
@@ -105,10 +105,8 @@ def _teach_mean(track: Track, position: int, mean: float) -> None:
     own.latest = mean
     if own.regularity >= RIPE:
         # It starts from a median, so that a wild one among its first means leaves no trace.
-        low = min(min(earlier, latest), mean)
-        high = max(max(earlier, latest), mean)
         middle = median(earlier, latest, mean)
-        variance = 4.0 * min(middle - low, high - middle) ** 2
+        variance = first_spread(earlier, latest, mean) ** 2
         track.promote(
             position,
             middle,
@@ -119,7 +117,7 @@ def _teach_mean(track: Track, position: int, mean: float) -> None:
 
 
 @kernel
-def sweep(
+def teach_regulars(
     track: Track, amounts: Floats, counts: Floats, exposure: float, n_passed: float, is_taught: int
 ) -> None:
     """Teach every regular series the step looked at, or a silence of `n_passed` steps.
@@ -149,7 +147,7 @@ def sweep(
         raw = amounts[position] / (count if track.is_mean else exposure) if count else 0.0
         if amounts[position] != np.floor(amounts[position]):
             own.grain = 0.0
-        learnt = _teach_regular(track, slot, raw, n_steps, min(ageing, n_steps), fade, is_silence, is_taught)
+        learnt = _teach_one(track, slot, raw, n_steps, min(ageing, n_steps), fade, is_silence, is_taught)
         track.levels.hold(slot)
         if track.is_mean or exposure >= n_passed:
             spread = math.sqrt(regulars.dispersion(own, 0.0)) if own.unit else 0.0
@@ -185,7 +183,7 @@ def _follow_activity(track: Track, slot: int, has_rows: bool) -> None:
 
 
 @inlined
-def _teach_regular(
+def _teach_one(
     track: Track,
     slot: int,
     raw: float,

@@ -26,17 +26,34 @@ from tensorly_stream.monitoring.track import N_ACTIVITY_POOLS, Track
 
 Arrays = dict[str, np.ndarray]
 
-# Columns of the old series, of their tracks of values, of the slots' entries and means, and of the pools.
-_SERIAL, _TICK, _MASS, _EXCESS, _EXCESS_WEIGHT, _BEFORE, _SERIES_WIDTH = 0, 1, 2, 10, 11, 15, 16
-_COUNT, _LEVEL, _PRODUCTS, _SQUARES = 0, 1, 10, 16
-_SPREAD, _FAR_SPREAD, _LAST, _FINENESS, _TRACK_WIDTH = 22, 23, 25, 26, 31
-_TURN, _SLOT_MASS = 0, 1
-_MEAN, _WEIGHT = 0, 1
-_STREAM_TURNS, _STREAM_MASS = 1, 2
+# Columns of the old series.
+_SERIAL = 0
+_TICK = 1
+_MASS = 2
+_EXCESS = 10
+_EXCESS_WEIGHT = 11
+_BEFORE = 15
+_SERIES_WIDTH = 16
+# Of their tracks of values.
+_COUNT = 0
+_LEVEL = 1
+_PRODUCTS = 10
+_SQUARES = 16
+_SPREAD = 22
+_FAR_SPREAD = 23
+_LAST = 25
+_FINENESS = 26
+_TRACK_WIDTH = 31
+# Of the slots' entries, of their means, and of the stream's slots.
+_TURN, _SLOT_MASS = range(2)
+_MEAN, _WEIGHT = range(2)
+_STREAM_TURNS = 1
+_STREAM_MASS = 2
 _SLOT_BITS = 13
 _POOL_EDGES = (0.0, 1 / 64, 1 / 16, 1 / 4, 1.0, 4.0, 16.0)
 #: The old memory in turns of the longest cycle, and its least in steps. A shorter cycle had twice the turns.
-_TURNS, _STEPS = 4.0, 50.0
+_TURNS = 4.0
+_STEPS = 50.0
 
 
 class _Quantity(NamedTuple):
