@@ -30,9 +30,9 @@ def checkpoints(stream, periods, n=30):
     return [(first + (last - first) * share).floor("s") for share in shares]
 
 
-def follow(stream, times, measure=ContinuousCP.fitness, **params):
+def follow(stream, times, measure=ContinuousCP.fitness, seed=0, **params):
     """Fit the first window, stream on through `partial_fit`, and take a measure at each of the times."""
-    model = ContinuousCP(**stream.params, random_state=0, **params).fit(stream.between(0, N_PERIODS))
+    model = ContinuousCP(**stream.params, random_state=seed, **params).fit(stream.between(0, N_PERIODS))
     cuts = stream.events["time"].searchsorted([model.time_, *times], side="right")
     n_before, seconds, measures = model.n_events_, 0.0, []
     for moment, start, stop in zip(times, cuts, cuts[1:], strict=False):

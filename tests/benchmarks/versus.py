@@ -1,7 +1,7 @@
 """ContinuousCP with default parameters, beside another checkout of the package and SliceNStitch's authors' program.
 
 python -m tests.benchmarks.versus DATA_FOLDER OTHER_CHECKOUT --peer BINARY     # time per row
-python -m tests.benchmarks.versus DATA_FOLDER OTHER_CHECKOUT --task fitness    # relative to a fresh ALS
+python -m tests.benchmarks.versus DATA_FOLDER OTHER_CHECKOUT --task fitness    # over a fresh ALS's, a seed a round
 python -m tests.benchmarks.versus DATA_FOLDER OTHER_CHECKOUT --task reads
 
 Each checkout has a process of its own, and they take turns. This module must not import the package at its top.
@@ -70,12 +70,13 @@ def read(name, folder):
     return 1e6 * np.min(seconds, axis=1)
 
 
-def fitness(name, folder, reference=False):
+def fitness(name, folder, seed):
+    """Return the fitness at each checkpoint: of the stream, or without a seed that of a fresh ALS."""
     from tests.benchmarks.continuous import als_fitness, checkpoints, follow
 
     stream = fitted(name, folder)[0]
     times = checkpoints(stream, 50)
-    return als_fitness(stream, times) if reference else follow(stream, times).fitness
+    return als_fitness(stream, times) if seed is None else follow(stream, times, seed=seed).fitness
 
 
 def peer(name, folder, binary):
@@ -106,8 +107,9 @@ def main():
     for name in args.streams:
         stream = name, args.folder
         if args.task == "fitness":
-            reference = pools[1].submit(fitness, *stream, True).result()
-            ours, other = np.nanmean(best_of(pools, 1, fitness, *stream) / reference, axis=1)
+            reference = pools[0].submit(fitness, *stream, None).result()
+            runs = [best_of(pools, 1, fitness, *stream, seed) for seed in range(args.rounds)]
+            ours, other = np.nanmean(runs / reference, axis=(0, 2))
             line = f"relative fitness {ours:.4f}, other {other:.4f}, {ours - other:+.4f}"
         elif args.task == "reads":
             times = zip(READS, *best_of(pools, args.rounds, read, *stream), strict=True)
