@@ -36,7 +36,7 @@ VARIANTS = {
     "decay": ("pace", r"\(self.decay \+ LEAST_DECAY\)", "LEAST_DECAY"),
     "least-decay": ("pace", r"\+ LEAST_DECAY\)", "+ LEAST_DECAY / 10)"),
     "overshoot": ("solver", r"= OVERSHOOT \*", "= 0.0 *"),
-    "top-pace": ("pace", r"cost\), TOP_PACE\)", "cost), 10 * TOP_PACE)"),
+    "top-pace": ("pace", r"= TOP_PACE \*", "= 10 * TOP_PACE *"),
     "scouts": ("constants", r"MARGIN = .*", "MARGIN = 1e9"),
     "margin": ("constants", r"MARGIN = .*", "MARGIN = 1.0"),
     "candidates": ("constants", r"N_CANDIDATES = \d+", "N_CANDIDATES = 1"),

@@ -1,9 +1,10 @@
 """Every constant of ``refresh``. The manual's page on algorithms says what each is worth."""
 
-#: The pace is ``sqrt(PRICE * (decay + LEAST_DECAY) / cost)``, at most `TOP_PACE`; see `Pace`.
+#: The pace is ``sqrt(PRICE * (decay + LEAST_DECAY) / cost)``: see `Pace`.
+#: It is at most `TOP_PACE` where nothing decays, and twice that from a decay of 1 on.
 PRICE = 2500.0
 LEAST_DECAY = 0.1
-TOP_PACE = 80.0
+TOP_PACE = 70.0
 #: Label rows overshoot by this share of their step where nothing decays, and by half as much at a decay of `CALM`.
 OVERSHOOT = 0.5
 CALM = 0.5

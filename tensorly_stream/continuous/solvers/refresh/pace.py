@@ -59,7 +59,8 @@ class Pace(State):
         n_rows = max(n_rows, 1)
         self.decay = gain + self.decay * max(1.0 - 1.0 / self.pace, 0.0)
         cost = n_products / (n_rows * (n_periods + 1))
-        self.pace = self.effort * min(math.sqrt(PRICE * (self.decay + LEAST_DECAY) / cost), TOP_PACE)
+        highest = TOP_PACE * (1.0 + min(self.decay, 1.0))
+        self.pace = self.effort * min(math.sqrt(PRICE * (self.decay + LEAST_DECAY) / cost), highest)
         self.per_row = self.pace / n_rows
         self.per_shift = self.pace / (n_rows * n_periods)
         self.allowance = min(self.allowance, self.most_allowed)
