@@ -41,14 +41,16 @@ class RoughALS(ALS):
         #: For each mode, what a column of `exact` is multiplied by.
         self._scales = [reciprocal(norm) for norm in norms]
         self._scales[modes[0]] = self._ratio**0.5 * hadamard(norms, modes[0])
+        # A signed first factor is solved for from nothing. Its start may have any scale, and would not fit float32.
+        scales = list(self._scales)
+        if not exact.is_non_negative(modes[0]):
+            scales[modes[0]] = np.zeros_like(scales[modes[0]])
         factors = [
             np.multiply(rows, scale, out=aligned_empty(rows.shape, np.float32))
-            for rows, scale in zip(exact.factors, self._scales, strict=True)
+            for rows, scale in zip(exact.factors, scales, strict=True)
         ]
         super().__init__(tensor, factors, exact.rank, exact.non_negative_modes)
-        self.grams = [
-            gram * scale * scale[:, None] for gram, scale in zip(exact.grams, self._scales, strict=True)
-        ]
+        self.grams = [gram * scale * scale[:, None] for gram, scale in zip(exact.grams, scales, strict=True)]
 
     def explained(self, solved: int) -> float:
         return super().explained(solved) / self._ratio

@@ -86,6 +86,23 @@ def test_rough_sweeps_give_the_same_fit_at_any_scale(scale, non_negative, monkey
     assert errors[-1] == pytest.approx(metrics.relative_error(cp, X * scale), rel=1e-10)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("non_negative", [False, True, [1]])
+@pytest.mark.parametrize("init", ["svd", "random", "given"])
+@pytest.mark.parametrize("order", [2, 3])
+def test_rough_sweeps_take_a_start_of_another_scale_than_the_data(order, init, non_negative, monkeypatch):
+    monkeypatch.setattr(rough, "_ENTRIES_FOR_FLOAT32", 0)
+    X = collinear(0, 0.3)
+    X = sparse.COO(X if order == 3 else X[0])
+    if init == "given":
+        init = np.ones(4), [np.random.default_rng(size).random((size, 4)) for size in X.shape]
+    errors = []
+    for scale in 1.0, 1e-90, 1e-45, 1e45, 1e90:
+        cp = sparse_parafac(X * scale, 4, init=init, non_negative=non_negative, random_state=0)
+        errors.append(metrics.relative_error(cp, X * scale))
+    np.testing.assert_allclose(errors, errors[0], rtol=1e-2)
+
+
 def test_rough_sweeps_hand_over_in_time_for_an_exact_fit(monkeypatch):
     monkeypatch.setattr(rough, "_ENTRIES_FOR_FLOAT32", 0)
     X = collinear(0, 0.0)
