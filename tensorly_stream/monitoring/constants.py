@@ -35,6 +35,8 @@ FEW = 3.0
 # Robustness.
 #: What is further off than this many standard deviations is learnt as if it were that far.
 LIMIT = 4.0
+#: A cell that is this many standard deviations from most of its peers implies nothing for others.
+SUSPECT = 8.0
 #: What is beyond the limit raises a variance by at most this share.
 FLAGGED_GROWTH = 0.25
 #: Where no limit is known yet, an amount this many times any other is a placeholder, such as -9999.

@@ -21,7 +21,7 @@ from tensorly_stream._compiled.jit import kernel
 from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, splat, store, total
 from tensorly_stream._compiled.state import Floats, Matrix, Record, State, compiled, expanded
 from tensorly_stream._core.limits import MAX_VALUE, MIN_SCALE
-from tensorly_stream.monitoring.constants import SLACK
+from tensorly_stream.monitoring.constants import FEW, SLACK, SUSPECT
 
 #: A cell and its peers fill the lanes of one vector, and the cell has the last.
 N_PEERS = _OWN = LANES - 1
@@ -30,11 +30,12 @@ N_SAMPLES = 256
 _ROUND = 32
 #: Over its n-th round, a cell looks at an n-th of this many further cells, and at `_ROUND` at least.
 _FIRST_CANDIDATES = 256
-#: The fewest samples for a regression, and those that each peer in it needs.
+#: The fewest samples for a regression.
 _LEAST_SAMPLES = 16
-_SAMPLES_PER_PEER = 3
-#: The row of `Panel.work` with the readings less their means.
-_DEVIATIONS = LANES
+#: `Panel.work` has a row for each lane, and then these. `imply` has the readings less their means in the first, and
+#: `measure` what the peers say together and how many of them do.
+_DEVIATIONS = _CONSENSUS = LANES
+_COUNTS = LANES + 1
 
 
 class Member(Record):
@@ -50,11 +51,17 @@ class Member(Record):
 
 
 class Peer(Record):
+    """Another cell, as one cell sees it over the samples that both have."""
+
     #: Its slot, or 0 for none, and its `Member.generation`.
     slot: int
     generation: int
     #: The share of the cell's variance that it alone leaves unexplained.
     unexplained: float
+    #: Its mean and the cell's, from their origins, and how far the cell moves when it moves by 1.
+    mean: float
+    own_mean: float
+    slope: float
 
 
 class Panel(State):
@@ -90,8 +97,8 @@ class Panel(State):
         self.means = aligned_zeros((capacity, LANES))
         self.covariances = aligned_zeros((capacity, LANES * LANES))
         self.readings = np.zeros(capacity)
-        self.work = aligned_zeros((LANES + 1, N_SAMPLES))
-        self.candidates = Peer.zeros(N_PEERS + 1)
+        self.work = aligned_zeros((LANES + 2, N_SAMPLES))
+        self.candidates = Peer.zeros(N_PEERS + 2)
 
     @expanded
     def start(self, slot: int, level: float) -> None:
@@ -137,6 +144,32 @@ class Panel(State):
         self.spread = math.sqrt(left) * math.sqrt((1.0 + distance) / (1.0 + n_read))
         return n_read
 
+    @compiled
+    def is_suspect(self, slot: int) -> bool:
+        """Tell whether a cell's reading is far from what most of its peers say, one by one.
+
+        Unlike `imply`, this is not misled by several peers that are wrong together.
+        """
+        gaps = self.work[_DEVIATIONS]
+        reading = self.readings[slot] - self.members[slot].origin
+        n_read = 0
+        unexplained = 0.0
+        for peer in self.peers[slot]:
+            keep_rolled()
+            other = self.readings[peer.slot] - self.members[peer.slot].origin
+            if self.is_current(peer) and not math.isnan(other):
+                gaps[n_read] = reading - peer.own_mean - peer.slope * (other - peer.mean)
+                unexplained = peer.unexplained
+                n_read += 1
+        # Most peers must be far off on one side, by the measure of the least close.
+        bar = SUSPECT * math.sqrt(unexplained * self.covariances[slot, LANES * LANES - 1])
+        n_above = n_below = 0
+        for gap in gaps[:n_read]:
+            keep_rolled()
+            n_above += gap > bar
+            n_below += gap < -bar
+        return n_read >= FEW and 2 * max(n_above, n_below) > n_read
+
     @expanded
     def is_current(self, peer: Peer) -> bool:
         return peer.slot != 0 and self.members[peer.slot].generation == peer.generation
@@ -162,7 +195,8 @@ class Panel(State):
     def choose(self, slot: int, n_slots: int) -> None:
         """Keep the closest of a cell's peers and of some further cells."""
         member = self.members[slot]
-        kept = self.candidates
+        kept = self.candidates[:-1]
+        found = self.candidates[-1]
         for candidate in kept:
             candidate.slot = 0
         n_further = min(max(_FIRST_CANDIDATES * _ROUND // member.n_samples, _ROUND), n_slots)
@@ -173,22 +207,19 @@ class Panel(State):
             for candidate in kept:
                 keep_rolled()
                 is_new &= candidate.slot != other
-            unexplained = self.unexplained(slot, other) if other and is_new else 1.0
-            if unexplained > 0.5:
+            if not (other and is_new and self.relate(slot, other, found)):
                 continue
             at = N_PEERS
-            while at and (not kept[at - 1].slot or kept[at - 1].unexplained > unexplained):
+            while at and (not kept[at - 1].slot or kept[at - 1].unexplained > found.unexplained):
                 kept[at] = kept[at - 1]
                 at -= 1
-            kept[at].slot = other
-            kept[at].generation = self.members[other].generation
-            kept[at].unexplained = unexplained
+            kept[at] = found
         for lane in range(N_PEERS):
             self.peers[slot, lane] = kept[lane]
 
     @expanded
-    def unexplained(self, slot: int, other: int) -> float:
-        """Return the share of a cell's variance that a regression on another leaves, raised where samples are few."""
+    def relate(self, slot: int, other: int, peer: Peer) -> bool:
+        """Describe another cell as a peer, and tell whether it surely explains half of the variance."""
         ones = xs = ys = xxs = xys = yys = splat(0.0, LANES)
         for column in range(0, N_SAMPLES, LANES):
             is_both = load(self.is_sampled, slot, column, LANES) * load(self.is_sampled, other, column, LANES)
@@ -202,42 +233,51 @@ class Panel(State):
             yys += y * y
         count = total(ones)
         if count < _LEAST_SAMPLES:
-            return 1.0
+            return False
         x_squares = total(xxs) - total(xs) ** 2 / count
         y_squares = total(yys) - total(ys) ** 2 / count
         products = total(xys) - total(xs) * total(ys) / count
         if x_squares <= SLACK * total(xxs) + MIN_SCALE**2 or y_squares <= SLACK * total(yys) + MIN_SCALE**2:
-            return 1.0
+            return False
         left = 1.0 - products / x_squares * (products / y_squares)
-        return max(left, SLACK) * (1.0 + _LEAST_SAMPLES / count)
+        peer.slot = other
+        peer.generation = self.members[other].generation
+        peer.unexplained = max(left, SLACK) * (1.0 + _LEAST_SAMPLES / count)
+        peer.mean = total(xs) / count
+        peer.own_mean = total(ys) / count
+        peer.slope = math.copysign(math.sqrt(y_squares) / math.sqrt(x_squares), products)
+        return peer.unexplained <= 0.5
 
     @compiled
     def measure(self, slot: int) -> None:
-        """Take the means and covariances over the samples that the cell and its peers all have.
+        """Take the means and covariances of a cell and its peers, over its samples for which any peer has one.
 
-        A peer that would leave too few of those is not used.
+        A peer's missing sample is filled in by what the others say together.
         """
         work = self.work
-        is_shared = work[_DEVIATIONS]
-        for column in range(0, N_SAMPLES, LANES):
-            store(work, _DEVIATIONS, column, load(self.is_sampled, slot, column, LANES))
-        count = 1.0
-        n_used = 0
+        consensus = work[_CONSENSUS]
+        counts = work[_COUNTS]
+        for column in range(N_SAMPLES):
+            consensus[column] = counts[column] = 0.0
         for peer in self.peers[slot]:
-            n_left = _dot(work, _DEVIATIONS, self.is_sampled, peer.slot)
-            if n_left < max(_LEAST_SAMPLES, _SAMPLES_PER_PEER * (n_used + 1)):
-                peer.generation = 0
-            elif peer.slot:
-                for column in range(N_SAMPLES):
-                    is_shared[column] *= self.is_sampled[peer.slot, column]
-                count = n_left
-                n_used += 1
+            for column in range(N_SAMPLES):
+                said = peer.own_mean + peer.slope * (self.history[peer.slot, column] - peer.mean)
+                consensus[column] += said if self.is_sampled[peer.slot, column] else 0.0
+                counts[column] += self.is_sampled[peer.slot, column]
+        for column in range(N_SAMPLES):
+            consensus[column] /= max(counts[column], 1.0)
+            counts[column] = min(counts[column], self.is_sampled[slot, column])
+        count = max(_dot(work, _COUNTS, work, _COUNTS), 1.0)
         for lane in range(LANES):
-            other = slot if lane == _OWN else self.peers[slot, lane].slot
-            mean = _dot(work, _DEVIATIONS, self.history, other) / count
+            peer = self.peers[slot, min(lane, N_PEERS - 1)]
+            other = slot if lane == _OWN else peer.slot
+            for column in range(N_SAMPLES):
+                filled = peer.mean + (consensus[column] - peer.own_mean) / peer.slope if peer.slot else 0.0
+                work[lane, column] = self.history[other, column] if self.is_sampled[other, column] else filled
+            mean = _dot(work, _COUNTS, work, lane) / count
             self.means[slot, lane] = mean + self.members[other].origin
             for column in range(N_SAMPLES):
-                work[lane, column] = (self.history[other, column] - mean) * is_shared[column]
+                work[lane, column] = (work[lane, column] - mean) * counts[column]
             for earlier in range(lane + 1):
                 covariance = _dot(work, lane, work, earlier) / count
                 self.covariances[slot, lane * LANES + earlier] = covariance

@@ -52,6 +52,8 @@ class Verdict(Record):
     #: The faded mean of its gaps' magnitudes.
     usual_gap: float
     is_off: int
+    #: Whether a first, robust look kept it from implying anything for others.
+    is_suspect: int
     #: The steps in which it has been far off, less a little for each other step.
     n_off: float
 
@@ -129,6 +131,11 @@ class Peers(State):
         self.hold = min(self.longest_hold, YOUNG_SHARE * n_ticks)
         for slot in range(1, n_slots):
             panel.readings[slot] = np.nan if self.is_faulty(slot) else self.readings[slot]
+        for slot in range(1, n_slots):
+            self.verdicts[slot].is_suspect = panel.is_suspect(slot)
+        for slot in range(1, n_slots):
+            if self.verdicts[slot].is_suspect:
+                panel.readings[slot] = np.nan
         for slot in range(1, n_slots):
             if math.isnan(self.readings[slot]):
                 continue
@@ -222,10 +229,10 @@ class Peers(State):
 
     @expanded
     def z(self, slot: int, number: int) -> float:
-        """Return a sign's distance in units of its usual one. Stillness is a score already, and can only shrink."""
+        """Return a sign's distance in units of its usual one. That counts as at least 1, or a half for a jump."""
         sign = self.signs[slot, number]
         square = (sign.count * sign.square + FEW) / (sign.count + FEW)
-        return sign.distance / math.sqrt(max(square, 1.0 if number == _STUCK else LITTLE**2))
+        return sign.distance / math.sqrt(max(square, 0.25 if number == _JUMP else 1.0))
 
 
 @inlined

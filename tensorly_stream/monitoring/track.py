@@ -24,7 +24,7 @@ from tensorly_stream.monitoring.levels import Levels
 from tensorly_stream.monitoring.peers import Peers
 from tensorly_stream.monitoring.regulars import Regular
 from tensorly_stream.monitoring.seasons import Seasons, stability
-from tensorly_stream.monitoring.series import FORGOTTEN, Series
+from tensorly_stream.monitoring.series import Series
 from tensorly_stream.monitoring.shares import Shares
 
 #: Series of one kind share a pool if they have rows in a similar share of the steps. These shares divide them.
@@ -154,10 +154,7 @@ class Track(State):
 
         It starts from a level, the magnitude of its amounts, the exposure behind those, and a dispersion.
         """
-        is_forgotten = False
-        for mode in range(self.series.n_modes):
-            is_forgotten |= self.series.indices[position, mode] == FORGOTTEN
-        if is_forgotten or (self.n_slots == len(self.regulars) and not self.n_free):
+        if self.n_slots == len(self.regulars) and not self.n_free:
             return -1
         if self.n_free:
             self.n_free -= 1

@@ -1,5 +1,6 @@
 """What only the other cells can tell: a reading against its peers, a label's partners, and incidents."""
 
+import pickle
 from itertools import pairwise
 
 import numpy as np
@@ -89,6 +90,7 @@ def test_sensors_that_often_rest_are_not_stuck(seed):
         ({"absent": "zero"}, 12, 0.0),
         ({"period": "1min"}, 12, 0.0),
         ({}, 12, 0.3),
+        ({}, 12, 0.5),
         ({}, 300, 0.0),
         ({}, 3, 0.0),
     ],
@@ -268,3 +270,39 @@ def test_readings_that_dip_towards_zero_keep_their_spread(seed):
     values[-12:] -= np.minimum(np.arange(1, 13) * 2.5, 19)[:, None]
     scores = sensors().set_params(season=None).partial_fit_score(readings(values))
     assert scores[-2 * 40 :].max() < 5
+
+
+@pytest.mark.parametrize(("n_sensors", "n_wrong"), [(12, 3), (12, 4), (40, 8)])
+@pytest.mark.parametrize("seed", range(2))
+def test_sensors_that_fail_together_do_not_hide_each_other(n_sensors, n_wrong, seed):
+    rng = np.random.default_rng(seed)
+    values = rng.normal(size=(500, 1)).cumsum(axis=0) + rng.normal(0, 0.3, (500, n_sensors))
+    values[:, 1] = values[:, 0]  # One sensor is listed twice.
+    values[-20:, :n_wrong] += 8
+    found = sensors().partial_fit(readings(values)).anomalies(n_sensors).query("score > 5")
+    assert sorted(found["meter"]) == [*range(n_wrong)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_sound_copy_is_not_blamed_for_its_twin(seed):
+    rng = np.random.default_rng(seed)
+    values = rng.normal(size=(500, 1)).cumsum(axis=0) + rng.normal(0, 0.3, (500, 12))
+    values[:, 1] = values[:, 0]
+    values[-20:, 0] += 8
+    blamed = set(sensors().partial_fit(readings(values)).incidents()["meter"])
+    assert blamed & {0, 1} == {0}
+
+
+def test_forgotten_labels_leave_a_saved_model_as_it_was():
+    rng = np.random.default_rng(0)
+    times = np.sort(rng.uniform(0, 30, 6000))
+    rows = {
+        "time": times,
+        "a": (10 * times + rng.integers(40, size=6000)).astype(int),
+        "b": rng.integers(3, size=6000),
+    }
+    model = ContinuousCP(1, 1, 3, modes=["a", "b"], max_idle_labels=20).partial_fit(rows)
+    assert model.forecast(1)["a"].isna().any()
+    pd.testing.assert_frame_equal(
+        pickle.loads(pickle.dumps(model)).forecast(2), model.forecast(2), check_exact=True
+    )
