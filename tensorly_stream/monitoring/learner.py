@@ -79,9 +79,13 @@ class Workspace(State):
             setattr(self, name, getattr(longer, name))
 
 
-def track_of_means(calendar: Calendar, series: Series, is_used: bool, n_periods: int) -> Track:
-    hold = FAULT_WINDOWS * max(n_periods, calendar.patience) if is_used else 0.0
-    return Track(calendar, series, True, is_used, FIRST_SLOTS, hold)
+def track_of_means(calendar: Calendar, series: Series, is_used: bool, n_periods: int | None) -> Track:
+    """Return a new track. Readings bring their window's `n_periods`, as a faulty one must stay flagged beyond that.
+
+    An amount that is unlike its peers stops alerting as any lasting change does.
+    """
+    hold = FAULT_WINDOWS * max(n_periods, calendar.patience) if n_periods else 2.0 * calendar.patience - 1.0
+    return Track(calendar, series, True, is_used, FIRST_SLOTS, hold * is_used)
 
 
 class Learner(State):
@@ -115,7 +119,7 @@ class Learner(State):
         self.workspace = workspace
         self.rows = Track(calendar, series, False, not averages, FIRST_SLOTS)
         self.sums = Track(calendar, series, False, has_values and not averages, FIRST_SLOTS)
-        self.means = track_of_means(calendar, series, has_values, n_periods)
+        self.means = track_of_means(calendar, series, has_values, n_periods if averages else None)
 
     def tracks(self) -> dict[str, Track]:
         """Return the tracks that are in use, by name."""

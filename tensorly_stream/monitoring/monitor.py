@@ -115,7 +115,7 @@ class Monitor:
         learners = [copy_learner(learner) for learner in (self.settled, scorer.learner)]
         for learner in learners:
             learner.sums = copy_track(learner.rows, learner.series)
-            learner.means = track_of_means(self.calendar, learner.series, True, scorer.n_periods)
+            learner.means = track_of_means(self.calendar, learner.series, True, None)
             if learner.is_started:
                 learner.means.n_slots = learner.means.shares.table["slot"][0] = 1
         expected = np.zeros(scorer.series.limit, Expected.dtype)

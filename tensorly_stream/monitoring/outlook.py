@@ -6,7 +6,6 @@ cells.
 """
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -140,11 +139,11 @@ class Outlook:
                 self._sizes[self.cells] *= kept
         #: An earlier outlook, and by series whether it is to take this one's place, as rows are overdue.
         self.stand_in: tuple[Outlook, np.ndarray] | None = None
-        self._at_step = lru_cache(2)(self._forecast)
+        self._kept: dict[int, Moments] = {}
 
     def forecast(self, period: int) -> Moments:
         """Return the forecast of each series for a period. Period 0 is the latest, and 1 the next."""
-        return self._over(period, self._at_step)
+        return self._over(period, self._in_step)
 
     def usual(self, period: int) -> Moments:
         """Return what each series has in a period at its usual level, against which it is judged."""
@@ -206,6 +205,12 @@ class Outlook:
             found.mean[thin] = self._shares[thin] * reach
             found.variance[thin] = self._thin_dispersions[thin] * np.abs(found.mean[thin])
         return found
+
+    def _in_step(self, step: int) -> Moments:
+        """Return `_forecast`, which is kept for the next period, as that shares a step with this one."""
+        if step not in self._kept:
+            self._kept = {**dict(list(self._kept.items())[-1:]), step: self._forecast(step)}
+        return self._kept[step]
 
     def _forecast(self, step: int) -> Moments:
         regulars = self._regulars

@@ -191,9 +191,15 @@ class Peers(State):
         verdict.score = max(verdict.alarm, self.score(slot, _STUCK, 1.0))
         was_off = verdict.is_off
         verdict.is_off = verdict.score > LIMIT or (was_off and self.z(slot, _OFF) > LIMIT - 1.0)
+        was_held_out = verdict.n_off <= self.hold
         verdict.n_off += 1.0 if verdict.is_off else -LITTLE
         verdict.n_off = min(max(verdict.n_off, 0.0), 2.0 * self.hold)
-        if not (was_off and self.is_held_out(verdict)):
+        if (
+            was_held_out and verdict.n_off > self.hold
+        ):  # It has changed for good, and its history begins anew.
+            self.panel.start(slot, reading)
+            verdict.score = verdict.alarm = 0.0
+        elif not (was_off and self.is_held_out(verdict)):
             self.learn_usual(slot, gap)
 
     @expanded

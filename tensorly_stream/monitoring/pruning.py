@@ -146,6 +146,7 @@ class Pruning:
         old = track.shares.table[: track.series.size]
         shares = np.zeros(self.series.size, Share.dtype)
         shares["tick"] = track.shares.n_ticks
+        shares["is_joined"] = 1
         whole = np.flatnonzero(self.is_whole)
         joined = np.flatnonzero(~self.is_whole & (self.targets >= 0))
         cells = self.targets[joined]

@@ -42,6 +42,8 @@ class Share(Record):
     #: before. Any other step with rows halves this. For means, every step repeats.
     regularity: float
     has_fractions: int
+    #: Whether it stands for series that were joined when the table was pruned. It then stays thin.
+    is_joined: int
     #: The latest mean of a thin series.
     latest: float
 

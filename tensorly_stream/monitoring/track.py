@@ -154,7 +154,7 @@ class Track(State):
 
         It starts from a level, the magnitude of its amounts, the exposure behind those, and a dispersion.
         """
-        if self.n_slots == len(self.regulars) and not self.n_free:
+        if self.shares.table[position].is_joined or (self.n_slots == len(self.regulars) and not self.n_free):
             return -1
         if self.n_free:
             self.n_free -= 1
