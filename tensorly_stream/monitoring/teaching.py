@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from tensorly_stream._compiled.calls import call
 from tensorly_stream._compiled.jit import inlined, kernel
 from tensorly_stream._compiled.state import Floats
 from tensorly_stream._core.limits import MIN_SCALE
@@ -35,7 +36,8 @@ def teach(track: Track, present: np.ndarray, amounts: Floats, counts: Floats, ex
     if not track.n_slots:
         track.promote(0, 0.0, 0.0, 0.0, 0.0)
     teach_regulars(track, amounts, counts, exposure, 1.0, 1)
-    track.peers.learn(track.regulars, track.n_slots, track.step, shares.n_ticks, track.flags)
+    if track.compare_peers:
+        call(track.compare_peers, (track,))
     size_before = shares.tick()
     for position in present:
         if track.is_mean:

@@ -10,6 +10,8 @@ from typing import Annotated
 
 import numpy as np
 
+from tensorly_stream._compiled.calls import address_of
+from tensorly_stream._compiled.jit import compact_entry
 from tensorly_stream._compiled.state import Floats, Ints, State, compiled, expanded
 from tensorly_stream._core.limits import MAX_REGULAR, MAX_SEASON_BINS, MAX_VALUE, MIN_SCALE
 from tensorly_stream.monitoring import regulars
@@ -50,6 +52,8 @@ class Track(State):
     seasons: Seasons
     #: Has no slots unless the quantity is a mean.
     peers: Peers
+    #: The address of `_compare_peers`, or 0. A stream without values need not compile that.
+    compare_peers: int
     #: The steps in which a regular series was beyond the limit, with their scores before any tail is allowed for.
     flags: Flags
     #: Slots in use or freed, and the freed ones. `has_room` sets how many are wanted.
@@ -88,6 +92,7 @@ class Track(State):
         n_seasonal = min(n_slots, MAX_SEASON_BINS // max(calendar.n_bins, 1))
         self.seasons = Seasons(calendar, n_seasonal, N_ACTIVITY_POOLS * len(self.shares.pools))
         self.peers = Peers(n_slots * (hold > 0), calendar.season, hold)
+        self.compare_peers = address_of(_compare_peers, self) if hold else 0
         self.flags = Flags()
         self.free_slots = np.zeros(n_slots, np.int64)
 
@@ -226,3 +231,9 @@ class Track(State):
         own.noise *= kept
         own.squares *= kept
         self.levels.restart(slot, level, weight, kept_slope, kept, 0.0)
+
+
+@compact_entry
+def _compare_peers(track: Track) -> int:
+    track.peers.learn(track.regulars, track.n_slots, track.step, track.shares.n_ticks, track.flags)
+    return 0
