@@ -5,9 +5,10 @@ kernel five calls deep is compiled five times. Only entry points are ever run. S
 of LLVM's intermediate code, and an entry point is a `Program` that links each of its fragments once.
 """
 
+from functools import cache
 from typing import Any
 
-from llvmlite.binding import Linkage
+from llvmlite.binding import Linkage, parse_assembly
 from numba.core.codegen import JITCodeLibrary
 
 
@@ -55,9 +56,17 @@ class CompactProgram(Program):
 
     def _optimize_final_module(self) -> None:
         for function in self._final_module.functions:
-            if not function.is_declaration:
+            if not function.is_declaration and _can_mark_functions():
                 function.add_function_attribute("optsize")
         super()._optimize_final_module()
+
+
+@cache
+def _can_mark_functions() -> bool:
+    """Older llvmlite puts a function's attribute on its result, which LLVM refuses. It then compiles for longer."""
+    module = parse_assembly("define i32 @f() { ret i32 0 }")
+    module.get_function("f").add_function_attribute("optsize")
+    return "optsize i32" not in str(module)
 
 
 def _callees(library: Any, found: dict[Any, None]) -> dict[Any, None]:

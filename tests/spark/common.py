@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from tests.estimators.common import parts
-from tests.spark.cluster import executor_folders, our_files
+from tests.spark.cluster import executor_folders, our_files, wait_until
 
 NAMES = {"modes": ["user", "item.id", "week"], "value": "stars"}
 PARAMS = {"random_state": 0, "n_iter_max": 3, **NAMES}
@@ -24,6 +24,8 @@ def assert_close(cp, expected):
 
 
 def assert_nothing_is_left(spark, classic):
-    assert not our_files(executor_folders(spark))
+    # Spark may give all the tasks that remove files to one executor. The other's then go when their lease ends.
+    folders = executor_folders(spark)
+    wait_until(lambda: not our_files(folders), seconds=30)
     assert not spark.catalog.listTables()
     assert classic.sparkContext._jsc.getPersistentRDDs().size() == 0
