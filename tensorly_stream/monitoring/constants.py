@@ -31,6 +31,10 @@ DAMPING = 0.98
 PRIOR = 30.0
 #: The fewest observations that show anything. A first guess counts for as many.
 FEW = 3.0
+#: What all labels of a mode have shown counts for this many of one label's partners, or of its steps.
+MIX_PRIOR = 10.0
+#: A label's partners are compared with those of a stranger, who chooses by popularity to this power.
+POPULARITY_POWER = 0.9
 
 # Robustness.
 #: What is further off than this many standard deviations is learnt as if it were that far.

@@ -1,10 +1,10 @@
 """Do a label's rows go to its usual partners? A *partner* is one of its cells.
 
-A partner's chance is its share of all the partners that the label has had, step by step. That is shrunk to what the
-partner's other labels suggest, by their shares of the stream. If the label usually has n partners in a step, or already
-has more, the partner's surprise is
+A partner's *popularity* is what its other labels suggest, by their shares of the stream. Its *chance* is its share of
+all the partners that this label has had, step by step, shrunk to its popularity. Its surprise is the evidence that
+the row is anybody's rather than this label's, and a little more if the partner is rare for everybody:
 
-    surprise = -log(min(n * chance, 1)).
+    surprise = POPULARITY_POWER * log(popularity) - log(chance).
 
 It counts at its 1st, 3rd, 7th and 15th row, so more rows than usual bring little more surprise. With the label's usual
 surprise for each such count, and its usual variance, the label's distance is
@@ -20,7 +20,15 @@ import numpy as np
 from tensorly_stream._compiled.hints import keep_rolled
 from tensorly_stream._compiled.jit import inlined, signed
 from tensorly_stream._compiled.state import Record, State, compiled, expanded
-from tensorly_stream.monitoring.constants import FEW, LIMIT, LITTLE, LONGEST_MEMORY, POOL_MEMORY
+from tensorly_stream.monitoring.constants import (
+    FEW,
+    LIMIT,
+    LITTLE,
+    LONGEST_MEMORY,
+    MIX_PRIOR,
+    POOL_MEMORY,
+    POPULARITY_POWER,
+)
 from tensorly_stream.monitoring.distribution import excess_of, tail_from, with_tail
 from tensorly_stream.monitoring.findings import Finding
 from tensorly_stream.monitoring.flags import MIX
@@ -39,16 +47,16 @@ class Mix(Record):
     #: Those of the step before, if the label had rows then.
     n_partners_before: float
     surprise_before: float
-    #: Its usual number of partners, its usual surprise and the variance, as they stood for its latest step.
-    n_usual: float
+    #: Its usual surprise and the variance, as they stood for its latest step.
     usual: float
     variance: float
     #: Faded sums over its steps: of 1, of the mean surprise, and of z squared times the variance.
     n_steps: float
     surprises: float
     squares: float
-    #: The mean of `excess_of`. Only that of all labels is used.
+    #: For all labels: the mean of `excess_of` over their partners, who are flagged together, and the number of those.
     excess: float
+    n_excesses: float
 
 
 class Partners(State):
@@ -68,17 +76,16 @@ class Partners(State):
         return tail_from(self.shared_mixes[kind]["excess"]) + youth + youth**4
 
     @expanded
-    def begin(self, label: int, kind: int, is_next: bool, n_usual: float) -> None:
+    def begin(self, label: int, kind: int, is_next: bool) -> None:
         """Clear a label's mix for a new step, which may be the next after its last."""
         own = self.mixes[label]
         shared = self.shared_mixes[kind]
         own.n_partners_before = own.n_partners * is_next
         own.surprise_before = own.surprise * is_next
         own.n_partners = own.n_counted = own.surprise = 0.0
-        own.n_usual = max(n_usual, 1.0)
-        prior = FEW / max(shared.n_steps, 1.0)
-        own.usual = (own.surprises + prior * shared.surprises) / (own.n_steps + FEW)
-        own.variance = max((own.squares + prior * shared.squares) / (own.n_steps + FEW), 1.0)
+        prior = MIX_PRIOR / max(shared.n_steps, 1.0)
+        own.usual = (own.surprises + prior * shared.surprises) / (own.n_steps + MIX_PRIOR)
+        own.variance = max((own.squares + prior * shared.squares) / (own.n_steps + MIX_PRIOR), 1.0)
 
     @expanded
     def take(self, visits: np.ndarray, own: Visit, labels: np.ndarray, n_ticks: int) -> None:
@@ -101,12 +108,12 @@ class Partners(State):
         for label in labels:
             keep_rolled()
             n_cells = visits[label].n_cells
-            prior = together / ((n_cells + FEW * LITTLE) * per_cell)
-            chance = (own.n_cells + FEW * prior) / (n_cells + FEW)
+            popularity = together / ((n_cells + FEW * LITTLE) * per_cell)
+            chance = (own.n_cells + MIX_PRIOR * popularity) / (n_cells + MIX_PRIOR)
             mix = self.mixes[label]
             mix.n_partners += own.count == 1
             mix.n_counted += 1.0
-            surprise = -math.log(min(max(mix.n_partners, mix.n_usual) * chance, 1.0)) - mix.usual
+            surprise = POPULARITY_POWER * math.log(popularity) - math.log(chance) - mix.usual
             surprise = min(surprise, LIMIT * math.sqrt(mix.variance))
             mix.surprise += surprise
             most = max(most, surprise)
@@ -137,7 +144,8 @@ class Partners(State):
             sums.n_steps += 1.0 - sums.n_steps / memory
             sums.surprises += mean - sums.surprises / memory
             sums.squares += bounded * bounded - sums.squares / memory
-        shared.excess += (excess_of(z) - shared.excess) / shared.n_steps
+        shared.n_excesses += own.n_partners - shared.n_excesses / POOL_MEMORY
+        shared.excess += (excess_of(z) - shared.excess) * own.n_partners / shared.n_excesses
 
 
 @inlined

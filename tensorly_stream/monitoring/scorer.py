@@ -208,8 +208,7 @@ class Scorer(State):
             if is_late and is_label and self.learner.rows.shares.table[position].slot:
                 note_late_step(self.late_labels[position], self.visits[position], step, self.step)
             if CELL < kind <= self.series.n_modes and not is_late:
-                known = self.learner.rows.shares.table[position]
-                self.partners.begin(position, kind, is_next, known.n_cells / max(known.n_active, 1.0))
+                self.partners.begin(position, kind, is_next)
         if self.has_values and kind == CELL:
             expected = self.values.late_expected if is_late else self.values.expected
             self.values.expect(self.learner.means, position, expected[position])

@@ -171,8 +171,8 @@ def priors(model, history, modes):
 
 
 def partners(folder, with_decomposition):
-    """In each trial, a twentieth of the labels with five rows or more get another label's partners, or any."""
-    for name, kind in product(["taxi", "email", "school"], ["another label's", "shuffled"]):
+    """In each trial, a twentieth of the labels with five rows or more get other partners."""
+    for name, kind in product(["taxi", "email", "school"], ["another label's", "anybody's", "random"]):
         stream, rng = load_stream(name, folder), np.random.default_rng(0)
         modes, events = stream.modes, stream.events
         options = {"loss": "poisson"} if with_decomposition else {"rank": 1}
@@ -189,9 +189,11 @@ def partners(folder, with_decomposition):
                 swapped = rng.choice(busy, max(len(busy) // 20, 1), replace=False)
                 changed = period.copy()
                 for label in swapped:
-                    theirs = period[modes[1]][period[modes[0]] == rng.choice(busy.drop(label))]
+                    theirs = period[modes[1]]
+                    if kind == "another label's":
+                        theirs = theirs[period[modes[0]] == rng.choice(busy.drop(label))]
                     is_own = period[modes[0]] == label
-                    if kind == "shuffled":
+                    if kind == "random":
                         codes, own = pd.factorize(period[modes[1]][is_own])
                         changed.loc[is_own, modes[1]] = rng.choice(known, len(own), replace=False)[codes]
                     else:
