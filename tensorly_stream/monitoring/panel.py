@@ -148,9 +148,11 @@ class Panel(State):
     def is_suspect(self, slot: int) -> bool:
         """Tell whether a cell's reading is far from what most of its peers say, one by one.
 
-        Unlike `imply`, this is not misled by several peers that are wrong together.
+        Unlike `imply`, this is not misled by several peers that are wrong together. A peer's vote counts by its
+        precision, but for no more than that of the second closest, since the closest may be a copy.
         """
         gaps = self.work[_DEVIATIONS]
+        votes = self.work[_COUNTS]
         reading = self.readings[slot] - self.members[slot].origin
         n_read = 0
         unexplained = 0.0
@@ -159,16 +161,18 @@ class Panel(State):
             other = self.readings[peer.slot] - self.members[peer.slot].origin
             if self.is_current(peer) and not math.isnan(other):
                 gaps[n_read] = reading - peer.own_mean - peer.slope * (other - peer.mean)
-                unexplained = peer.unexplained
+                unexplained = max(peer.unexplained, self.peers[slot, 1].unexplained)
+                votes[n_read] = 1.0 / unexplained
                 n_read += 1
-        # Most peers must be far off on one side, by the measure of the least close.
+        # They must be far off on one side, by the measure of the least close.
         bar = SUSPECT * math.sqrt(unexplained * self.covariances[slot, LANES * LANES - 1])
-        n_above = n_below = 0
-        for gap in gaps[:n_read]:
+        n_votes = n_above = n_below = 0.0
+        for at in range(n_read):
             keep_rolled()
-            n_above += gap > bar
-            n_below += gap < -bar
-        return n_read >= FEW and 2 * max(n_above, n_below) > n_read
+            n_votes += votes[at]
+            n_above += votes[at] * (gaps[at] > bar)
+            n_below += votes[at] * (gaps[at] < -bar)
+        return n_read >= FEW and 2.0 * max(n_above, n_below) > n_votes
 
     @expanded
     def is_current(self, peer: Peer) -> bool:

@@ -48,7 +48,7 @@ class Spread(Record):
 
 @inlined
 def floored(own: Spread, spread: float, size: float) -> float:
-    floor = FLAT_SPREAD * size
+    floor = FLAT_SPREAD * max(size, own.finest_step)
     return max(max(spread, min(floor, own.finest_step) if own.finest_step else floor), MIN_SCALE)
 
 

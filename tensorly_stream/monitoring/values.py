@@ -71,7 +71,7 @@ class Values(State):
             # a level that falls, as a temperature may towards zero, does not lower theirs.
             centre = self.spreads[cell].centre
             least = centre * self.are_readings
-            size = (max(expected.value, least * index) + LITTLE * max(own.usual, least)) / (1.0 + LITTLE)
+            size = (max(expected.value, least * index) + LITTLE * max(own.usual, centre)) / (1.0 + LITTLE)
             is_scaled = centre > 0 and not own.unit
             expected.noise = min(max(math.sqrt(size / centre), LITTLE), 1.0 / LITTLE) if is_scaled else 1.0
 
