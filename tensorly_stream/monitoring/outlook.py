@@ -20,7 +20,7 @@ from tensorly_stream.monitoring.growth import learn
 from tensorly_stream.monitoring.learner import Learner, Log
 from tensorly_stream.monitoring.levels import N_BANDS
 from tensorly_stream.monitoring.monitor import Monitor
-from tensorly_stream.monitoring.regulars import lasting, noise, seasonal, surge
+from tensorly_stream.monitoring.regulars import lasting, leeway, noise, seasonal, surge
 from tensorly_stream.monitoring.track import Track
 
 _N_RAKINGS = 3
@@ -49,6 +49,8 @@ class Due(Record):
     #: What its variance is proportional to, and what the chance that a surge ends adds to that variance.
     noise: float
     surge_variance: float
+    #: How much of its amount rests on a single turn of the season.
+    leeway: float
 
 
 def ratio(numerator: np.ndarray, denominator: np.ndarray, otherwise: float) -> np.ndarray:
@@ -194,9 +196,8 @@ class Outlook:
         due = self._seasoned(
             step, np.where(regulars["doubt"] > 0, regulars["former"], regulars["usual"]), np.inf
         )
-        found = self._with_thin(
-            due["amount"], ratio(regulars["squares"], regulars["noise"], 0.0) * due["noise"]
-        )
+        variances = ratio(regulars["squares"], regulars["noise"], 0.0) * due["noise"]
+        found = self._with_thin(due["amount"], variances + (due["leeway"] / (LIMIT - 1.0)) ** 2)
         if not (self.track.is_mean or self.is_signed[0]):
             # A thin cell follows whichever of its totals is highest for its share.
             is_thin = self.track.shares.table["slot"][self.cells] == 0
@@ -294,6 +295,7 @@ def _season(
         due = table[at]
         due.amount = seasonal(own, levels[at] + chance * rise, index)
         due.noise = noise(own, due.amount)
+        due.leeway = leeway(own, levels[at], index, track.seasons.plain)
         due.surge_variance = chance * (1.0 - chance) * (rise * (1.0 if own.unit else index)) ** 2
 
 

@@ -10,6 +10,8 @@ It counts at its 1st, 3rd, 7th and 15th row, so more rows than usual bring littl
 surprise for each such count, and its usual variance, the label's distance is
 
     z = sum(surprise - usual) / sqrt(variance * partners).
+
+The variance is learnt from the upper side alone, as partners that are more usual than expected say nothing of it.
 """
 
 import math
@@ -50,7 +52,7 @@ class Mix(Record):
     #: Its usual surprise and the variance, as they stood for its latest step.
     usual: float
     variance: float
-    #: Faded sums over its steps: of 1, of the mean surprise, and of z squared times the variance.
+    #: Faded sums over its steps: of 1, of the mean surprise, and of ``2 * max(z, 0) ** 2 * variance``.
     n_steps: float
     surprises: float
     squares: float
@@ -143,7 +145,7 @@ class Partners(State):
         for sums, memory in (own, LONGEST_MEMORY / 2), (shared, POOL_MEMORY):
             sums.n_steps += 1.0 - sums.n_steps / memory
             sums.surprises += mean - sums.surprises / memory
-            sums.squares += bounded * bounded - sums.squares / memory
+            sums.squares += 2.0 * max(bounded, 0.0) ** 2 - sums.squares / memory
         shared.n_excesses += own.n_partners - shared.n_excesses / POOL_MEMORY
         shared.excess += (excess_of(z) - shared.excess) * own.n_partners / shared.n_excesses
 

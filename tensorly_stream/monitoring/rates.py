@@ -138,7 +138,9 @@ class Rates(State):
     def judge(self, visit: Visit, kind: int, reason: int, count: float, usual: float, n_ticks: int) -> float:
         """Score the rows of a step or of a burst. Return their distance, before any tail is allowed for."""
         dispersion = max(visit.dispersion * math.sqrt((usual + LITTLE) / (visit.usual + LITTLE)), 1.0)
-        z = surprise(count, usual, dispersion, LITTLE * (_BURST_SPAN if reason == BURST else 1.0))
+        leeway = visit.leeway * (visit.bunching if reason == BURST else 1.0)
+        least = LITTLE * (_BURST_SPAN if reason == BURST else 1.0)
+        z = surprise(count, min(usual + leeway, count), dispersion, least)
         if z > self.finding.bar():
             tail = self.tail(kind, n_ticks) + clump_tail(visit.usual, visit.dispersion)
             self.finding.report(with_tail(z, tail), reason, kind, count, usual)

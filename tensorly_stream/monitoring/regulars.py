@@ -58,6 +58,12 @@ def seasonal(own: Regular, level: float, index: float) -> float:
 
 
 @inlined
+def leeway(own: Regular, level: float, index: float, plain: float) -> float:
+    """Return how much of the amount at a level rests on a single turn of the season. See `seasons` for `plain`."""
+    return abs(seasonal(own, level, index) - seasonal(own, level, plain))
+
+
+@inlined
 def noise(own: Regular, due: float) -> float:
     """Return what the variance of an amount is proportional to. As in Taylor's law, that is its mean to the 1.5."""
     size = abs(due + LITTLE * own.usual)

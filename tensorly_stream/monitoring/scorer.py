@@ -20,6 +20,7 @@ from tensorly_stream.monitoring.flags import COUNTED, RATE, Flags
 from tensorly_stream.monitoring.learner import FIRST_TALLIES, Learner, Log, study
 from tensorly_stream.monitoring.partners import Mix, Partners
 from tensorly_stream.monitoring.rates import Bunching, Rates
+from tensorly_stream.monitoring.regulars import leeway
 from tensorly_stream.monitoring.series import CELL, Series
 from tensorly_stream.monitoring.spreads import Spread
 from tensorly_stream.monitoring.timing import Timing
@@ -228,9 +229,12 @@ class Scorer(State):
             # Rows that are not in yet look like a fall, which is no reason to flag them when they come.
             if (is_late or self.is_stale) and own.former > own.usual:
                 level = own.former
-            visit.usual = level * track.index(known.slot - 1)
+            index = track.index(known.slot - 1)
+            visit.usual = level * index
             visit.reach = visit.usual / share if share else 0.0
+            visit.leeway = leeway(own, level, index, track.seasons.plain)
         else:
+            visit.leeway = visits[0].leeway * share if position else 0.0
             visit.reach = visits[0].reach if position else 0.0
             if self.series.kinds[position] == CELL:
                 for label in self.series.totals[position, :-1]:

@@ -12,6 +12,9 @@ towards each of the series' own estimates in turn:
 
 A stage's trust is the regression of the next ratio on that move, shrunk to the trust that the series' pool has
 shown. For a series that has been negative, a ratio is 1 + (amount - mean) / unit instead.
+
+One turn cannot tell a season from an accident, such as an outage. So in a cycle's second turn there is also a *plain*
+index, from the shorter cycles alone. Where the two turns disagree, the one that is nearer to it is kept.
 """
 
 from typing import Annotated
@@ -105,8 +108,10 @@ class Seasons(State):
     pools: Annotated[np.ndarray, SharedTrust.table(2)]
     #: For each cycle, by how much it multiplies the stream's index in the step looked at.
     lifts: Floats
-    #: For each stage, as `index` left it.
+    #: As `index` left them: one for each stage, the cycle that is in its second turn or -1, and the plain index.
     corrections: Annotated[np.ndarray, Correction.table()]
+    doubted_cycle: int
+    plain: float
 
     def __init__(self, calendar: Calendar, capacity: int, n_pools: int) -> None:
         self.calendar = calendar
@@ -140,7 +145,7 @@ class Seasons(State):
         """Return a series' index in the step looked at, and leave its `corrections`. Slot 0 must be asked first."""
         calendar = self.calendar
         index = inner = 1.0
-        number = -1
+        number = self.doubted_cycle = -1
         for at in range(len(calendar.stages)):
             keep_rolled()
             stage = calendar.stages[at]
@@ -148,6 +153,9 @@ class Seasons(State):
                 number = stage.cycle
                 inner = index
                 index *= self.lifts[number] if slot and not unit else 1.0
+                if self.doubted_cycle < 0 and self.is_second_turn(slot, number):
+                    self.doubted_cycle = number
+                    self.plain = inner if self.is_second_turn(0, number) else index
             move = self.corrections[at]
             move.start = index
             move.size = 0.0
@@ -160,7 +168,22 @@ class Seasons(State):
                 index += self.trusts[slot, at].value * move.size
             if not slot:
                 self.lifts[number] = index / inner if inner > SLACK and not unit else 1.0
+        self.plain = index if self.doubted_cycle < 0 else self.plain
         return index
+
+    @expanded
+    def is_second_turn(self, slot: int, number: int) -> bool:
+        cycle = self.calendar.cycles[number]
+        n_lived = self.turns[slot, number].n_bins if slot < self.capacity else 0
+        return cycle.n_bins <= n_lived < 2 * cycle.n_bins and not cycle.is_coarse
+
+    @compiled
+    def replace_first_turn(self, slot: int, amount: float, level: float, unit: float) -> None:
+        """Let an amount take the place of what the doubted cycle's first turn had in the step looked at."""
+        for stage in self.calendar.stages:
+            if stage.source == self.doubted_cycle:
+                own = self.bins[stage.bin, slot]
+                own.profile = own.last_ratio = _ratio(amount, level, unit)
 
     @expanded
     def learn_trust(

@@ -48,7 +48,7 @@ class Spread(Record):
 
 @inlined
 def floored(own: Spread, spread: float, size: float) -> float:
-    floor = FLAT_SPREAD * max(size, own.finest_step)
+    floor = FLAT_SPREAD * size
     return max(max(spread, min(floor, own.finest_step) if own.finest_step else floor), MIN_SCALE)
 
 

@@ -205,11 +205,13 @@ def _teach_one(
     # Nothing is known to be strange before the shortest cycle has been seen.
     is_guarded = track.n_steps > max(track.calendar.shortest, FEW)
     z = regulars.distance(own, raw, due, dispersion) if is_guarded else 0.0
+    plain = seasonal(own, own.usual, track.seasons.plain)
+    was_first_turn_odd = abs(z) > LIMIT and abs(raw - plain) < abs(due - plain)
     learnt = raw
     if abs(z) > LIMIT:
         # What befalls the whole stream is logged only for the series that are much of it.
         track.stream_excess = track.stream_excess if slot else abs(raw - due)
-        if not track.is_mean and abs(raw - due) > LITTLE * track.stream_excess:
+        if not (track.is_mean or was_first_turn_odd) and abs(raw - due) > LITTLE * track.stream_excess:
             score = abs(z) if own.unit else surprise(max(raw, 0.0), due, dispersion, LITTLE)
             track.flags.add(track.step, own.series, score, RATE, raw, due)
         z = math.copysign(LIMIT, z)
@@ -248,5 +250,6 @@ def _teach_one(
         own.usual += (amount - own.usual * weight) * n_steps / own.weight
     if has_changed:
         track.restart(slot, own.run_amount / own.run_exposure, own.run_exposure)
-        return raw
-    return learnt
+    elif was_first_turn_odd:
+        track.seasons.replace_first_turn(slot, raw, own.usual, own.unit)
+    return raw if has_changed or was_first_turn_odd else learnt

@@ -28,6 +28,8 @@ class Expected(Record):
 
     value: float
     usual: float
+    #: How much of that rests on a single turn of the season. So far off is not strange.
+    leeway: float
     #: Its noise in this step over its usual noise, or 0 for a thin cell, of which the rest is not known.
     noise: float
 
@@ -67,11 +69,12 @@ class Values(State):
             index = means.index(slot)
             expected.value = regulars.seasonal(own, means.next_level(slot), index)
             expected.usual = regulars.seasonal(own, own.usual, index)
+            expected.leeway = regulars.leeway(own, own.usual, index, means.seasons.plain)
             # As for counts, the noise follows the root of the season and the level. Readings may have any offset, so
             # a level that falls, as a temperature may towards zero, does not lower theirs.
             centre = self.spreads[cell].centre
             least = centre * self.are_readings
-            size = (max(expected.value, least * index) + LITTLE * max(own.usual, centre)) / (1.0 + LITTLE)
+            size = (max(expected.value, least * index) + LITTLE * max(own.usual, least)) / (1.0 + LITTLE)
             is_scaled = centre > 0 and not own.unit
             expected.noise = min(max(math.sqrt(size / centre), LITTLE), 1.0 / LITTLE) if is_scaled else 1.0
 
@@ -85,8 +88,9 @@ class Values(State):
         noise = known.noise if known.noise else 1.0
         error = abs(value - expected)
         # A return to the usual level, as when a fault ends, is not strange.
-        distance = min(error, abs(value - known.usual)) if known.noise else error
-        size = max(abs(value), abs(expected))
+        distance = min(error, max(abs(value - known.usual) - known.leeway, 0.0)) if known.noise else error
+        # A zero stands for anything below the finest step, however small a forecast has become.
+        size = max(abs(value) if value else own.finest_step, abs(expected))
         spread = floored(own, own.spread * noise, size)
         wide = floored(every, max(own.spread * noise, every.spread), size)
         bar = self.finding.bar()

@@ -19,6 +19,8 @@ class Visit(Record):
     usual: float
     reach: float
     dispersion: float
+    #: How much of its usual count rests on a single turn of the season. So many more are no excess.
+    leeway: float
     #: Its rows that a finer series explains, and those that it has in turn withdrawn from wider ones.
     explained: float
     withdrawn: float

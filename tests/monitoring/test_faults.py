@@ -65,6 +65,29 @@ def test_showers_after_dry_spells_rank_below_a_broken_gauge():
     assert np.mean(scores > 5) < 0.005
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_dry_hours_after_a_first_shower_are_not_strange(seed):
+    values = np.zeros((400, 1))
+    values[250:264, 0] = np.random.default_rng(seed).geometric(0.25, 14) / 100
+    assert meters().partial_fit_score(readings(values))[270:].max() < 5
+
+
+@pytest.mark.parametrize("factor", [0, 3])
+@pytest.mark.parametrize("seed", range(4))
+def test_an_accident_in_the_first_week_does_not_become_the_season(factor, seed):
+    """The first turn of the day or of the week has nothing to be compared with."""
+    rng = np.random.default_rng(seed)
+    hours = np.arange(24 * 21)
+    truth = 200 * (1 + rng.uniform(0, 0.4) * np.sin(hours * np.pi / 12))[:, None] * rng.uniform(1, 3, 6)
+    start = rng.integers(5, 22) + 24 * rng.integers(1, 7) * (seed % 2)
+    counts = rng.poisson(truth * np.where((start <= hours) & (hours < start + 2), factor, 1)[:, None])
+    rows = readings(np.where(counts > 0, counts, np.nan))
+    model = meters(max_gap=np.inf).partial_fit(rows[rows["time"] < START + 24 * 14 * HOUR])
+    np.testing.assert_allclose(model.forecast(168, by=[])["forecast"], truth[-168:].sum(axis=1), rtol=0.15)
+    model.partial_fit(rows[rows["time"] >= START + 24 * 14 * HOUR])
+    assert (model.incidents()["start"] < START + (start + 3) * HOUR).all()
+
+
 def test_a_lasting_change_of_value_is_learnt():
     values = np.random.default_rng(0).normal(100, 1, (140, 1))
     values[100:] += 100

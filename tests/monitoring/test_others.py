@@ -151,6 +151,31 @@ def test_sensors_that_move_together_are_not_at_odds_with_their_peers(seed):
     assert "peers" not in set(found.query("score > 5")["reason"])
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_close_peers_that_move_together_are_not_outvoted_by_distant_ones(seed):
+    rng = np.random.default_rng(seed)
+    shared = rng.normal(size=(500, 1))
+    quantities = shared + 0.4 * rng.normal(size=(500, 2))
+    values = quantities[:, [0, 0, 0, 1, 1, 1, 1]] + 0.1 * rng.normal(size=(500, 7))
+    values[-12:, :3] += rng.uniform(6, 9)
+    found = sensors().partial_fit_score(readings(values), explain=True)[-7 * 12 :]
+    assert "peers" not in set(found.query("score > 5")["reason"])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_label_that_turns_to_everybodys_partners_stands_out(seed):
+    """None of those partners is rare, and the label has had each of them now and then."""
+    rng = np.random.default_rng(seed)
+    times = np.sort(rng.uniform(0, 40, 40 * 60 * 6))
+    senders = rng.integers(60, size=len(times))
+    is_swapped = (senders < 6) & (times > 39)
+    is_common = (rng.random(len(times)) < np.where(senders < 12, 0.2, 0.9)) | is_swapped
+    partners = np.where(is_common, rng.integers(10, size=len(times)), 10 + 2 * senders + (times * 99 % 2 < 1))
+    model = ContinuousCP(1, 1, modes=["a", "b"]).partial_fit({"a": senders, "b": partners, "time": times})
+    scores = model.advance_to(40).anomalies(60, by="a").set_index("a")["score"]
+    assert scores[scores.index < 6].median() > scores[scores.index >= 6].max()
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_other_partners_are_flagged_and_more_rows_to_the_usual_ones_are_not(seed):
     rows = mail(np.random.default_rng(seed))

@@ -24,6 +24,7 @@ def eventful(shape, season, rate, seed):
         rates *= 1 + 0.8 * np.sin(2 * np.pi * steps / season + rng.normal(0, 0.7, shape))
     thinnest, *_, ended, flooded, _ = np.argsort(sizes, axis=None)
     by_cell = rates.reshape(N_STEPS, -1)
+    rates[4] = 0.0
     by_cell[30:, ended] = 0.0
     by_cell[50:52, flooded] += 100
     by_cell[58, thinnest] += 40
@@ -47,7 +48,7 @@ SPARSE = {"promotion", "thin flood", "bound", "silence"}
     [
         ((4, 3), None, 80, BUSY),
         ((4, 3), 7, 80, BUSY),
-        ((8,), 12, 300, BUSY),
+        ((8,), 12, 300, BUSY | {"first turn"}),
         ((2, 2, 2), 28, 60, {"thin flood", "restart", "outage"}),
         ((8,), None, 3, SPARSE),
         ((3, 3), 5, 4, SPARSE),

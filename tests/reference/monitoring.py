@@ -185,6 +185,12 @@ class Season:
             index += trust * way
         return index, ways
 
+    def is_in_second_turn(self):
+        return self.spans.cycle <= self.n_lived < 2 * self.spans.cycle
+
+    def replace_first_turn(self, step, ratio):
+        self.profiles[step % self.spans.cycle] = self.last_ratios[step % self.spans.cycle] = ratio
+
     def learn_trust(self, step, ways, raw, learnt, ageing, pool):
         at = step % self.spans.cycle
         mean = self.learnt.mean()
@@ -414,6 +420,15 @@ class Twin:
     def stream_index(self, step):
         return self.regulars[0].season.index(step, 1.0)[0]
 
+    def index(self, position, step, stream_index):
+        """Return a regular series' index, the ways to it, and its index without the season of a single turn."""
+        season = self.regulars[position].season
+        start = stream_index if position else 1.0
+        index, ways = season.index(step, start)
+        if not season.is_in_second_turn():
+            return index, ways, index
+        return index, ways, 1.0 if self.regulars[0].season.is_in_second_turn() else start
+
     def sweep(self, counts, exposure, n_passed, is_taught=True):
         """Teach the regular series. Return the counts as they were learnt."""
         spans = self.spans
@@ -427,10 +442,12 @@ class Twin:
         stream_index = self.stream_index(self.step)
         amounts = dict(counts)
         for position, own in list(self.regulars.items()):
-            index, ways = own.season.index(self.step, stream_index if position else 1.0)
+            index, ways, plain = self.index(position, self.step, stream_index)
             raw = counts[position] / exposure
             due = own.usual * index
             z = deviation(raw, due, own.dispersion(due)) if self.n_steps > max(spans.cycle, FEW) else 0.0
+            plain *= own.usual
+            was_first_turn_odd = abs(z) > LIMIT and abs(raw - plain) < abs(due - plain)
             learnt = raw
             if abs(z) > LIMIT:
                 self.events["bound"] += 1
@@ -447,6 +464,10 @@ class Twin:
             if own.has_changed():
                 self.events["restart"] += 1
                 own.restart(own.run_amount / own.run_exposure, own.run_exposure)
+                learnt = raw
+            elif was_first_turn_odd:
+                self.events["first turn"] += 1
+                own.season.replace_first_turn(self.step, raw / own.usual)
                 learnt = raw
             own.levels.hold(self.bands)
             if spans.season and exposure == 1:
@@ -595,8 +616,9 @@ def interval(mean, variance):
 class Visit:
     """One series in the open step: what it usually has, and its rows so far."""
 
-    def __init__(self, usual, dispersion, bunching, tail):
+    def __init__(self, usual, leeway, dispersion, bunching, tail):
         self.usual = usual
+        self.leeway = leeway
         self.dispersion = dispersion
         self.bunching = bunching
         self.tail = tail + 3 * LITTLE * (dispersion - 1) / (dispersion + usual)
@@ -613,13 +635,14 @@ class Visit:
     def distance(self):
         """Return how many standard deviations its rate or its latest burst is above the usual."""
         burst = (self.burst - self.explained) * (1 - self.gap / BURST_SPAN)
-        usual_burst = self.usual * self.bunching
-        by_burst = self.surprise(burst, usual_burst, BURST_SPAN) if burst > usual_burst + 1 else 0.0
-        return max(self.surprise(self.count - self.explained, self.usual, 1), by_burst)
+        is_burst = burst > self.usual * self.bunching + 1
+        by_burst = self.surprise(burst, self.bunching, BURST_SPAN) if is_burst else 0.0
+        return max(self.surprise(self.count - self.explained, 1, 1), by_burst)
 
-    def surprise(self, count, usual, span):
+    def surprise(self, count, share, span):
+        usual = share * self.usual
         dispersion = max(self.dispersion * np.sqrt((usual + LITTLE) / (self.usual + LITTLE)), 1)
-        mean = usual + LITTLE * span * dispersion
+        mean = usual + share * self.leeway + LITTLE * span * dispersion
         return (
             np.sqrt(2 * (count * np.log(count / mean) - count + mean) / dispersion) if count > mean else 0.0
         )
@@ -682,15 +705,16 @@ class Scorer:
         return max((own.score(distance), self.twin.kinds[cell]), (by_stream, self.twin.kinds[0]))
 
     def usual(self, position, step):
+        """Return the usual count, and how much of it rests on a single turn."""
         twin = self.twin
         if own := twin.regulars.get(position):
-            index, _ = own.season.index(step, twin.stream_index(step) if position else 1.0)
-            return (own.former if own.doubt else own.usual) * index
-        return twin.mass[position] / (twin.mass[0] or 1) * self.usual(0, step)
+            index, _, plain = twin.index(position, step, twin.stream_index(step))
+            return (own.former if own.doubt else own.usual) * np.array([index, abs(plain - index)])
+        return twin.mass[position] / (twin.mass[0] or 1) * self.usual(0, step) if position else np.zeros(2)
 
     def begin(self, position, step):
         kind = self.twin.kinds[position]
-        usual = self.usual(position, step)
+        usual, leeway = self.usual(position, step)
         dispersion = self.twin.thin_dispersion(position)
         if own := self.twin.regulars.get(position):
             found = own.dispersion(usual)
@@ -700,7 +724,7 @@ class Scorer:
         in_burst, in_step = self.bunching[position]
         bunching = (in_burst + FEW * shared) / (in_step + FEW)
         n_ticks = max(self.twin.n_ticks, 1)
-        return Visit(usual, dispersion, bunching, self.tails[kind] + 1 / n_ticks + (2 / n_ticks) ** 4)
+        return Visit(usual, leeway, dispersion, bunching, self.tails[kind] + 1 / n_ticks + (2 / n_ticks) ** 4)
 
     def close(self, visits, n_flagged):
         for position, visit in visits.items():
