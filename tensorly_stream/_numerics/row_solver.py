@@ -1,5 +1,6 @@
 """Solving ``row @ system = rhs`` for one factor row."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,12 @@ RHS, OLD, NEW, ZERO, SPARE = range(5)
 _PANEL = 4
 # Rows of `RowSolver.masks`: ones before a column, at it, and outside the panel that starts at it.
 _BEFORE_COLUMN, _AT_COLUMN, _OUTSIDE_PANEL = range(3)
+
+
+@cache
+def _masks(width: int) -> np.ndarray:
+    offsets = np.arange(-width, width)
+    return np.array([offsets < 0, offsets == 0, (offsets < 0) | (offsets >= _PANEL)], np.float64)
 
 
 @inlined
@@ -84,12 +91,11 @@ class RowSolver(State):
     rank: int
 
     def __init__(self, rank: int, width: int) -> None:
-        self.system, self.lower, self.upper = (aligned_zeros((width, width)) for _ in range(3))
+        self.system, self.lower, self.upper = aligned_zeros((3, width, width))
         self.rows = aligned_zeros((5, width))
         self.panel = aligned_zeros((2 * _PANEL, width))
         self.inverse_pivots = aligned_zeros((1, width))
-        offsets = np.arange(-width, width)
-        self.masks = np.array([offsets < 0, offsets == 0, (offsets < 0) | (offsets >= _PANEL)], np.float64)
+        self.masks = _masks(width)
         self.counting = np.arange(width, dtype=np.uint32)
         self.rank = rank
 

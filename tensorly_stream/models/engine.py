@@ -66,17 +66,15 @@ def improve(
     errors: list[float] = []
     is_watched = options.callback is not None
 
-    def is_stopped() -> bool:
+    def is_stopped(is_last: bool) -> bool:
         if return_errors or is_watched:
-            errors.append(fit.error(cells, shape, is_exact=is_watched))
+            errors.append(fit.error(cells, shape, is_exact=is_watched or is_last))
         return is_watched and options.is_stopped(whole_factors(fit, cells, shape, fixed), errors[-1])
 
     if is_watched:  # As in TensorLy, the callback sees the start too.
         options.is_stopped(whole_factors(fit, cells, shape, fixed), fit.error(cells, shape, is_exact=True))
     tol = fit.usual_tol if options.tol is None else options.tol
     converge(fit, cells, options.n_iter_max - fit.n_sweeps, tol, options.verbose, is_stopped, settling)
-    if errors:
-        errors[-1] = fit.error(cells, shape, is_exact=True)
     return errors
 
 

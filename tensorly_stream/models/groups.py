@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorly_stream._compiled.hints import keep_rolled
 from tensorly_stream._compiled.jit import entry
 from tensorly_stream._core.threads import Result, in_parallel, n_threads_for
 from tensorly_stream.models.packing import flat_index, renumber
@@ -68,7 +69,10 @@ def grouped(ids: np.ndarray, values: np.ndarray, weights: np.ndarray, column: in
 def grouped_fibres(
     ids: np.ndarray, values: np.ndarray, weights: np.ndarray, spans: Sequence[slice]
 ) -> GroupedFibres | None:
-    """Return the fibres along the largest mode, or None if they are short. `spans` has each mode's range of ids."""
+    """Return the fibres along the largest mode, or None if they are short.
+
+    The cells must be in the order of that mode's rows. `spans` has each mode's range of ids.
+    """
     sizes = [span.stop - span.start for span in spans]
     leaf = int(np.argmax(sizes))
     modes = [mode for mode in range(len(sizes)) if mode != leaf]
@@ -80,7 +84,11 @@ def grouped_fibres(
     n_fibres = len(places)
     if n_fibres * _SHORTEST_FIBRE > len(ids):
         return None
-    pairs = np.stack([ids[:, leaf], numbers], axis=1)
+    pairs = np.empty((len(ids), 2), np.uint32)
+    pairs[:, 0] = ids[:, leaf]
+    pairs[:, 1] = numbers
+    leaf_rows = np.arange(spans[leaf].start, spans[leaf].stop)
+    leaf_starts = np.append(pairs[:, 0].searchsorted(leaf_rows.astype(np.uint32)), len(ids))
     columns = [
         index + spans[mode].start for mode, index in zip(modes, np.unravel_index(places, shape), strict=True)
     ]
@@ -89,7 +97,7 @@ def grouped_fibres(
         leaf=leaf,
         heads=np.ascontiguousarray(fibres[:, :-1]),
         by_fibre=grouped(pairs, values, weights, 1, slice(0, n_fibres)),
-        by_leaf=grouped(pairs, values, weights, 0, spans[leaf]),
+        by_leaf=RowGroups(leaf_rows, leaf_starts, numbers.astype(np.uint32)[:, None], values, weights),
         by_head={
             mode: grouped(fibres, np.zeros(n_fibres), UNWEIGHTED, column, spans[mode])
             for column, mode in enumerate(modes)
@@ -143,16 +151,18 @@ def _group(
     mode: int,
 ) -> None:
     """Sort cells by counting. Each row's are filled in from its end, which leaves `starts` at their beginning."""
-    for cell in range(len(values)):
-        starts[ids[cell, mode] - first_id] += 1
+    for number in range(np.uint64(len(values))):
+        starts[np.uint64(ids[number, mode] - first_id)] += 1
     for row in range(1, len(starts)):
         starts[row] += starts[row - 1]
-    for cell in range(len(values) - 1, -1, -1):
-        row = ids[cell, mode] - first_id
-        starts[row] -= 1
-        at = starts[row]
+    for behind in range(np.uint64(len(values))):
+        cell = np.uint64(len(values) - 1) - behind
+        own = np.uint64(ids[cell, mode] - first_id)
+        starts[own] -= 1
+        at = np.uint64(starts[own])
         out_values[at] = values[cell]
         if len(weights) > 1:
             out_weights[at] = weights[cell]
         for other in range(out_ids.shape[1]):
-            out_ids[at, other] = ids[cell, other + (other >= mode)]
+            keep_rolled()
+            out_ids[at, other] = ids[cell, np.uint64(other + (other >= mode))]

@@ -14,6 +14,8 @@ from tensorly_stream._core.threads import Part, Result, in_parallel, n_threads_f
 N_LARGEST = 65
 # Entries from which a sort by counting is worth compiling.
 _ENTRIES_FOR_COUNTING = 2**14
+# It pays up to so many possible keys for each entry.
+_KEYS_PER_ENTRY = 2
 # In a pass of NumPy at random, an entry takes as long as this many multiply-adds.
 _COST_OF_PASS = 10
 
@@ -144,9 +146,9 @@ def is_sorted(columns: Sequence[np.ndarray]) -> bool:
 def _sorted_by(
     keys: Sequence[np.ndarray], sizes: Sequence[int], arrays: list[np.ndarray]
 ) -> list[np.ndarray]:
-    """Return `arrays` in the stable order of `keys`. Where there are fewer possible keys than entries, count them."""
+    """Return `arrays` in the stable order of `keys`. Where the possible keys are few, count them."""
     n = len(keys[0])
-    if n >= _ENTRIES_FOR_COUNTING and math.prod(sizes) <= min(n, 2**31):
+    if n >= _ENTRIES_FOR_COUNTING and math.prod(sizes) <= min(_KEYS_PER_ENTRY * n, 2**31):
         places = flat_index(keys, sizes).astype(np.intp)
         _place_by_counting(places, np.zeros(math.prod(sizes) + 1, np.intp))
         move = partial(_put, places)

@@ -40,17 +40,17 @@ def converge(
     n_iter_max: int,
     tol: float,
     verbose: bool = False,
-    is_stopped: Callable[[], bool] | None = None,
+    is_stopped: Callable[[bool], bool] | None = None,
     settling: int = SETTLING,
 ) -> None:
     """Sweep until the loss changes by less than `tol` a sweep, over `settling` sweeps.
 
-    `is_stopped` is asked after each.
+    `is_stopped` is asked after each, and told whether that is the last in any case.
     """
     losses = deque([math.nan], settling + 1)
-    for _ in trange(n_iter_max, unit="sweep") if verbose else range(n_iter_max):
+    for number in trange(n_iter_max, unit="sweep") if verbose else range(n_iter_max):
         losses.append(fit.sweep(cells))
-        if is_stopped is not None and is_stopped():
-            break
-        if not math.isnan(sum(losses)) and max(losses) - min(losses) < settling * tol:
+        has_settled = not math.isnan(sum(losses)) and max(losses) - min(losses) < settling * tol
+        is_last = has_settled or number == n_iter_max - 1
+        if (is_stopped is not None and is_stopped(is_last)) or is_last:
             break

@@ -1,12 +1,15 @@
 """A model's values at cells, and the sums of its residuals there. These are tasks for `Cells.total`."""
 
 import math
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorly_stream._compiled.jit import entry, inlined
-from tensorly_stream._compiled.lanes import LANES, splat, total
+from tensorly_stream._compiled.hints import keep_rolled
+from tensorly_stream._compiled.jit import inlined
+from tensorly_stream._compiled.lanes import LANES, total
+from tensorly_stream._compiled.variants import Kernel, entry_for
 from tensorly_stream.models.algebra import pad
 from tensorly_stream.models.cells import Cells
 from tensorly_stream.models.products import cell_product
@@ -33,7 +36,7 @@ class ResidualMoments(NamedTuple):
 def values_at(ids: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Return the model's values at cells."""
     values = np.empty(len(ids))
-    _values_at(values, ids, pad(rows))
+    _values_kernel(ids.shape[1])(values, ids, pad(rows))
     return values
 
 
@@ -67,49 +70,70 @@ def _nonzero_task(ids: np.ndarray, values: np.ndarray, rows: np.ndarray) -> tupl
 
 
 @inlined
-def _value_at(ids: np.ndarray, cell: Any, rows: np.ndarray, width: int) -> float:
-    parts = splat(0.0, LANES)
-    for column in range(0, width, LANES):
-        parts += cell_product(rows, ids, cell, ids.shape[1], column, LANES)
+def _value_at(ids: np.ndarray, cell: Any, rows: np.ndarray, order: int, width: int) -> float:
+    parts = cell_product(rows, ids, cell, order, 0, LANES)
+    for column in range(LANES, width, LANES):
+        keep_rolled()
+        parts += cell_product(rows, ids, cell, order, column, LANES)
     return total(parts)
 
 
-@entry
-def _values_at(out: np.ndarray, ids: np.ndarray, rows: np.ndarray) -> None:
-    for cell in range(np.uint64(len(out))):
-        out[cell] = _value_at(ids, cell, rows, rows.shape[1])
+@cache
+def _values_kernel(order: int) -> Kernel:
+    @entry_for(order)
+    def values_at(out: np.ndarray, ids: np.ndarray, rows: np.ndarray) -> None:
+        for cell in range(np.uint64(len(out))):
+            out[cell] = _value_at(ids, cell, rows, order, rows.shape[1])
+
+    return values_at
 
 
 def _squares_task(ids: np.ndarray, values: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    residuals = values_at(ids, rows)
-    residuals -= values
-    totals = [np.einsum("i,i", residuals, residuals), np.einsum("i,i", values, values), len(values)]
-    return np.empty((len(rows), 0)), np.array(totals)
+    sums = _squares_kernel(ids.shape[1])(ids, values, rows)
+    return np.empty((len(rows), 0)), np.array([*sums, len(values)])
+
+
+@cache
+def _squares_kernel(order: int) -> Kernel:
+    @entry_for(order)
+    def sum_squares(ids: np.ndarray, values: np.ndarray, rows: np.ndarray) -> tuple[float, float]:
+        of_residuals = 0.0
+        of_values = 0.0
+        for cell in range(np.uint64(len(values))):
+            of_residuals += (values[cell] - _value_at(ids, cell, rows, order, rows.shape[1])) ** 2
+            of_values += values[cell] ** 2
+        return of_residuals, of_values
+
+    return sum_squares
 
 
 def _moments_task(ids: np.ndarray, values: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     by_row = np.zeros((len(rows), 2))
     totals = np.array([0.0, 0.0, len(values)])
-    _add_moments(by_row, totals, ids, values, rows)
+    _moments_kernel(ids.shape[1])(by_row, totals, ids, values, rows)
     return by_row, totals
 
 
-@entry
-def _add_moments(
-    by_row: np.ndarray, totals: np.ndarray, ids: np.ndarray, values: np.ndarray, rows: np.ndarray
-) -> None:
-    """The last vector of `rows` begins with the inverse of the row's unit."""
-    inverse_unit = np.uint64(rows.shape[1] - LANES)
-    residual_sum = 0.0
-    square_sum = 0.0
-    for cell in range(np.uint64(len(values))):
-        residual = values[cell] - _value_at(ids, cell, rows, rows.shape[1] - LANES)
-        for mode in range(np.uint64(ids.shape[1])):
-            residual *= rows[ids[cell, mode], inverse_unit]
-        residual_sum += residual
-        square_sum += residual**2
-        for mode in range(np.uint64(ids.shape[1])):
-            by_row[ids[cell, mode], 0] += residual**2
-            by_row[ids[cell, mode], 1] += 1.0
-    totals[0] = residual_sum
-    totals[1] = square_sum
+@cache
+def _moments_kernel(order: int) -> Kernel:
+    @entry_for(order)
+    def add_moments(
+        by_row: np.ndarray, totals: np.ndarray, ids: np.ndarray, values: np.ndarray, rows: np.ndarray
+    ) -> None:
+        """The last vector of `rows` begins with the inverse of the row's unit."""
+        inverse_unit = np.uint64(rows.shape[1] - LANES)
+        residual_sum = 0.0
+        square_sum = 0.0
+        for cell in range(np.uint64(len(values))):
+            residual = values[cell] - _value_at(ids, cell, rows, order, rows.shape[1] - LANES)
+            for mode in range(order):
+                residual *= rows[ids[cell, mode], inverse_unit]
+            residual_sum += residual
+            square_sum += residual**2
+            for mode in range(order):
+                by_row[ids[cell, mode], 0] += residual**2
+                by_row[ids[cell, mode], 1] += 1.0
+        totals[0] = residual_sum
+        totals[1] = square_sum
+
+    return add_moments
