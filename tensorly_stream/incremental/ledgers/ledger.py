@@ -107,6 +107,11 @@ class Ledger(ABC):
         """Tell whether these cells outweigh all earlier ones, however few they are."""
         return False
 
+    @property
+    def misfit(self) -> float:
+        """A squared error of the cells that are held, which stays level while no pattern changes."""
+        return self.error**2
+
     @classmethod
     def record_size(cls, settings: Settings) -> int:
         """Return how many numbers are kept for a slice."""

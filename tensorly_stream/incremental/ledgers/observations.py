@@ -42,6 +42,11 @@ class ObservationLedger(Ledger):
             cells, np.concatenate([self.rows(mode, rows) for mode, rows in enumerate(cells.used)])
         )
 
+    @property
+    def misfit(self) -> float:
+        """The noise variance of a typical cell. The relative error would also follow how strong the patterns are."""
+        return float(np.prod(self.shared["noise_errors"] / self.shared["noise_cells"]))
+
     def _known_rows(self, mode: int, rows: np.ndarray) -> np.ndarray:
         if mode in self.fixed:
             return take_rows(self.fixed[mode], rows)

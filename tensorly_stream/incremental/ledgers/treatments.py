@@ -40,7 +40,7 @@ _REVIEW_AT = 0.1
 _FIT_AT = 0.4
 # What a call costs whatever its size, in cells. A store of a few times this is reviewed in every call.
 _CALL = 256
-# A window's new slices count in full if their squared error differs from the usual by this share, and else at least
+# A window's new slices count in full if they move its `Ledger.misfit` by this share, and else at least
 # by this share.
 _USUAL = 0.2
 
@@ -99,7 +99,6 @@ def added(model: Ledger, cells: Cells, shape: tuple[int, ...]) -> tuple[Ledger, 
 def slid(model: Ledger, cells: Cells, shape: tuple[int, ...], kept: Sequence[np.ndarray]) -> Ledger:
     """Fit a window's cells alone. ``kept[mode][row]`` is the row's index until now, or -1 for a new slice."""
     rng = model.rng()
-    last_error = model.error
     records = [records.taken(rows) for records, rows in zip(model.records, kept, strict=True)]
     model = replace(model, shape=shape, records=records, retired=[], n_updates=model.n_updates + 1, errors=())
     if not len(cells.used[0]):
@@ -109,7 +108,7 @@ def slid(model: Ledger, cells: Cells, shape: tuple[int, ...], kept: Sequence[np.
         return _refitted(model, cells, rng)
     brief = _with_all(model, model.review(cells, rng, is_thorough=False)[0])
     new_share = max(np.count_nonzero(rows < 0) / len(rows) for rows in kept)
-    squares = brief.error**2, last_error**2
+    squares = brief.misfit, model.misfit
     change = 1 - min(squares) / max(squares) if max(squares) else 0.0
     news = min(_USUAL * new_share + change / _USUAL, new_share or math.inf)
     brief = replace(brief, unreviewed=model.unreviewed + news, unfitted=model.unfitted + news)
