@@ -19,7 +19,7 @@ The code keeps a component in a *lane*: a position in the rows, which is alive o
 
 The other rows' covariances are in `G`. They hold back whatever the data does not support, so spare rank fits no noise.
 
-- `sums` adds cells to `G` and `b`, and `posterior` solves rows from them.
+- `sums` adds cells to `G` and `b`, and `posterior` solves rows from them, a `block` at a time.
 - `priors` learns from a mode's rows, and `scouts` lets components come and go.
 - `fit` sweeps over fixed cells, whose sums come from `summing`.
 - `start` makes trials of such fits, each from an `outset`, and `levels` chooses whether rows get levels of their own.

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorly_stream._compiled.jit import compact_entry, entry
+from tensorly_stream._compiled.jit import compact_entry, entry, kernel
+from tensorly_stream._compiled.lanes import LANES
 from tensorly_stream.models.cells import Cells, largest_first, spans
+from tensorly_stream.models.missing.block import RowBlock
 from tensorly_stream.models.missing.posterior import FREE, Posterior
 from tensorly_stream.models.missing.priors import TurnTally
 from tensorly_stream.models.missing.summing import Summing
@@ -91,15 +93,14 @@ class MissingFit:
     def sweep(self, cells: Cells) -> float:
         self.n_sweeps += 1
         posterior = self.posterior
-        may_change = self._gain < _CALM_GAIN and bool((posterior.holds == FREE).all())
+        may_change = self._gain < _CALM_GAIN and set(posterior.holds.tolist()) == {FREE}
         rehearsed = self._rehearsed_cells()
         self._summing.forget()
         for mode in self.modes:
             # What the last turn leaves is served, so no component may come or go after it.
             self.turn(rehearsed or cells, mode, may_change and mode != self.modes[-1])
-        loss = (
-            self.log_noise(posterior.counts) + self._information.sum() / posterior.counts[self.spans[0]].sum()
-        )
+        information = sum(self._information.tolist())
+        loss = (information + self._noise_cost(posterior.counts)) / self._tallies[0].n_cells
         self._gain = self.loss - loss
         has_risen = self._gain < -_RISE
         self._momentum = 0.0 if has_risen or self.n_sweeps < _PLAIN_SWEEPS else _MOMENTUM
@@ -114,7 +115,7 @@ class MissingFit:
     @property
     def n_alive(self) -> int:
         """The number of live components."""
-        return int(self.posterior.scouts.alive.sum())
+        return int(np.count_nonzero(self.posterior.scouts.alive))
 
     def scout(self) -> None:
         """While a lane is free, let the fit not end before scouts have had a few sweeps without a find."""
@@ -126,7 +127,10 @@ class MissingFit:
 
     def log_noise(self, counts: np.ndarray) -> float:
         """Return the mean log of the noise, as a standard deviation, over cells of which each row has `counts`."""
-        return -0.5 * np.einsum("i,i", counts, np.log(self.posterior.levels)) / counts[self.spans[0]].sum()
+        return self._noise_cost(counts) / counts[self.spans[0]].sum()
+
+    def _noise_cost(self, counts: np.ndarray) -> float:
+        return -0.5 * _weighted_logs(counts, self.posterior.levels)
 
     def turn(self, cells: Cells, mode: int, may_change: bool) -> None:
         """Solve for one mode's rows. Only with `may_change` can components come and go."""
@@ -147,12 +151,9 @@ class MissingFit:
 
     def _finish(self, mode: int, tally: TurnTally, may_change: bool, momentum: float) -> None:
         """End a turn in which all of a mode's rows have been solved."""
-        posterior = self.posterior
         span = self.spans[mode]
-        has_changed = self.learns and _learn(posterior, mode, tally, may_change)
-        if posterior.holds[mode] == FREE and not has_changed:
-            self._information[mode] = _information(posterior, mode, tally)
-        _send(posterior, mode, span.start, span.stop, tally, self.holds_levels, momentum)
+        flags = self.learns, may_change, self.holds_levels
+        _finish(self.posterior, mode, span.start, span.stop, tally, *flags, momentum, self._information)
 
     def recall(self, sums: np.ndarray, mode: int) -> None:
         """Take a mode's turn from nothing but the `sums` of earlier cells, which has a row for each of all modes."""
@@ -195,12 +196,15 @@ class MissingFit:
         posterior.means *= posterior.scouts.alive
         _publish(posterior)
         self._summing.forget()
-        parts = []
+        sums = np.empty(posterior.sent.shape)
+
+        def close(offset: int, first: int, own: np.ndarray) -> None:
+            _close(posterior, offset + first, own, self._tallies[first])
+            sums[offset + first :][: len(own)] = own
+
         for mode, span in enumerate(self.spans):
-            own = np.concatenate(self._summing.by_row(cells, mode, lambda _, sums: sums))
-            _close(posterior, span.start, own, self._tallies[0])
-            parts.append(own)
-        return np.concatenate(parts)
+            self._summing.by_row(cells, mode, partial(close, span.start))
+        return sums
 
     def place(self, cells: Cells, mode: int) -> np.ndarray:
         """Return rows for a mode's slices, taken as new ones. The fit does not change."""
@@ -238,25 +242,33 @@ def placed(
     new = known.emptied(len(sums), known.n_lanes)
     if centre is not None:
         new.priors.centres[mode] = centre
-    _place(new, mode, sums, NO_PAST, np.ascontiguousarray(anchors), TurnTally(known.n_lanes))
+    tally = TurnTally(known.n_lanes)
+    _begin(new, mode, tally)
+    _reset(new, mode)
+    new.sent[:, LEAD_MEAN] = anchors
+    for _ in range(_PLACING_TURNS):
+        _solve_rows(new, mode, 0, sums, NO_PAST, tally)
+        _set_levels(new, mode, 0, len(sums))
     return new.means * new.scouts.alive
 
 
 @compact_entry
-def _place(
-    posterior: Posterior, mode: int, sums: np.ndarray, past: np.ndarray, anchors: np.ndarray, tally: TurnTally
-) -> None:
-    posterior.begin(mode, tally)
-    for row in range(len(sums)):
+def _reset(posterior: Posterior, mode: int) -> None:
+    for row in range(len(posterior.means)):
         posterior.reset(mode, row)
-        for _ in range(_PLACING_TURNS):
-            posterior.solve(mode, row, sums, past, row, anchors[row], tally)
-            posterior.set_level(mode, row)
 
 
-@entry
+@compact_entry
 def _begin(posterior: Posterior, mode: int, tally: TurnTally) -> None:
     posterior.begin(mode, tally)
+
+
+@kernel
+def _choose(posterior: Posterior, first: int, n_left: int, block: RowBlock) -> None:
+    """Give `block` as many of the `n_left` rows from `first` on as it holds, anchored as they have been sent."""
+    block.n_rows = 0
+    for row in range(first, first + min(n_left, LANES)):
+        block.add(row, posterior.sent[row, LEAD_MEAN])
 
 
 @entry
@@ -264,16 +276,31 @@ def _solve_rows(
     posterior: Posterior, mode: int, first: int, sums: np.ndarray, past: np.ndarray, tally: TurnTally
 ) -> None:
     tally.clear()
-    for at in range(len(sums)):
-        posterior.solve(mode, first + at, sums, past, at, posterior.sent[first + at, LEAD_MEAN], tally)
+    for at in range(0, len(sums), LANES):
+        _choose(posterior, first + at, len(sums) - at, tally.block)
+        posterior.solve_block(mode, sums, past, at, tally)
 
 
 @entry
-def _learn(posterior: Posterior, mode: int, tally: TurnTally, may_change: bool) -> bool:
-    return posterior.learn(mode, tally, may_change)
+def _finish(
+    posterior: Posterior,
+    mode: int,
+    first: int,
+    last: int,
+    tally: TurnTally,
+    learns: bool,
+    may_change: bool,
+    holds_levels: bool,
+    momentum: float,
+    information: np.ndarray,
+) -> None:
+    has_changed = learns and posterior.learn(mode, tally, may_change)
+    if posterior.holds[mode] == FREE and not has_changed:
+        information[mode] = _information(posterior, mode, tally)
+    _send(posterior, mode, first, last, tally, holds_levels, momentum)
 
 
-@entry
+@kernel
 def _send(
     posterior: Posterior,
     mode: int,
@@ -295,7 +322,7 @@ def _send(
         posterior.send(row, momentum)
 
 
-@entry
+@kernel
 def _information(posterior: Posterior, mode: int, tally: TurnTally) -> float:
     """Under a prior that has been learnt from the rows, only the determinants remain of their divergence from it."""
     posterior.priors.begin(mode, posterior.scouts.alive, tally.solver)
@@ -306,24 +333,36 @@ def _information(posterior: Posterior, mode: int, tally: TurnTally) -> float:
     return information / 2
 
 
-@entry
+@compact_entry
+def _weighted_logs(weights: np.ndarray, numbers: np.ndarray) -> float:
+    total = 0.0
+    for at in range(len(numbers)):
+        total += weights[at] * math.log(numbers[at])
+    return total
+
+
+@compact_entry
 def _balance(posterior: Posterior, mode: int, rows: np.ndarray, last_rows: np.ndarray) -> None:
     posterior.balance(mode, rows, last_rows)
 
 
-@entry
+@compact_entry
 def _set_levels(posterior: Posterior, mode: int, first: int, last: int) -> None:
     for row in range(first, last):
         posterior.set_level(mode, row)
 
 
-@entry
+@compact_entry
 def _close(posterior: Posterior, first: int, sums: np.ndarray, tally: TurnTally) -> None:
-    for at in range(len(sums)):
-        sums[at, ERROR] = posterior.error_of(first + at, sums, at, tally)
+    block = tally.block
+    for at in range(0, len(sums), LANES):
+        _choose(posterior, first + at, len(sums) - at, block)
+        posterior.find_errors_as_sent(sums, at, block)
+        for place in range(block.n_rows):
+            sums[at + place, ERROR] = block.errors[0, place]
 
 
-@entry
+@compact_entry
 def _publish(posterior: Posterior) -> None:
     for row in range(len(posterior.means)):
         posterior.publish(row, 0.0)

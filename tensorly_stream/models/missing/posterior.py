@@ -1,19 +1,32 @@
 """The rows of all modes, and how one is solved from its sums. The package's docstring has the equations.
 
-One mode's turn is `begin`, `solve` for each row, `learn`, and `set_level` and `send` for each row.
+One mode's turn is `begin`, `solve_block` for each block of rows, `learn`, and `set_level` and `send` for each row.
 """
 
 import math
 
 import numpy as np
 
-from tensorly_stream._compiled.lanes import LANES, aligned_zeros, load, padded, splat, store, total
+from tensorly_stream._compiled.hints import keep_rolled
+from tensorly_stream._compiled.jit import signed
+from tensorly_stream._compiled.lanes import (
+    LANES,
+    aligned_zeros,
+    load,
+    maximum,
+    minimum,
+    padded,
+    splat,
+    store,
+    total,
+)
 from tensorly_stream._compiled.state import Floats, Ints, Matrix, State, compiled
 from tensorly_stream._core.limits import MAX_FACTOR_BYTES
 from tensorly_stream._numerics.products import add_product
 from tensorly_stream._numerics.randomness import Random
 from tensorly_stream._numerics.row_solver import NEW, OLD, RHS, SPARE, RowSolver
 from tensorly_stream._numerics.tolerances import VANISHED
+from tensorly_stream.models.missing.block import RowBlock, get, put
 from tensorly_stream.models.missing.priors import Priors, TurnTally
 from tensorly_stream.models.missing.scouts import Roster
 from tensorly_stream.models.missing.sums import (
@@ -39,7 +52,7 @@ ROUNDING_NOISE = 1e-22
 # exactly prove little, so it is also at least the second share of that, over the square of their number.
 _LEAST_NOISE = 1e-10
 _UNPROVEN_NOISE = 0.1
-# The passes of coordinate descent for a non-negative row.
+# The passes of coordinate descent for a single non-negative row.
 _DESCENT_PASSES = 10
 # A product of pivots within this factor of 1 can take any further one.
 _MOST_DETERMINANT = 1e25
@@ -99,7 +112,7 @@ class Posterior(State):
         self.random = random
         self.means = aligned_zeros((n_rows, width))
         self.steps = aligned_zeros((n_rows, width))
-        # A triangle's lines are written as whole vectors, and the last may reach beyond it.
+        # A triangle's lines are read as whole vectors, and the last may reach beyond it.
         self.covariances = aligned_zeros((n_rows, padded(n_pairs(n_lanes)) + LANES))
         self.levels = np.ones(n_rows)
         self.errors = np.zeros(n_rows)
@@ -161,6 +174,132 @@ class Posterior(State):
         tally.clear()
 
     @compiled
+    def solve_block(self, mode: int, sums: np.ndarray, past: np.ndarray, at: int, tally: TurnTally) -> None:
+        """Solve for the rows in `tally.block` from ``sums[at:]``, add them to `tally`, and empty the block.
+
+        Unless `past` is empty, ``past[at:]`` has sums of earlier cells, whose `ERROR` is that of the whole model.
+        """
+        block = tally.block
+        alive = self.scouts.alive[0]
+        centre = self.priors.centres[mode]
+        block.fill(self.means, self.levels)
+        block.begin(self.priors.precision)
+        if len(past):
+            block.read_sums(past, at)
+            block.add_sums(centre, alive)
+        block.read_sums(sums, at)
+        block.add_sums(centre, alive)
+
+        for i in range(self.n_lanes):
+            put(block.means, i, get(block.means, i) * alive[i])
+        if self.holds[mode] == FREE and self.non_negative:
+            block.descend(centre, alive)
+        block.invert()
+        if self.holds[mode] == FREE:
+            block.take_solution(centre, alive, self.non_negative)
+        if self.holds[mode] == CERTAIN:
+            for pair in range(len(block.covariances)):
+                put(block.covariances, pair, splat(0.0, LANES))
+
+        self._find_errors(block)
+        self._count_noise(past, at, tally)
+        self._count_lanes(mode, tally)
+        self._write(block)
+        block.n_rows = 0
+
+    @compiled
+    def find_errors_as_sent(self, sums: np.ndarray, at: int, block: RowBlock) -> None:
+        """Set `block.errors` for its rows as they are, given their ``sums[at:]``."""
+        block.fill(self.means, self.levels)
+        block.read_sums(sums, at)
+        block.read_covariances(self.covariances)
+        self._find_errors(block)
+
+    @compiled
+    def _find_errors(self, block: RowBlock) -> None:
+        """Set `block.errors` to the rows' expected squared residuals."""
+        block.measure(self.lead)
+        anchors = get(block.anchors, 0)
+        at_anchors = get(block.sums, len(block.sums) + ERROR)
+        lead_squares = get(block.sums, diagonal_at(self.lead))
+        share = max(_LEAST_NOISE, _UNPROVEN_NOISE / max(self.n_cells, 1.0) ** 2)
+        least = share * at_anchors + ROUNDING_NOISE * anchors * (anchors * lead_squares)
+        put(block.errors, 0, maximum(least, at_anchors + get(block.errors, 0)))
+
+    @compiled
+    def _count_noise(self, past: np.ndarray, at: int, tally: TurnTally) -> None:
+        """Write the solved rows' errors and counts, and add them to `tally`."""
+        block = tally.block
+        lead_target = block.line + self.lead
+        for place in range(block.n_rows):
+            error = block.errors[0, place]
+            n_cells = block.sums[N_CELLS, place]
+            has_values = block.sums[lead_target, place] != 0.0
+            if len(past):
+                error += past[at + place, ERROR]
+                n_cells += past[at + place, N_CELLS]
+                has_values |= past[at + place, lead_target] != 0.0
+            self.errors[block.rows[place]] = error
+            self.counts[block.rows[place]] = n_cells
+            tally.n_rows += 1.0
+            tally.n_cells += n_cells
+            tally.error += error
+            # Zeros can be fitted exactly, and tell nothing of the noise elsewhere.
+            if has_values and error > 0.0:
+                tally.add_noise(error, n_cells)
+
+    @compiled
+    def _count_lanes(self, mode: int, tally: TurnTally) -> None:
+        """Take the scouts' steps, and add the solved rows to `tally`."""
+        block = tally.block
+        alive = self.scouts.alive[0]
+        counted = get(block.counted, 0)
+        levels = get(block.levels, 0) * counted
+        shifts = block.work
+        # One logarithm serves as many pivots as their product can hold.
+        determinant = 1.0
+        for i in range(np.uint64(self.n_lanes)):
+            diagonal = diagonal_at(signed(i))
+            squares = get(block.sums, diagonal)
+            if alive[i]:
+                mean = get(block.means, i)
+                precision = levels * squares
+                certainty = 1.0 / maximum(get(block.covariances, diagonal), VANISHED)
+                tally.precisions[i] += total(precision)
+                tally.worths[i] += total(minimum(precision, certainty) * (mean * mean))
+                for place in range(np.uint64(block.n_rows)):
+                    determinant *= max(block.inverse_pivots[i, place], VANISHED)
+                    if not 1 / _MOST_DETERMINANT < determinant < _MOST_DETERMINANT:
+                        tally.log_precision -= math.log(determinant)
+                        determinant = 1.0
+            else:
+                slope = maximum(get(block.slopes, i), 0.0 if self.non_negative else -np.inf)
+                mean = slope / (squares + self.scouts.ridges[mode])
+                put(block.means, i, mean)
+                tally.worths[i] += total(levels * slope * mean)
+                tally.sizes[i] += total(levels * (mean * mean))
+            shift = (mean - self.priors.centres[mode, i] * alive[i]) * counted
+            put(shifts, i, shift)
+            tally.shifts[i] += total(shift)
+            for j in range(i + np.uint64(1)):
+                keep_rolled()
+                covariance = get(block.covariances, diagonal - signed(i - j))
+                tally.scatter[i, j] += total(covariance * counted + shift * get(shifts, j))
+        tally.log_precision -= math.log(determinant)
+
+    @compiled
+    def _write(self, block: RowBlock) -> None:
+        """Write the solved rows, and the steps that have led to them."""
+        block.write(block.covariances, self.covariances)
+        block.write(block.means, self.steps)
+        for row in block.rows[: block.n_rows]:
+            for column in range(0, self.means.shape[1], LANES):
+                mean = load(self.steps, row, column, LANES)
+                step = mean - load(self.means, row, column, LANES)
+                store(self.steps, row, column, step * load(self.scouts.alive, 0, column, LANES))
+                store(self.means, row, column, mean)
+
+    @compiled
     def solve(
         self,
         mode: int,
@@ -171,7 +310,7 @@ class Posterior(State):
         anchor: float,
         tally: TurnTally,
     ) -> None:
-        """Solve for a row from ``sums[at]``, and add it to `tally`.
+        """Solve for a single row, as a stream does, from ``sums[at]``, and add it to `tally`.
 
         Unless `past` is empty, ``past[at]`` has sums of earlier cells, whose `ERROR` is that of the whole model.
         """
@@ -273,14 +412,6 @@ class Posterior(State):
         share = max(_LEAST_NOISE, _UNPROVEN_NOISE / max(self.n_cells, 1.0) ** 2)
         least = share * sums[at, ERROR] + ROUNDING_NOISE * anchor * (anchor * gram[lead, lead])
         return max(sums[at, ERROR] + total(change), least)
-
-    @compiled
-    def error_of(self, row: int, sums: np.ndarray, at: int, tally: TurnTally) -> float:
-        """Return the expected squared residual of a row as it has been sent, given its sums."""
-        unpack(tally.gram, sums, at, self.n_lanes)
-        unpack(tally.covariance, self.covariances, row, self.n_lanes)
-        tally.solver.begin(self.means, row)
-        return self._expected_error(sums, at, self.sent[row, LEAD_MEAN], tally)
 
     @compiled
     def _count_in(self, mode: int, row: int, tally: TurnTally) -> None:

@@ -9,6 +9,7 @@ from tensorly_stream._compiled.lanes import aligned_zeros, padded
 from tensorly_stream._compiled.state import Floats, Matrix, State, compiled
 from tensorly_stream._numerics.row_solver import RowSolver
 from tensorly_stream._numerics.tolerances import VANISHED
+from tensorly_stream.models.missing.block import RowBlock
 
 #: A noise prior that counts as this many cells gives all rows of its mode one level.
 SHARED = 1e15
@@ -46,14 +47,17 @@ class TurnTally(State):
     sizes: Floats
 
     solver: RowSolver
+    block: RowBlock
     gram: Matrix
     covariance: Matrix
 
     def __init__(self, n_lanes: int) -> None:
         width = padded(n_lanes)
-        self.scatter, self.gram, self.covariance = aligned_zeros((3, width, width))
-        self.shifts, self.worths, self.precisions, self.sizes = aligned_zeros((4, width))
+        self.scatter = np.zeros((width, width))
+        self.shifts, self.worths, self.precisions, self.sizes = np.zeros((4, width))
         self.solver = RowSolver(n_lanes, width)
+        self.block = RowBlock(n_lanes)
+        self.gram, self.covariance = aligned_zeros((2, width, width))
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Return the sums that are arrays, by name."""

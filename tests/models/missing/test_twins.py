@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.optimize import nnls
 
 from tensorly_stream import ContinuousCP
 from tensorly_stream.models import engine
@@ -51,6 +52,25 @@ def test_a_turn_with_missing_cells(shape, rank):
         np.testing.assert_allclose(posterior.means[own][:, lanes], means, rtol=1e-6, atol=1e-9)
         np.testing.assert_allclose(covariances_of(posterior, own), covariances, rtol=1e-6, atol=1e-9)
         np.testing.assert_allclose(posterior.errors[own], errors, rtol=1e-6)
+
+
+@pytest.mark.parametrize("n_rows", [1, 8, 21])
+def test_non_negative_rows_are_solved_beside_those_that_need_no_bound(n_rows):
+    rng = np.random.default_rng(n_rows)
+    factors = [rng.normal(0.8, 1, (n_rows, 3)), *rng.random((2, 30, 3)) ** 4]
+    factors[0][0, 0] = -1.0
+    X = rng.normal(np.einsum("ir,jr,kr->ijk", *factors), 0.01)
+    cells = packed(X, True)
+    start = Outset(0, 3, np.abs(np.concatenate(factors)), 3, shares_noise=True)
+    fit = begun(cells, Options(non_negative=True, kind="missing"), start)
+    posterior = fit.posterior
+    ids = [np.arange(span.start, span.stop) for span in fit.spans]
+    means, covariances, _, _ = twin_rows(X, posterior, ids, 0, posterior.levels[ids[0]])
+    roots = np.linalg.cholesky(np.linalg.inv(covariances)).transpose(0, 2, 1)
+    expected = [nnls(root, root @ mean)[0] for root, mean in zip(roots, means, strict=True)]
+    fit.turn(cells, 0, False)
+    assert means[0].min() < 0
+    np.testing.assert_allclose(posterior.means[ids[0], :3], expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("offset", [0.0, 1e6])
