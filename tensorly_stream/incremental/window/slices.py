@@ -204,9 +204,16 @@ def _shifted(entries: Entries, step: int) -> Entries:
 
 def _joined(parts: Sequence[Entries], shape: tuple[int, ...], kind: str) -> Entries:
     """Return the entries of several tensors, with narrow indices. Readings of one cell stay apart, to be averaged."""
+    if kind != MISSING:  # New slices lie behind the old, so that the whole then needs no sorting.
+        parts = [*parts[:-1], _in_order(parts[-1], shape)]
     by_mode = zip(*(part.indices for part in parts), strict=True)
-    indices = [np.concatenate(columns, dtype=np.uint32, casting="unsafe") for columns in by_mode]
-    values = np.concatenate([part.values for part in parts])
-    if kind != MISSING:
-        indices, values = sorted_cells(indices, values, shape)
+    indices = [np.concatenate(columns, dtype=np.int32, casting="unsafe") for columns in by_mode]
+    whole = Entries(indices, np.concatenate([part.values for part in parts]), shape)
+    return whole if kind == MISSING else _in_order(whole, shape)
+
+
+def _in_order(entries: Entries, shape: tuple[int, ...]) -> Entries:
+    """Sort entries, and add up those of one cell."""
+    columns = [index.astype(np.int32, copy=False).view(np.uint32) for index in entries.indices]
+    indices, values = sorted_cells(columns, entries.values, shape)
     return Entries([index.view(np.int32) for index in indices], values, shape)
