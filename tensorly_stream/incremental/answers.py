@@ -58,7 +58,7 @@ class Answers(Recommender):
             rows = found.rows * self._fitted().column_norms()[found.mode]
             output = self._output()
             if output == "default":
-                return pd.DataFrame(rows, found.labels) if found.schema else to_backend(rows, dtype_of(X))
+                return pd.DataFrame(rows, found.labels) if found.is_table else to_backend(rows, dtype_of(X))
             frame = pd.DataFrame(rows, found.labels, self.get_feature_names_out(), dtype_of(X))
         if output == "pandas":
             return frame

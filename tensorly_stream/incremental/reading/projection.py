@@ -16,7 +16,17 @@ from tensorly_stream._core.kinds import MISSING, POISSON, check_kind
 from tensorly_stream._inputs.coordinates import Coordinates, Labelled
 from tensorly_stream._inputs.gaps import Observed, marks_gaps, read_with_gaps, refuse_mask
 from tensorly_stream._inputs.labels import Labels
-from tensorly_stream._inputs.tensors import Entries, Schema, compact, is_tensor, is_xarray, read_tensor
+from tensorly_stream._inputs.remote import remote_reader
+from tensorly_stream._inputs.tables import Table
+from tensorly_stream._inputs.tensors import (
+    Entries,
+    Schema,
+    compact,
+    is_tensor,
+    is_xarray,
+    read_table,
+    read_tensor,
+)
 from tensorly_stream._numerics.tolerances import VANISHED
 from tensorly_stream.incremental.calls import only_new_mode
 from tensorly_stream.incremental.ledgers.ledger import Ledger
@@ -37,11 +47,12 @@ class Projection(NamedTuple):
     mode: int
     #: The slices' labels, if they have any.
     labels: pd.Index | None
-    #: The slices as an array, `Entries` or `Observed`, or as a table in which `schema` finds each one's row.
+    #: The slices as an array, `Entries` or `Observed`, or as a remote table in which `schema` finds each one's row.
     X: Any
     schema: Schema | None
     #: Whether only the observed cells count.
     has_gaps: bool
+    is_table: bool = False
 
 
 def project(state: FittedState, X: Any, mode: int | None, mask: Any) -> Projection:
@@ -134,12 +145,32 @@ def _check_shape(given: tuple[int, ...], known: tuple[int, ...], mode: int) -> N
 def _of_table(model: AnyModel, schema: Schema, X: Any, mode: int | None) -> Projection:
     """There is a slice for each label of one column, by default the column that has only new labels."""
     reading = _with_own_labels(schema, mode)
-    with opened_as(model.kind, X, reading, model.settings.rank, None, True) as (data, _, new_labels):
-        if mode is None:
-            mode = _new_column(schema, data.used, new_labels)
-        rows = rows_for(model, data, mode, len(new_labels[mode]), len(reading.labels[mode]))
-    index = pd.Index(new_labels[mode], name=schema.names[mode], tupleize_cols=False)
-    return Projection(rows, mode, index, X, _with_own_labels(schema, mode), model.kind == MISSING)
+    has_gaps = model.kind == MISSING
+    if remote_reader(X):
+        with opened_as(model.kind, X, reading, model.settings.rank, None, True) as (data, _, new_labels):
+            mode, rows, index = _placed(model, reading, data, new_labels, mode)
+        return Projection(rows, mode, index, X, _with_own_labels(schema, mode), has_gaps, is_table=True)
+
+    entries, new_labels = read_table(Table(X), reading, model.kind)
+    with opened_as(model.kind, entries, None, model.settings.rank, None, True) as (data, _, _):
+        mode, rows, index = _placed(model, reading, data, new_labels, mode)
+    # Labels are slow to read, so the entries serve later comparisons too. Their slices then count from 0.
+    indices = list(entries.indices)
+    indices[mode] = indices[mode] - len(reading.labels[mode])
+    shape = (*entries.shape[:mode], len(rows), *entries.shape[mode + 1 :])
+    return Projection(
+        rows, mode, index, Entries(indices, entries.values, shape), None, has_gaps, is_table=True
+    )
+
+
+def _placed(
+    model: AnyModel, schema: Schema, data: Any, new_labels: Sequence[list[Any]], mode: int | None
+) -> tuple[int, np.ndarray, pd.Index]:
+    """Return the mode of an opened table's new slices, their rows and their labels."""
+    if mode is None:
+        mode = _new_column(schema, data.used, new_labels)
+    rows = rows_for(model, data, mode, len(new_labels[mode]), len(schema.labels[mode]))
+    return mode, rows, pd.Index(new_labels[mode], name=schema.names[mode], tupleize_cols=False)
 
 
 def _with_own_labels(schema: Schema, mode: int | None) -> Schema:
