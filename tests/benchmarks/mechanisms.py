@@ -43,6 +43,7 @@ VARIANTS = {
     "trust": {r"0.5 \+ 0.5 \* \(slowest": "1.0 + 0.0 * (slowest"},
     "pooled-errors": {r"scale = scale_of\(errors\) / .*": "scale = 0.0"},
     "last-turns": {r"stages\[at:at\] = .*": "pass"},
+    "second-turns": {r"return cycle.n_bins <= n_lived .*": "return False"},
     "stability": {r"return scale / \(scale \+ abs\(now - before\)\)": "return 1.0"},
     "bound": {r"learnt = regulars.at_distance\(.*": "learnt = raw"},
     "outages": {r"is_taught = n_due < .*": "is_taught = True"},
