@@ -46,6 +46,7 @@ class Verdict(Record):
     score: float
     reading: float
     implied: float
+    spread: float
     #: The score of its gap alone, and the gap when that was set.
     alarm: float
     alarm_gap: float
@@ -182,6 +183,7 @@ class Peers(State):
         signs[_JUMP].distance = min(abs(jump) / spread, MAX_VALUE)
         verdict.reading = reading
         verdict.implied = implied
+        verdict.spread = spread
 
         off = self.score(slot, _OFF, 1.0)
         jumped = self.score(slot, _JUMP, min(max(gap / jump, 0.0), 1.0) if jump else 0.0)
@@ -198,7 +200,7 @@ class Peers(State):
             was_held_out and verdict.n_off > self.hold
         ):  # It has changed for good, and its history begins anew.
             self.panel.start(slot, reading)
-            verdict.score = verdict.alarm = 0.0
+            verdict.score = verdict.alarm = verdict.n_off = 0.0
         elif not (was_off and self.is_held_out(verdict)):
             self.learn_usual(slot, gap)
 

@@ -276,13 +276,20 @@ class Seasons(State):
         own.is_seen = min(turn.n_steps, 1.0)
         if turn.n_steps:
             raw = turn.raw / turn.n_steps
-            # What came at this time in the last turn too is no accident.
             learnt = turn.learnt / turn.n_steps
+            pooled = self.calendar.pooled_bins[cycle.first_bin + cycle.bin]
+            # What came at this time in the last turn too is no accident. In a first week, the last day of the same kind
+            # stands in for that turn. With neither, only a placeholder can be told from the season.
             if turn.n_bins >= n_bins:
                 learnt = median(raw, learnt, own.raw)
+            elif pooled >= 0 and self.bins[pooled, slot].is_seen:
+                learnt = median(raw, learnt, self.bins[pooled, slot].raw)
             elif abs(raw) <= PLACEHOLDER * max(abs(learnt), unit) and (unit or raw >= 0):
                 learnt = raw
             own.raw = raw
+            if pooled >= 0:
+                self.bins[pooled, slot].raw = raw
+                self.bins[pooled, slot].is_seen = 1.0
         turn.total += learnt - own.learnt
         turn.total *= abs(turn.total) > SLACK * abs(own.learnt)
         own.learnt = learnt

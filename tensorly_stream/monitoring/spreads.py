@@ -70,15 +70,22 @@ def value_score(own: Spread, error: float, spread: float, shared_excess: float, 
 
 @kernel
 def observe(own: Spread, value: float, error: float, noise: float) -> float:
-    """Learn from a value, whose error is expected to be `noise` times the usual. Return its excess."""
+    """Learn from a value, whose error is expected to be `noise` times the usual.
+
+    Return the excess that it adds to the tail of all cells. There a run counts at once, so that the first cells to
+    leave a long rest, as shops do when they open, prepare the others for it. It is taken back if it proves a change
+    of level.
+    """
     step = abs(value - own.last)
-    # A value must not widen its own bound, unless the signal has left its centre before, as rain does, and came back.
-    recurs = own.finest_step > 0 and abs(own.last - own.centre) <= LIMIT * own.spread
-    spread = floored(own, own.spread * noise, max(abs(own.centre), abs(value) * recurs))
+    # A value must not widen its own bound, unless the signal has moved before and, like rain, has no size to go by.
+    is_sizeless = own.spread >= FLAT_SPREAD * abs(own.centre)
+    has_precedent = own.finest_step > 0 and value * own.last >= 0
+    size = abs(value) if is_sizeless and has_precedent else 0.0
+    spread = floored(own, own.spread * noise, max(abs(own.centre), size))
     if own.count and step > SLACK * abs(value) and (step < own.finest_step or not own.finest_step):
         own.finest_step = step
     own.count += 1.0
-    excess = 0.0
+    excess = shared_excess = 0.0
     if own.count < N_FIRST:
         own.centre = value if own.count == 1 else own.centre
     elif own.count == N_FIRST:
@@ -88,17 +95,19 @@ def observe(own: Spread, value: float, error: float, noise: float) -> float:
         gain = 1.0 / min(own.count - 1.0, LONGEST_MEMORY)
         reach = 2.0 * LIMIT * spread
         if error > (LIMIT / 2 if own.n_outside else LIMIT - 1.0) * spread:
-            own.pending = own.pending if own.n_outside else excess_of(error / spread)
+            if not own.n_outside:
+                own.pending = shared_excess = excess_of(error / spread)
             own.n_outside += 1.0
             own.n_runs += own.n_outside == 2
         else:
             has_moved = own.n_outside >= PATIENCE and abs(value - own.centre) > step
             excess = own.pending * (own.n_outside > 0 and not has_moved)
+            shared_excess = -own.pending * has_moved
             own.n_outside = 0.0
         if own.n_runs > FEW:
-            excess = excess_of(error / spread)
+            excess = shared_excess = excess_of(error / spread)
         own.excess += (excess - own.excess) / min(own.count, POOL_MEMORY)
         own.centre += gain * min(max(value - own.centre, -reach), reach)
         own.spread += gain * (_TO_NORMAL * min(error, reach) / noise - own.spread)
     own.last = value
-    return excess
+    return shared_excess

@@ -14,7 +14,7 @@ import numpy as np
 from tensorly_stream._compiled.hints import keep_rolled
 from tensorly_stream._compiled.state import Record, State, compiled, expanded
 from tensorly_stream.monitoring import regulars
-from tensorly_stream.monitoring.constants import FEW, LITTLE, PRIOR, ROW_MEMORY, TAIL_SLOPE
+from tensorly_stream.monitoring.constants import FEW, LIMIT, LITTLE, PRIOR, ROW_MEMORY, TAIL_SLOPE
 from tensorly_stream.monitoring.distribution import tail_from
 from tensorly_stream.monitoring.findings import Finding
 from tensorly_stream.monitoring.flags import PEERS, VALUE
@@ -109,6 +109,7 @@ class Values(State):
         if verdict.score <= self.finding.bar():
             return
         panel = means.peers.panel
+        gap = verdict.reading - verdict.implied
         for peer in panel.peers[slot]:
             keep_rolled()
             visit = visits[max(means.regulars[peer.slot].series, 0)]
@@ -116,10 +117,11 @@ class Values(State):
                 visit.count > 0 and visit.step == visits[cell].step and not means.peers.is_faulty(peer.slot)
             )
             panel.readings[peer.slot] = visit.total / visit.count if is_in else np.nan
-        n_read = panel.imply(slot)
-        implied = panel.implied if n_read else verdict.implied
-        # Without any peer, what is implied may have moved too.
-        is_off = (value - implied) / (verdict.reading - verdict.implied) > (0.5 if n_read else 0.25)
+        # Distant peers say less than close ones did a step ago. But what those imply may have moved since.
+        widest_spread = max(2.0 * verdict.spread, 0.5 * abs(gap) / LIMIT)
+        is_fresh = panel.imply(slot) > 0 and panel.spread < widest_spread
+        implied = panel.implied if is_fresh else verdict.implied
+        is_off = (value - implied) / gap > (0.5 if is_fresh else 0.25)
         if value == verdict.reading if means.peers.stillness[slot].n_repeats >= 2 else is_off:
             self.finding.report(verdict.score, PEERS, CELL, value, implied)
 
@@ -130,5 +132,7 @@ class Values(State):
         excess = observe(own, value, error, known.noise if known.noise else 1.0)
         if own.count > FEW * N_FIRST:
             self.n_excesses = min(self.n_excesses + 1.0, ROW_MEMORY)
-            self.shared_excess += (excess - self.shared_excess) / self.n_excesses
+            self.shared_excess = max(
+                self.shared_excess + (excess - self.shared_excess) / self.n_excesses, 0.0
+            )
         observe(every, value, abs(value - every.centre), 1.0)

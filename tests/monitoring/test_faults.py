@@ -88,6 +88,35 @@ def test_an_accident_in_the_first_week_does_not_become_the_season(factor, seed):
     assert (model.incidents()["start"] < START + (start + 3) * HOUR).all()
 
 
+@pytest.mark.parametrize("factor", [5, 30])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_flood_in_the_first_week_is_not_forecast_for_the_second(factor, seed):
+    rng = np.random.default_rng(seed)
+    hours = np.arange(24 * 14)
+    truth = 200 * (1 + rng.uniform(0, 0.4) * np.sin(hours * np.pi / 12))[:, None] * rng.uniform(1, 3, 6)
+    start = 24 * rng.integers(3, 5) + rng.integers(1, 20)
+    rates = truth.copy()
+    rates[start : start + 3, : rng.integers(1, 7)] *= factor
+    model = meters().partial_fit(readings(rng.poisson(rates[:169]).astype(float)))
+    forecast = model.forecast(167, by=[])["forecast"]
+    np.testing.assert_allclose(forecast, truth[169:].sum(axis=1), rtol=0.2)
+
+
+@pytest.mark.parametrize("kind", ["shops", "switches", "rare"])
+@pytest.mark.parametrize("seed", range(3))
+def test_values_that_start_at_zero_raise_no_storm(kind, seed):
+    """The first cells to leave zero are a surprise. The others, and the following hours, are not."""
+    rng = np.random.default_rng(seed)
+    shape = 24 * 7, 30
+    is_on = {
+        "shops": np.arange(shape[0])[:, None] % 24 >= rng.integers(6, 12),
+        "switches": np.cumsum(rng.random(shape) < 0.06, axis=0) % 2,
+        "rare": rng.random(shape) < 0.05,
+    }[kind]
+    sizes = 1.0 if kind == "switches" else rng.uniform(200, 900, shape[1]) * rng.lognormal(0, 0.2, shape)
+    assert np.sum(meters().partial_fit_score(readings(is_on * sizes)) > 5) < shape[1]
+
+
 def test_a_lasting_change_of_value_is_learnt():
     values = np.random.default_rng(0).normal(100, 1, (140, 1))
     values[100:] += 100

@@ -62,6 +62,32 @@ def test_a_faulty_sensor_stays_flagged_for_two_windows_and_its_peers_do_not(faul
 
 
 @pytest.mark.parametrize("seed", range(3))
+def test_a_sensor_that_is_read_before_its_close_peers_stays_flagged(seed):
+    """Of its seven peers, only some from another group are in when its row is judged."""
+    rng = np.random.default_rng(seed)
+    common = 20 + 5 * np.sin(np.arange(740) * np.pi / 12)[:, None]
+    local = pd.DataFrame(rng.normal(0, 3, (740, 3))).ewm(alpha=0.2).mean().to_numpy()
+    values = (common + local).repeat(5, axis=1) + rng.normal(0, 0.1, (740, 15))
+    wrong = rng.choice([5, 10])
+    values[700:, wrong] += 4
+    scores = sensors().partial_fit_score(readings(values)).reshape(values.shape)
+    assert np.mean(scores[701:, wrong] > 5) > 0.9
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_fault_is_found_again_after_one_that_was_taken_for_a_lasting_change(seed):
+    rng = np.random.default_rng(seed)
+    values = climates(rng)
+    wrong = rng.integers(15)
+    size = values[:, wrong].std()
+    values[650:700, wrong] += size
+    values[-30:, wrong] += size
+    model = ContinuousCP(2, "1h", modes=["meter"], value="value", random_state=0)
+    scores = model.partial_fit_score(readings(values)).reshape(values.shape)
+    assert np.mean(scores[-29:, wrong] > 5) > 0.9
+
+
+@pytest.mark.parametrize("seed", range(3))
 def test_a_stuck_sensor_is_flagged_before_its_peers_have_moved_far(seed):
     rng = np.random.default_rng(seed)
     values = climates(rng)
