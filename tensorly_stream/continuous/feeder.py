@@ -148,11 +148,13 @@ class Feeder:
         """
         engine = self.engine
         offset = rows.start - engine.n_arrivals
+        clock = engine.clock
         try:
             self._enter(batch, rows.start, rows.stop, scores, report, overlaps)
         except BaseException:
-            # Once some rows are in, so are all up to the clock, as `partial_fit` promises.
-            if (reached := engine.n_arrivals + offset) > rows.start:
+            # Once some rows are in or the clock has moved, all up to the clock are in, as `partial_fit` promises.
+            reached = engine.n_arrivals + offset
+            if reached > rows.start or engine.clock > clock:
                 stop = min(rows.stop, count_through(batch.times, engine.clock))
                 with suppress(MemoryError, DivergenceError):
                     self._enter(batch, reached, stop, None, None, False)

@@ -47,6 +47,29 @@ def test_ctrl_c_leaves_the_rows_up_to_the_clock_and_the_stream_goes_on(solver):
     assert state(model.partial_fit(following)) == state(twin.partial_fit(following))
 
 
+@pytest.mark.parametrize("n_fed", [1, 400])
+def test_ctrl_c_among_the_shifts_before_tied_rows_lets_those_rows_in(n_fed):
+    """The shifts have moved the clock. A call may begin there, and so may a part of it after a review."""
+    events = random_table(500, (20, 20), 0, 1)
+    events["time"] = np.arange(500) // 100
+    model = new_model(100, 4, solver="sns_rnd+").partial_fit(part(events, slice(n_fed)))
+    running = model._stream.engine
+    run = running._run
+
+    def run_until_the_shifts(*arguments):
+        status = run(*arguments)
+        if running.clock == (1, 0) and running.n_arrivals == 400:
+            running._run = run
+            raise KeyboardInterrupt
+        return status
+
+    running._run = run_until_the_shifts
+    with pytest.raises(KeyboardInterrupt):
+        model.partial_fit(part(events, slice(n_fed, None)))
+    assert model.n_seen_ == 500
+    assert_holds_rows_up_to_the_clock(model, events)
+
+
 def test_ctrl_c_while_the_kernel_compiles_leaves_no_work_behind(monkeypatch):
     events = random_table(50, (4, 4), 0, 10)
     model = pickled(new_model().fit(events))
