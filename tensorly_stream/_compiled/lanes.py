@@ -285,9 +285,12 @@ def flush(vector: Any, floor: Any) -> Any:
 
 
 def _flush(builder: Any, vector: Any, floor: Any) -> Any:
-    above = builder.fcmp_ordered(">", vector, floor)
-    below = builder.fcmp_ordered("<", vector, builder.fneg(floor))
-    return builder.select(builder.or_(above, below), vector, vector.type(None))
+    name = f"llvm.fabs.v{vector.type.count}f{64 if vector.type.element == ir.DoubleType() else 32}"
+    absolute = cgutils.get_or_insert_function(
+        builder.module, ir.FunctionType(vector.type, [vector.type]), name
+    )
+    is_above = builder.fcmp_ordered(">", builder.call(absolute, [vector]), floor)
+    return builder.select(is_above, vector, vector.type(None))
 
 
 def _fusable(instruction: str, builder: Any, left: Any, right: Any) -> Any:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import numpy as np
 
-from tensorly_stream._compiled.hints import keep_rolled
+from tensorly_stream._compiled.hints import keep_rolled, prefetch
 from tensorly_stream._compiled.jit import entry, inlined, signed
 from tensorly_stream._compiled.lanes import aligned_zeros, padded
 from tensorly_stream._compiled.state import Id, IdMatrix, Ids, Record, State, compiled, expanded
@@ -60,6 +60,8 @@ class WindowCells(State):
     heads: Ids
     n_tiles: int
     free: int
+    #: The bucket that `fetch` last asked for.
+    fetched: int
 
     def __init__(self, order: int, n_periods: int, capacity: int) -> None:
         self.entries = IdEntries(capacity, order)
@@ -114,6 +116,13 @@ class WindowCells(State):
                 break
             link = self.tiles[np.uint64(link - 1), _NEXT]
         return link - 1
+
+    @expanded
+    def fetch(self, ids: np.ndarray) -> None:
+        """Start loading the bucket of the cell ``ids[0]``, and the first tile in that of the call before."""
+        prefetch(self.tiles, signed(self.heads[np.uint64(self.fetched)]) - 1, 0)
+        self.fetched = signed(self.bucket(ids, 0))
+        prefetch(self.heads, self.fetched, 0)
 
     @compiled
     def find(self, ids: np.ndarray, row: int) -> int:

@@ -23,7 +23,9 @@ from tensorly_stream.continuous.window.schedule import Move, Moves, Schedule, ea
 LEFT = 0
 ENTERED = 1
 # The cells of a move are fetched this many moves early, and its tile twice as many.
-_MOVES_AHEAD = 6
+_MOVES_AHEAD = 10
+# Arrivals are read too slowly for the processor to see a stream in them, so they are fetched this many early.
+_ROWS_AHEAD = 16
 # So many cells fit in the processor's cache.
 _N_CACHED = 4096
 
@@ -63,11 +65,14 @@ class Window(State):
     change: IdEntries
     first_change: int
     last_change: int
+    #: The cell of a later arrival.
+    coming: IdMatrix
 
     def __init__(self, n_modes: int, n_periods: int) -> None:
         self.modes = Modes(n_modes, n_periods)
         self.n_periods = n_periods
         self.change = IdEntries(2, n_modes + 1)
+        self.coming = np.full((1, n_modes + 1), n_periods - 1, np.uint32)
         self.cells = WindowCells(n_modes + 1, n_periods, 0)
         self.schedule = Schedule()
         self.schedule.ring = Moves(0)
@@ -161,6 +166,11 @@ class Window(State):
         self.last_change = 2
         rows.n_done += 1
         self.n_arrivals += 1
+        prefetch(rows.times, rows.n_done + _ROWS_AHEAD, 0)
+        prefetch(rows.indices, rows.n_done + _ROWS_AHEAD, 0)
+        prefetch(rows.values, rows.n_done + _ROWS_AHEAD, 0)
+        if (self.cells.size > _N_CACHED) & (rows.n_done + 1 < rows.size):
+            self.fetch_arrival(rows)
         return Move(lap + age + 1, phase, self.cells.tile_for(change.ids, ENTERED), period, value)
 
     @expanded
@@ -190,6 +200,7 @@ class Window(State):
         """Make the ring's first move, within its tile, as an event of which no solver is told."""
         ring = self.schedule.ring
         cells = self.cells
+        self.lap, self.phase = move.lap, move.phase
         ring.drop_first()
         if move.period:
             ring.append(Move(move.lap + 1, move.phase, move.tile, move.period - 1, move.value))
@@ -202,6 +213,17 @@ class Window(State):
             self.fetch_ahead()
 
     @expanded
+    def fetch_arrival(self, rows: Arrivals) -> None:
+        """Start loading the tile of the next row, and the bucket of the one after that."""
+        ids = self.coming
+        last = rows.indices.shape[1]
+        for mode in range(np.uint64(last)):
+            keep_rolled()
+            ids[0, mode] = self.modes.ids[mode, rows.indices[np.uint64(rows.n_done + 1), mode]]
+            prefetch(self.modes.usage, ids[0, mode], 0)
+        self.cells.fetch(ids)
+
+    @expanded
     def fetch_ahead(self) -> None:
         """Start loading what the coming moves will need, which in a large window is not in the cache."""
         ring = self.schedule.ring
@@ -211,6 +233,7 @@ class Window(State):
         for cell in cells.at(move.tile, move.period), cells.at(move.tile, max(move.period - 1, 0)):
             prefetch(cells.books, cell, 0)
             prefetch(cells.entries.values, cell, 0)
+            prefetch(cells.entries.ids, cell, 0)
 
 
 @entry

@@ -19,6 +19,7 @@ from tensorly_stream._numerics.tolerances import ROUNDING
 from tensorly_stream.continuous.solvers.cache import Cache
 from tensorly_stream.continuous.solvers.refresh.constants import N_PASSES, SETTLED
 from tensorly_stream.continuous.solvers.refresh.sweep import Sweep, keep_solver
+from tensorly_stream.continuous.window.schedule import Move
 from tensorly_stream.continuous.window.window import Window
 
 
@@ -40,21 +41,17 @@ def _add_change(args: tuple[Any, ...], column: int, lanes: int) -> float:
 
 
 @by_blocks
-def _add_moves(args: tuple[Any, ...], column: int, lanes: int) -> float:
+def _add_move(args: tuple[Any, ...], column: int, lanes: int) -> float:
     """Give the same bits as `_add_change`, since where calls end decides which of the two takes a move."""
-    factors, window, n_moves = args
-    cells = window.cells
-    n_modes = len(factors.starts) - 1
+    factors, cells, move = args
     front = factors.starts[0] + column
-    for number in range(-n_moves, 0):
-        move = window.schedule.ring.get(number)
-        product = load(factors.rows, cells.label(move.tile, 0), front, lanes)
-        for mode in range(1, n_modes):
-            keep_rolled()
-            product *= load(factors.rows, cells.label(move.tile, mode), front, lanes)
-        _add(factors, move.period, column, -move.value, product, lanes)
-        if move.period:
-            _add(factors, move.period - 1, column, move.value, product, lanes)
+    product = load(factors.rows, cells.label(move.tile, 0), front, lanes)
+    for mode in range(1, len(factors.starts) - 1):
+        keep_rolled()
+        product *= load(factors.rows, cells.label(move.tile, mode), front, lanes)
+    _add(factors, move.period, column, -move.value, product, lanes)
+    if move.period:
+        _add(factors, move.period - 1, column, move.value, product, lanes)
     return 0.0
 
 
@@ -93,9 +90,9 @@ class Periods(State):
         )
 
     @expanded
-    def follow_moves(self, window: Window, n_moves: int) -> None:
-        """Add the last moves to the sums. They must still lie before the front of the ring."""
-        _add_moves(self.factors.width, (self.factors, window, n_moves))
+    def follow_move(self, window: Window, move: Move) -> None:
+        """Add a move that is about to be made to the sums."""
+        _add_move(self.factors.width, (self.factors, window.cells, move))
 
     @compiled
     def recount(self, window: Window) -> float:

@@ -179,8 +179,8 @@ class Refresh(State):
             return 0
         if late.size and earlier(late.table[0].lap, late.table[0].phase, lap, phase):
             lap, phase = late.table[0].lap, late.table[0].phase
-        # The moves must stay in the ring's table until they have been added, and must not empty the window.
-        n_most = min(ring.size - 1, len(ring.table) - ring.size, len(window.cells.books) - window.cells.size)
+        # The moves must not empty the window, and each may create a cell.
+        n_most = min(ring.size - 1, len(window.cells.books) - window.cells.size)
         threshold = self.threshold
         n_moves = 0
         while n_moves < n_most:
@@ -195,13 +195,12 @@ class Refresh(State):
             ):
                 break
             pace.count(move.period > 0)
+            self.periods.follow_move(window, move)
             window.make_move(move)
             n_moves += 1
         if n_moves:
-            window.lap, window.phase = ring.get(-1).lap, ring.get(-1).phase
             window.n_events += n_moves
             self.instants.count(window, False)
-            self.periods.follow_moves(window, n_moves)
         return n_moves
 
     @expanded
