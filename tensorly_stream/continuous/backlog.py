@@ -1,4 +1,4 @@
-"""Lets the monitor follow the engine on a second thread, during a large call.
+"""Lets the monitor and the history follow the engine on a second thread, during a large call.
 
 The monitor takes only rows that the engine has finished, and in the same order, so no result changes. Its thread gets
 no signals. If it fails, its rows stay on offer, and the calling thread meets the same failure when it takes them.
@@ -12,12 +12,15 @@ import numpy as np
 
 from tensorly_stream._core.interrupts import uninterrupted
 from tensorly_stream._core.threads import submit
+from tensorly_stream.continuous.history import History
 from tensorly_stream.monitoring.monitor import Monitor, NoMonitor
 
-#: The rows in a part. The monitor has nothing to do during the first part, nor the engine during the last.
-PART_SIZE = 4096
+#: The most rows in a part, and the least. The engine has nothing to do while the monitor takes the last part, so
+#: parts shrink towards the end.
+PART_SIZE = 16_384
+LEAST_PART_SIZE = 1024
 # The engine waits once it is this many parts ahead, so that Ctrl-C never has long to wait.
-_MOST_PARTS = 32
+_MOST_PARTS = 8
 
 
 class Part(NamedTuple):
@@ -33,7 +36,8 @@ class Part(NamedTuple):
 class Backlog:
     """The rows that have been given to the engine, but not yet to the monitor."""
 
-    def __init__(self) -> None:
+    def __init__(self, history: History) -> None:
+        self._history = history
         self._parts: deque[Part] = deque()
         self._lock = threading.Lock()
 
@@ -47,6 +51,7 @@ class Backlog:
             submit(lambda count: self._follow(monitor, count), n_arrivals)
         else:
             self.finish(monitor, n_arrivals)
+            self._history.catch_up()
 
     def finish(self, monitor: Monitor | NoMonitor, n_arrivals: int) -> None:
         """Bring the monitor level with the engine. No other thread touches it after this, until rows are added."""
@@ -62,6 +67,7 @@ class Backlog:
             while self._parts and self._parts[0].n_arrivals < n_arrivals:
                 self._offer(monitor)
                 monitor.catch_up(n_arrivals)
+            self._history.catch_up()
 
     def _offer(self, monitor: Monitor | NoMonitor) -> None:
         monitor.offer(*self._parts[0])

@@ -210,11 +210,12 @@ class Entrance:
         row = start
         while row < stop:
             end = row + history.n_before_due(batch.times[row:stop])
-            self.feeder.enter(batch, slice(row, end), scores, report, overlaps=overlaps)
+            self.feeder.enter(batch, slice(row, end), scores, report, overlaps_until=stop if overlaps else 0)
             if end < stop:
-                history.review(batch.times.item(end, LAP))
+                history.review(batch.times.item(end, LAP), defers=overlaps)
             row = end
         if overlaps:
+            history.catch_up()
             self.feeder.level()
         if checkpoint := self._lasting(stop - start, time_at(batch.times, start)):
             checkpoint.note(self.feeder.intake.stretch(batch, start, stop, first_number))

@@ -14,7 +14,7 @@ from tensorly_stream._core.interrupts import uninterrupted
 from tensorly_stream._core.kinds import MISSING
 from tensorly_stream._core.threads import n_threads
 from tensorly_stream._inputs.times import LAP, PHASE
-from tensorly_stream.continuous.backlog import PART_SIZE, Backlog, Part
+from tensorly_stream.continuous.backlog import LEAST_PART_SIZE, PART_SIZE, Backlog, Part
 from tensorly_stream.continuous.engine import DivergenceError, Engine
 from tensorly_stream.continuous.history import History
 from tensorly_stream.continuous.shortcut import Shortcut, Take
@@ -47,7 +47,7 @@ class Feeder:
         self.engine = engine
         self.monitor = self._new_monitor()
         self.history = History(intake, engine)
-        self._backlog = Backlog()
+        self._backlog = Backlog(self.history)
         self._last_shortcut: Shortcut | None = None
         self.plan_reviews()
 
@@ -139,41 +139,49 @@ class Feeder:
                 self.engine.allot(intake.sizes())
 
     def enter(
-        self, batch: Batch, rows: slice, scores: np.ndarray | None, report: Report, *, overlaps: bool = False
+        self, batch: Batch, rows: slice, scores: np.ndarray | None, report: Report, *, overlaps_until: int = 0
     ) -> None:
         """Feed some rows, reporting how far it has got.
 
-        `scores` is from `unscored`, with a place for each row of the batch. If it `overlaps`, the
-        monitor works on another thread. Call `level` before the first such call, and after the last.
+        `scores` is from `unscored`, with a place for each row of the batch. If it `overlaps_until` a row of the
+        batch, the monitor works on another thread. Call `level` before the first such call, and at that row.
         """
         engine = self.engine
         offset = rows.start - engine.n_arrivals
         clock = engine.clock
         try:
-            self._enter(batch, rows.start, rows.stop, scores, report, overlaps)
+            self._enter(batch, rows.start, rows.stop, scores, report, overlaps_until)
         except BaseException:
             # Once some rows are in or the clock has moved, all up to the clock are in, as `partial_fit` promises.
             reached = engine.n_arrivals + offset
             if reached > rows.start or engine.clock > clock:
                 stop = min(rows.stop, count_through(batch.times, engine.clock))
                 with suppress(MemoryError, DivergenceError):
-                    self._enter(batch, reached, stop, None, None, False)
+                    self._enter(batch, reached, stop, None, None, 0)
             raise
 
     def can_overlap(self, n_rows: int) -> bool:
         """Tell whether so many rows are worth a second thread."""
-        return n_rows >= PART_SIZE and isinstance(self.monitor, Monitor) and n_threads() > 1
+        return n_rows >= 2 * LEAST_PART_SIZE and isinstance(self.monitor, Monitor) and n_threads() > 1
 
     def _enter(
-        self, batch: Batch, start: int, stop: int, scores: np.ndarray | None, report: Report, overlaps: bool
+        self,
+        batch: Batch,
+        start: int,
+        stop: int,
+        scores: np.ndarray | None,
+        report: Report,
+        overlaps_until: int,
     ) -> None:
         intake = self.intake
         engine = self.engine
+        overlaps = overlaps_until > 0
         if not overlaps:
             self.level()
         while start < stop:
             next_review = start + self._interval - engine.n_arrivals % self._interval
-            rows = slice(start, min(stop, next_review, start + PART_SIZE if overlaps else stop))
+            end_of_part = start + _part_size(overlaps_until - start) if overlaps else stop
+            rows = slice(start, min(stop, next_review, end_of_part))
             indices = intake.attach(batch, rows)
             if batch.names:
                 engine.allot(intake.sizes())
@@ -276,6 +284,11 @@ class Feeder:
                     self.history.forget(mode, chosen)
                     self._has_spare_rows = True
                     labels.release(chosen.tolist())
+
+
+def _part_size(n_left: int) -> int:
+    """Return how many rows to hand to the monitor at once, when so many are left."""
+    return min(max(n_left // 3, LEAST_PART_SIZE), PART_SIZE)
 
 
 def _earliest(times: np.ndarray, n: int) -> np.ndarray:

@@ -3,8 +3,12 @@
 Now and then the decomposition is *reviewed*, and the activity in the window's periods is logged under the numbers of
 the patterns. A review comes just before a row that moves the clock into a certain lap, so it falls on the same row
 however the stream is cut into calls. Reading takes one more look at the decomposition, and keeps nothing of it.
+
+A review only copies the factors. `History.catch_up` does the rest, and in a large call runs on the monitor's thread.
 """
 
+import threading
+from collections import deque
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +22,7 @@ from tensorly_stream._core.results import result_table
 from tensorly_stream._inputs.times import LAP, MAX_LAP, PHASE
 from tensorly_stream.continuous.engine import Engine
 from tensorly_stream.continuous.patterns import Patterns
-from tensorly_stream.continuous.signatures import N_LEADING, snapshot
+from tensorly_stream.continuous.signatures import N_LEADING, Sight
 from tensorly_stream.events.clock import Time, count_before, count_through, time_at
 from tensorly_stream.events.intake import Intake
 
@@ -73,6 +77,9 @@ class History:
         self._log = self._new_log(0)
         self._size = 0
         self._n_reviews = 0
+        #: The number and the sight of each review that is not in the log yet.
+        self._pending: deque[tuple[int, Sight]] = deque()
+        self._lock = threading.Lock()
         #: A review is due before a row that moves the clock to this lap or beyond, once `due_arrivals` have entered.
         self.due_lap = engine.clock[LAP] + 1
 
@@ -93,31 +100,43 @@ class History:
         clock = max(self._engine.clock, time_at(times, n_early - 1)) if n_early else self._engine.clock
         return max(count_through(times, clock), count_before(times, (self.due_lap, 0)))
 
-    def review(self, next_lap: int) -> None:
-        """Log the window, before the clock moves on to a lap."""
+    def review(self, next_lap: int, *, defers: bool = False) -> None:
+        """Log the window, before the clock moves on to a lap. If it `defers`, that is left to `catch_up`."""
         engine = self._engine
         n_periods = self._intake.layout.n_periods
-        review = self._look()
-        log = self._log
-        size = self._size - review.n_replaced
-        n_new = len(review.periods.ends)
-        if size + n_new > len(log.ends):
-            kept = log.part(max(size - self._n_kept, 0), size)
-            size = len(kept.ends)
-            log = self._new_log(size + size // 2 + 2 * n_periods)
-            _write(log, 0, kept)
+        sight = Sight.of(engine)
         n_laps = _ROWS_PER_REVIEW * n_periods // max(engine.n_rows, 1)
         due_lap = next_lap + max(min(n_laps, n_periods - self._n_unsettled), 1)
         with uninterrupted():
-            _write(log, size, review.periods)
-            self._log = log
-            self._size = size + n_new
-            self._patterns = review.patterns
+            self._pending.append((self._n_reviews, sight))
             self._n_reviews += 1
             self.due_lap = due_lap
+        if not defers:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Log the reviews so far. Any thread may call this."""
+        with self._lock:
+            while self._pending:
+                review = self._judge(*self._pending[0])
+                log = self._log
+                size = self._size - review.n_replaced
+                n_new = len(review.periods.ends)
+                if size + n_new > len(log.ends):
+                    kept = log.part(max(size - self._n_kept, 0), size)
+                    size = len(kept.ends)
+                    log = self._new_log(size + size // 2 + 2 * self._intake.layout.n_periods)
+                    _write(log, 0, kept)
+                with uninterrupted():
+                    _write(log, size, review.periods)
+                    self._log = log
+                    self._size = size + n_new
+                    self._patterns = review.patterns
+                    self._pending.popleft()
 
     def forget(self, mode: int, indices: np.ndarray) -> None:
         """Strike out labels whose indices new ones will take."""
+        self.catch_up()
         leading = self._log.leading[: self._size, :, mode]
         leading[np.isin(leading, indices)] = -1
 
@@ -147,6 +166,7 @@ class History:
         return result_table(leading, results, at=len(results))
 
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        self.catch_up()
         log = self._log.part(max(self._size - self._n_kept, 0), self._size)
         arrays = {f"history.{name}": array for name, array in log._asdict().items()}
         meta = {"n_reviews": self._n_reviews, "due_lap": self.due_lap}
@@ -171,11 +191,16 @@ class History:
         self.due_lap = check_int(meta["due_lap"], "due_lap", -MAX_LAP, 2 * MAX_LAP)
 
     def _look(self) -> Review:
-        lap, phase = self._engine.clock
+        """Return what a review would add now."""
+        self.catch_up()
+        return self._judge(self._n_reviews, Sight.of(self._engine))
+
+    def _judge(self, number: int, sight: Sight) -> Review:
+        lap, phase = sight.clock
         layout = self._intake.layout
-        now = snapshot(self._engine)
+        now = sight.snapshot()
         # Each review has `rank` numbers to give. So a pattern that is first seen between two keeps its number.
-        numbers, patterns = self._patterns.followed(now.signatures, self._n_reviews * layout.rank)
+        numbers, patterns = self._patterns.followed(now.signatures, number * layout.rank)
         n_new = layout.n_periods
         n_replaced = 0
         if self._size:

@@ -14,6 +14,7 @@ from tensorly_stream._compiled.jit import compact_entry, inlined, signed
 from tensorly_stream._compiled.lanes import LANES, load, maximum, minimum, padded, splat, store, total
 from tensorly_stream._numerics.tolerances import VANISHED
 from tensorly_stream.continuous.engine import Engine
+from tensorly_stream.events.clock import Time
 
 #: The numbers in a signature, for each mode.
 SKETCH_SIZE = 128
@@ -36,25 +37,36 @@ class Snapshot(NamedTuple):
     activity: np.ndarray
 
 
-def snapshot(engine: Engine) -> Snapshot:
-    """Look at the decomposition, in a time that follows the labels of the window alone."""
-    rank = engine.layout.rank
-    width = padded(rank)
-    n_modes = len(engine.layout.modes)
-    modes = engine.window.modes
-    sketches = np.zeros((n_modes, SKETCH_SIZE, width))
-    leading = np.full((n_modes, width, N_LEADING), -1, np.int32)
-    loadings = np.full((n_modes, N_LEADING, width), _LEAST_SHARE)
-    norms = np.empty((n_modes, 2, width))
-    for mode in range(n_modes):
-        live = modes.live_of(mode)
-        rows = np.zeros((len(live), width))
-        rows[:, :rank] = engine.live_rows(mode)
-        _describe(
-            rows, modes.to_indices_of(mode, live), sketches[mode], leading[mode], loadings[mode], norms[mode]
-        )
-    activity = engine.rows(n_modes) * norms[:, 0, :rank].prod(axis=0)
-    return Snapshot(sketches[:, :, :rank], leading[:, :rank].transpose(1, 0, 2), activity)
+class Sight(NamedTuple):
+    """A copy of the factors at one moment, which takes a time that follows the labels of the window alone."""
+
+    clock: Time
+    #: For each mode but time, the indices of the live labels, and their rows.
+    indices: list[np.ndarray]
+    rows: list[np.ndarray]
+    time_factor: np.ndarray
+
+    @classmethod
+    def of(cls, engine: Engine) -> "Sight":
+        modes = engine.window.modes
+        n_modes = len(engine.layout.modes)
+        indices = [modes.to_indices_of(mode, modes.live_of(mode)) for mode in range(n_modes)]
+        return cls(engine.clock, indices, list(map(engine.live_rows, range(n_modes))), engine.rows(n_modes))
+
+    def snapshot(self) -> Snapshot:
+        rank = self.time_factor.shape[1]
+        width = padded(rank)
+        n_modes = len(self.rows)
+        sketches = np.zeros((n_modes, SKETCH_SIZE, width))
+        leading = np.full((n_modes, width, N_LEADING), -1, np.int32)
+        loadings = np.full((n_modes, N_LEADING, width), _LEAST_SHARE)
+        norms = np.empty((n_modes, 2, width))
+        for mode, indices in enumerate(self.indices):
+            rows = np.zeros((len(indices), width))
+            rows[:, :rank] = self.rows[mode]
+            _describe(rows, indices, sketches[mode], leading[mode], loadings[mode], norms[mode])
+        activity = self.time_factor * norms[:, 0, :rank].prod(axis=0)
+        return Snapshot(sketches[:, :, :rank], leading[:, :rank].transpose(1, 0, 2), activity)
 
 
 @compact_entry

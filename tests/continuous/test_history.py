@@ -130,7 +130,7 @@ def test_signatures_keep_the_cosines_of_long_columns():
     rng = np.random.default_rng(0)
     rows = pd.DataFrame(rng.integers(0, 3000, (20_000, 2)), columns=["a", "b"]).assign(time=0)
     model = new_model(8, non_negative=True, n_iter_max=2).fit(rows)
-    sketches = signatures.snapshot(model._stream.engine).signatures
+    sketches = signatures.Sight.of(model._stream.engine).snapshot().signatures
     for signature, factor in zip(sketches, model.decomposition_.factors, strict=False):
         np.testing.assert_allclose(
             signature.T @ signature, factor.T @ factor, atol=4 / signatures.SKETCH_SIZE**0.5

@@ -60,16 +60,20 @@ def test_the_monitor_can_be_switched_either_way():
 @pytest.fixture
 def overlapping(monkeypatch):
     monkeypatch.setattr(feeder, "PART_SIZE", 64)
+    monkeypatch.setattr(feeder, "LEAST_PART_SIZE", 32)
     monkeypatch.setattr(feeder, "n_threads", lambda: 2)
 
 
 def everything(model):
-    return state(model), model.forecast(2).to_csv()
+    return state(model), model.forecast(2).to_csv(), model.history().to_csv()
 
 
-def test_a_second_thread_changes_no_bit(request):
+@pytest.mark.parametrize(
+    "params", [{}, {"solver": "sns_rnd+"}, {"loss": "poisson"}, {"absent": "missing"}], ids=str
+)
+def test_a_second_thread_changes_no_bit(request, params):
     events = {**EVENTS, "a": EVENTS["a"] + EVENTS["time"] // 10}
-    alone, model = (new_model(max_idle_labels=5) for _ in range(2))
+    alone, model = (new_model(max_idle_labels=5, **params) for _ in range(2))
     expected = np.concatenate(
         [alone.partial_fit_score(part(events, slice(n, n + 50))) for n in range(0, 3000, 50)]
     )
@@ -110,3 +114,14 @@ def test_a_failure_on_either_thread_costs_no_row(owner, name, fail, monkeypatch)
             model.partial_fit(part(EVENTS, slice(1, None)))
         assert name == "_make_room" or model.n_seen_ < 3000
         assert everything(model.partial_fit(part(EVENTS, slice(model.n_seen_, None)))) == whole
+
+
+@pytest.mark.usefixtures("overlapping")
+def test_reviews_that_fail_on_the_second_thread_are_logged_later(monkeypatch):
+    model = new_model().partial_fit(part(EVENTS, slice(1)))
+    with monkeypatch.context() as patch:
+        patch.setattr(feeder.History, "_judge", lambda *arguments: out_of_memory())
+        with pytest.raises(MemoryError):
+            model.partial_fit(part(EVENTS, slice(1, None)))
+    model.partial_fit(part(EVENTS, slice(model.n_seen_, None)))
+    assert everything(model) == everything(new_model().partial_fit(EVENTS))
