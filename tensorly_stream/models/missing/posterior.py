@@ -1,4 +1,4 @@
-"""The rows of all modes, and how one is solved from its sums. The package's docstring has the equations.
+"""The rows of all modes, and how they are solved from their sums. The package's docstring has the equations.
 
 One mode's turn is `begin`, `solve_block` for each block of rows, `learn`, and `set_level` and `send` for each row.
 """
@@ -22,9 +22,7 @@ from tensorly_stream._compiled.lanes import (
 )
 from tensorly_stream._compiled.state import Floats, Ints, Matrix, State, compiled
 from tensorly_stream._core.limits import MAX_FACTOR_BYTES
-from tensorly_stream._numerics.products import add_product
 from tensorly_stream._numerics.randomness import Random
-from tensorly_stream._numerics.row_solver import NEW, OLD, RHS, SPARE, RowSolver
 from tensorly_stream._numerics.tolerances import VANISHED
 from tensorly_stream.models.missing.block import RowBlock, get, put
 from tensorly_stream.models.missing.priors import Priors, TurnTally
@@ -39,7 +37,6 @@ from tensorly_stream.models.missing.sums import (
     line_start,
     n_pairs,
     row_length,
-    unpack,
 )
 
 #: A mode's rows are solved for, or keep their means and get only a covariance, or are known exactly.
@@ -52,8 +49,6 @@ ROUNDING_NOISE = 1e-22
 # exactly prove little, so it is also at least the second share of that, over the square of their number.
 _LEAST_NOISE = 1e-10
 _UNPROVEN_NOISE = 0.1
-# The passes of coordinate descent for a single non-negative row.
-_DESCENT_PASSES = 10
 # A product of pivots within this factor of 1 can take any further one.
 _MOST_DETERMINANT = 1e25
 # How far from 1 a mode's squares or its levels may wander.
@@ -298,161 +293,6 @@ class Posterior(State):
                 step = mean - load(self.means, row, column, LANES)
                 store(self.steps, row, column, step * load(self.scouts.alive, 0, column, LANES))
                 store(self.means, row, column, mean)
-
-    @compiled
-    def solve(
-        self,
-        mode: int,
-        row: int,
-        sums: np.ndarray,
-        past: np.ndarray,
-        at: int,
-        anchor: float,
-        tally: TurnTally,
-    ) -> None:
-        """Solve for a single row, as a stream does, from ``sums[at]``, and add it to `tally`.
-
-        Unless `past` is empty, ``past[at]`` has sums of earlier cells, whose `ERROR` is that of the whole model.
-        """
-        solver = tally.solver
-        precision = self.priors.precision
-        for column in range(0, len(precision), LANES):
-            store(solver.rows, RHS, column, splat(0.0, LANES))
-            for i in range(self.n_lanes):
-                store(solver.system, i, column, load(precision, i, column, LANES))
-        if len(past):
-            self._add_equations(mode, row, past, at, tally)
-        self._add_equations(mode, row, sums, at, tally)
-        solver.invert(tally.covariance)
-        if self.holds[mode] == CERTAIN:
-            for column in range(0, len(precision), LANES):
-                for i in range(self.n_lanes):
-                    store(tally.covariance, i, column, splat(0.0, LANES))
-        self._find_mean(mode, row, solver)
-        self.errors[row] = self._expected_error(sums, at, anchor, tally)
-        self.counts[row] = sums[at, N_CELLS]
-        lead_target = line_start(sums, len(precision)) + self.lead
-        has_values = sums[at, lead_target] != 0.0
-        if len(past):
-            self.errors[row] += past[at, ERROR]
-            self.counts[row] += past[at, N_CELLS]
-            has_values |= past[at, lead_target] != 0.0
-        self._count_in(mode, row, tally)
-        # Zeros can be fitted exactly, and tell nothing of the noise elsewhere.
-        if has_values and self.errors[row] > 0.0:
-            tally.add_noise(self.errors[row], self.counts[row])
-
-    @compiled
-    def _add_equations(self, mode: int, row: int, sums: np.ndarray, at: int, tally: TurnTally) -> None:
-        """Add to the normal equations of the live lanes' distance from the centre. `tally.gram` is left as `G`."""
-        solver = tally.solver
-        gram = tally.gram
-        alive = self.scouts.alive
-        width = len(gram)
-        level = self.levels[row]
-        line = line_start(sums, width)
-        unpack(gram, sums, at, self.n_lanes)
-        for column in range(0, width, LANES):
-            scales = load(alive, 0, column, LANES) * level
-            target = load(sums, at, line + column, LANES)
-            for i in range(np.uint64(self.n_lanes)):
-                products = load(gram, i, column, LANES) * alive[0, i]
-                target -= products * self.priors.centres[np.uint64(mode), i]
-                store(solver.system, i, column, load(solver.system, i, column, LANES) + products * scales)
-            store(solver.rows, RHS, column, load(solver.rows, RHS, column, LANES) + target * scales)
-
-    @compiled
-    def _find_mean(self, mode: int, row: int, solver: RowSolver) -> None:
-        """Put the mean into ``solver.rows[NEW]``: the exact one or, if that is not allowed, a better one."""
-        rows = solver.rows
-        alive = self.scouts.alive
-        centres = self.priors.centres
-        width = rows.shape[1]
-        if self.holds[mode] == FREE:
-            solver.substitute()
-            least = 0.0
-            for i in range(width):
-                rows[NEW, i] = (rows[NEW, i] + centres[mode, i]) * alive[0, i]
-                least = min(least, rows[NEW, i])
-            if least >= 0.0 or not self.non_negative:
-                return
-        for i in range(width):
-            rows[NEW, i] = self.means[row, i] * alive[0, i]
-            rows[SPARE, i] = rows[RHS, i]
-        if self.holds[mode] != FREE:
-            return
-        add_product(rows, SPARE, 1.0, centres, mode, solver.system, self.n_lanes)
-        for _ in range(_DESCENT_PASSES):
-            for i in range(width):
-                rows[RHS, i] = rows[SPARE, i]
-                rows[OLD, i] = rows[NEW, i]
-            solver.descend(0.0, np.inf)
-
-    @compiled
-    def _expected_error(self, sums: np.ndarray, at: int, anchor: float, tally: TurnTally) -> float:
-        """Return the solved row's expected squared residual, and put ``b - G @ m`` into ``solver.rows[RHS]``."""
-        rows = tally.solver.rows
-        gram = tally.gram
-        lead = self.lead
-        line = line_start(sums, len(gram))
-        for i in range(len(gram)):
-            rows[SPARE, i] = rows[NEW, i]
-        rows[SPARE, lead] -= anchor
-        change = splat(0.0, LANES)
-        for column in range(0, len(gram), LANES):
-            target = load(sums, at, line + column, LANES)
-            slope_at_anchor = target - load(gram, lead, column, LANES) * anchor
-            slope = slope_at_anchor
-            for i in range(np.uint64(self.n_lanes)):
-                products = load(gram, i, column, LANES)
-                slope -= products * rows[SPARE, i]
-                change += products * load(tally.covariance, i, column, LANES)
-            change -= (slope + slope_at_anchor) * load(rows, SPARE, column, LANES)
-            store(rows, RHS, column, slope)
-        share = max(_LEAST_NOISE, _UNPROVEN_NOISE / max(self.n_cells, 1.0) ** 2)
-        least = share * sums[at, ERROR] + ROUNDING_NOISE * anchor * (anchor * gram[lead, lead])
-        return max(sums[at, ERROR] + total(change), least)
-
-    @compiled
-    def _count_in(self, mode: int, row: int, tally: TurnTally) -> None:
-        """Take the scouts' steps, write the solved row, and add it to `tally`."""
-        rows = tally.solver.rows
-        gram = tally.gram
-        covariance = tally.covariance
-        alive = self.scouts.alive
-        level = self.levels[row]
-        # One logarithm serves as many pivots as their product can hold.
-        determinant = 1.0
-        for i in range(np.uint64(self.n_lanes)):
-            if alive[0, i]:
-                precision = level * gram[i, i]
-                tally.precisions[i] += precision
-                determinant *= max(tally.solver.inverse_pivots[0, i], VANISHED)
-                if not 1 / _MOST_DETERMINANT < determinant < _MOST_DETERMINANT:
-                    tally.log_precision -= math.log(determinant)
-                    determinant = 1.0
-                tally.worths[i] += min(precision, 1.0 / max(covariance[i, i], VANISHED)) * rows[NEW, i] ** 2
-            else:
-                slope = max(rows[RHS, i], 0.0) if self.non_negative else rows[RHS, i]
-                rows[NEW, i] = slope / (gram[i, i] + self.scouts.ridges[mode])
-                tally.worths[i] += level * slope * rows[NEW, i]
-                tally.sizes[i] += level * rows[NEW, i] ** 2
-            self.steps[row, i] = (rows[NEW, i] - self.means[row, i]) * alive[0, i]
-            self.means[row, i] = rows[NEW, i]
-            rows[SPARE, i] = rows[NEW, i] - self.priors.centres[mode, i] * alive[0, i]
-            tally.shifts[i] += rows[SPARE, i]
-        first = 0
-        for i in range(self.n_lanes):
-            for column in range(0, i + 1, LANES):
-                own = load(covariance, i, column, LANES)
-                store(self.covariances, row, first + column, own)
-                scatter = own + load(rows, SPARE, column, LANES) * rows[SPARE, np.uint64(i)]
-                store(tally.scatter, i, column, load(tally.scatter, i, column, LANES) + scatter)
-            first += i + 1
-        tally.log_precision -= math.log(determinant)
-        tally.n_rows += 1.0
-        tally.n_cells += self.counts[row]
-        tally.error += self.errors[row]
 
     @compiled
     def learn(self, mode: int, tally: TurnTally, may_change: int) -> bool:

@@ -48,8 +48,6 @@ class TurnTally(State):
 
     solver: RowSolver
     block: RowBlock
-    gram: Matrix
-    covariance: Matrix
 
     def __init__(self, n_lanes: int) -> None:
         width = padded(n_lanes)
@@ -57,7 +55,6 @@ class TurnTally(State):
         self.shifts, self.worths, self.precisions, self.sizes = np.zeros((4, width))
         self.solver = RowSolver(n_lanes, width)
         self.block = RowBlock(n_lanes)
-        self.gram, self.covariance = aligned_zeros((2, width, width))
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Return the sums that are arrays, by name."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorly_stream._compiled.jit import compact_entry
+from tensorly_stream._compiled.lanes import LANES, aligned_zeros
 from tensorly_stream._compiled.state import Floats, Ids, Matrix, compiled, expanded
 from tensorly_stream._numerics.randomness import Random
 from tensorly_stream._numerics.scans import row_products
@@ -50,7 +51,7 @@ class MissingSolver(Passes):
     energy: float
     #: Whether each id has a row of its own.
     is_known: Ids
-    #: The row under way: its sums so far, and their anchor.
+    #: The sums of the rows that wait in `tally.block`, and then those of the row under way, with its anchor.
     sums: Matrix
     anchor: float
     #: The cell of the current event.
@@ -74,7 +75,7 @@ class MissingSolver(Passes):
         self.chains = PeriodChains(window)
         self.copy = CellCopy(order)
         self.is_known = np.zeros(0, np.uint32)
-        self.sums = np.zeros((1, row_length(n_lanes)))
+        self.sums = aligned_zeros((LANES, row_length(n_lanes)))
         self.scratch = new_scratch()
         self.no_past = NO_PAST
         self.unweighted = UNWEIGHTED
@@ -152,6 +153,7 @@ class MissingSolver(Passes):
         posterior = self.posterior
         cache.numbers("missing", self, energy=NATURAL, adopted_at=ANY, anchor=ANY)
         cache.array("missing.sums", self.sums)
+        self._keep_block(cache)
         cache.by_id("missing.is_known", self.is_known)
         self.copy.keep(cache, self.stage >= GATHER)
         if cache.is_reading:
@@ -164,6 +166,15 @@ class MissingSolver(Passes):
         for owner, part in ("priors", posterior.priors), ("scouts", posterior.scouts), ("tally", self.tally):
             for name, array in part.arrays().items():
                 cache.array(f"{owner}.{name}", array)
+
+    def _keep_block(self, cache: Cache) -> None:
+        block = self.tally.block
+        modes = cache.window.modes
+        ids = modes.of_mode(self.mode)
+        cache.numbers("block", block, n_rows=(0, LANES))
+        cache.array("block.anchors", block.anchors[0, : block.n_rows])
+        waiting = block.rows[: block.n_rows]
+        waiting[:] = ids[cache.array("block.rows", modes.to_indices_of(self.mode, waiting), (0, len(ids)))]
 
     def _served(self, rows: np.ndarray) -> np.ndarray:
         """Return the live lanes. One beyond `rank` takes the position of a dead one, so the others keep theirs."""
@@ -233,16 +244,31 @@ class MissingSolver(Passes):
         n_cells = self.copy.take_run(self.mode)
         n_others = run.ids.shape[1]
         cells = run.ids, run.values, self.unweighted
-        add_cells(self.sums, 0, self.anchor, posterior.sent, cells, 0, n_cells, n_others, width, self.scratch)
+        block = self.tally.block
+        at = block.n_rows
+        add_cells(
+            self.sums, at, self.anchor, posterior.sent, cells, 0, n_cells, n_others, width, self.scratch
+        )
         work = 2.0 * n_cells * length * n_others
         if self.copy.link:
             self.cursor -= 1
             return work
-        posterior.solve(self.mode, row, self.sums, self.no_past, 0, self.anchor, self.tally)
-        posterior.publish(row, 0.0)
-        for column in range(length):
-            self.sums[0, column] = 0.0
+        block.add(row, self.anchor)
+        if block.n_rows == LANES:
+            self.solve_waiting()
         return work + width * width * (width + 16.0)
+
+    @compiled
+    def solve_waiting(self) -> None:
+        """Solve for the rows in the block, and clear their sums."""
+        block = self.tally.block
+        n_rows = block.n_rows
+        if n_rows:
+            self.posterior.solve_block(self.mode, self.sums, self.no_past, 0, self.tally)
+        for place in range(n_rows):
+            self.posterior.publish(block.rows[place], 0.0)
+            for column in range(self.sums.shape[1]):
+                self.sums[place, column] = 0.0
 
     @expanded
     def drop(self, row: int) -> None:
@@ -260,6 +286,7 @@ class MissingSolver(Passes):
         elif self.stage == CLEAR:
             self.stage = GATHER
         elif self.stage == SOLVE:
+            self.solve_waiting()
             if self.tally.n_rows:
                 self.posterior.learn(self.mode, self.tally, self.posterior.holds[self.mode] == FREE)
             self.stage = SEND
