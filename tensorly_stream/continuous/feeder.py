@@ -49,6 +49,7 @@ class Feeder:
         self.history = History(intake, engine)
         self._backlog = Backlog(self.history)
         self._last_shortcut: Shortcut | None = None
+        self._n_reviewed = engine.n_arrivals
         self.plan_reviews()
 
     def watching(self, call: str = "This call") -> Monitor:
@@ -157,6 +158,7 @@ class Feeder:
             if reached > rows.start or engine.clock > clock:
                 stop = min(rows.stop, count_through(batch.times, engine.clock))
                 with suppress(MemoryError, DivergenceError):
+                    self._forget()
                     self._enter(batch, reached, stop, None, None, 0)
             raise
 
@@ -243,12 +245,13 @@ class Feeder:
         return score_held(self.watching().scorer, time, indices, value, count)
 
     def mend(self) -> None:
-        """Drop the labels of rows that a call never reached. Call this after any exception."""
+        """Drop the labels of rows that a call never reached, and end its review. Call this after any exception."""
         with uninterrupted():
             for labels, size in zip(self.intake.labels, self.engine.shape, strict=False):
                 labels.truncate(size)
         with suppress(MemoryError):
             self.level()
+            self._forget()
 
     def _shortcut(self) -> Shortcut:
         self.level()
@@ -269,21 +272,26 @@ class Feeder:
     def _forget(self) -> None:
         """If a review is due, free the rows of the labels that have been idle longest in modes with too many."""
         self.plan_reviews()
-        if self.engine.n_arrivals % self._interval:
+        n_arrivals = self.engine.n_arrivals
+        if n_arrivals % self._interval or n_arrivals == self._n_reviewed:
             return
         max_idle = self.intake.policy.max_idle
         for mode, labels in enumerate(self.intake.labels):
             if len(labels) - len(labels.spare) > max_idle:
                 indices, times = self.engine.idle(mode)
                 if len(indices) > max_idle:
-                    chosen = indices[_earliest(times, len(indices) - max_idle)]
-                    self.level()
-                    # The engine comes first: a label that has lost only its factor row learns it again.
-                    self.engine.forget(mode, chosen)
-                    self.monitor.forget(mode, chosen)
-                    self.history.forget(mode, chosen)
-                    self._has_spare_rows = True
-                    labels.release(chosen.tolist())
+                    self._release(mode, indices[_earliest(times, len(indices) - max_idle)])
+        self._n_reviewed = n_arrivals
+
+    def _release(self, mode: int, indices: np.ndarray) -> None:
+        self.level()
+        with uninterrupted():
+            # The engine comes first: if memory runs out, a label that has lost only its factor row learns it again.
+            self.engine.forget(mode, indices)
+            self.monitor.forget(mode, indices)
+            self.history.forget(mode, indices)
+            self._has_spare_rows = True
+            self.intake.labels[mode].release(indices.tolist())
 
 
 def _part_size(n_left: int) -> int:

@@ -4,6 +4,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import numpy as np
 import pytest
@@ -68,6 +69,31 @@ def test_ctrl_c_among_the_shifts_before_tied_rows_lets_those_rows_in(n_fed):
         model.partial_fit(part(events, slice(n_fed, None)))
     assert model.n_seen_ == 500
     assert_holds_rows_up_to_the_clock(model, events)
+
+
+@pytest.mark.parametrize("step", ["idle", "forget"])
+@pytest.mark.parametrize("n_tied", [1, 5])
+@pytest.mark.parametrize("n_calls", [1, 2, 7])
+def test_ctrl_c_in_a_review_of_idle_labels_changes_no_later_result(step, n_tied, n_calls, monkeypatch):
+    events = random_table(600, (300, 300), 0, 1)
+    events["time"] = np.arange(600) // n_tied * n_tied
+    model, twin = (new_model(5, 4, max_idle_labels=8).partial_fit(part(events, slice(1))) for _ in range(2))
+    twin.partial_fit(part(events, slice(1, None)))
+    method = getattr(engine.Engine, step)
+    calls = count(1)
+
+    def interrupted(*arguments):
+        result = method(*arguments)
+        if next(calls) == n_calls:
+            signal.raise_signal(signal.SIGINT)
+        return result
+
+    monkeypatch.setattr(engine.Engine, step, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        model.partial_fit(part(events, slice(1, None)))
+    model.partial_fit(part(events, slice(model.n_seen_, None)))
+    assert model.labels_ == twin.labels_
+    assert state(model) == state(twin)
 
 
 def test_ctrl_c_while_the_kernel_compiles_leaves_no_work_behind(monkeypatch):
