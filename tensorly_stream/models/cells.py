@@ -120,7 +120,7 @@ class PackedCells:
     ) -> list[Result]:
         return over_groups(self.grouped(mode), task, rows, consume, self.threaded)
 
-    def sample(self, n_per_row: int, rng: np.random.Generator) -> Self:
+    def sample(self, n_per_row: float, rng: np.random.Generator) -> Self:
         """Return random cells, about `n_per_row` of each row's or more. If that would be over half, return all."""
         counts = np.zeros(self._spans[-1].stop, np.int64)
         _count(counts, self.ids)

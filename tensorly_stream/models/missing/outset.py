@@ -59,8 +59,7 @@ def begun(cells: Cells, options: Options, outset: Outset) -> MissingFit:
     if outset.rows is None:
         _draw_components(means[:, : max(outset.n_alive, 1)], first, units, math.sqrt(variance), rng)
     else:
-        sizes = np.prod([np.square(means[span]).mean(axis=0) for span in fit.spans], axis=0)
-        posterior.lead = int(sizes.argmax())
+        posterior.lead = int(component_sizes(means, fit.spans).argmax())
 
     posterior.levels[:] = units**-2.0
     posterior.levels[first] /= START_NOISE * variance
@@ -70,6 +69,11 @@ def begun(cells: Cells, options: Options, outset: Outset) -> MissingFit:
     if outset.rows is None:
         posterior.priors.centres[fit.modes[0], 1:] = 0.0
     return fit
+
+
+def component_sizes(rows: np.ndarray, places: Sequence[slice]) -> np.ndarray:
+    """Return each component's mean square, given the stacked rows and the place of each mode among them."""
+    return np.prod([np.square(rows[place]).mean(axis=0) for place in places], axis=0)
 
 
 def _draw_components(

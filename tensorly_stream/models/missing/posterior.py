@@ -57,13 +57,22 @@ _MOST_DRIFT = 1e12
 _COPIES = 4
 
 
+def _n_bytes(n_rows: int, rank: int) -> int:
+    return _COPIES * 8 * n_rows * row_length(rank)
+
+
+def fits_memory(n_rows: int, rank: int) -> bool:
+    """Tell whether a model is within the limit."""
+    return _n_bytes(n_rows, rank) <= MAX_FACTOR_BYTES
+
+
 def check_memory(n_rows: int, rank: int) -> None:
     """Refuse a model that is too large."""
-    if (n_bytes := 8 * n_rows * row_length(rank)) > MAX_FACTOR_BYTES / _COPIES:
+    if not fits_memory(n_rows, rank):
         raise ValueError(
             f"With missing cells, memory grows with the square of the rank: rank {rank} on {n_rows:,} slices "
-            f"would take {_COPIES * n_bytes / 2**30:,.1f} GiB, and the limit is {MAX_FACTOR_BYTES // 2**30} GiB. "
-            "Lower the rank."
+            f"would take {_n_bytes(n_rows, rank) / 2**30:,.1f} GiB, and the limit is "
+            f"{MAX_FACTOR_BYTES // 2**30} GiB. Lower the rank."
         )
 
 

@@ -4,26 +4,30 @@ The trials decide, in turn, how many components are worth their time, which opti
 noise `levels` of their own.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from tensorly_stream._compiled.lanes import LANES
 from tensorly_stream.models.cells import Cells, PackedCells
 from tensorly_stream.models.missing.fit import MissingFit, Rehearsal
 from tensorly_stream.models.missing.levels import are_own_better, is_noise_uneven
-from tensorly_stream.models.missing.outset import Outset, begun, usable
-from tensorly_stream.models.missing.posterior import check_memory
+from tensorly_stream.models.missing.outset import Outset, begun, component_sizes, usable
+from tensorly_stream.models.missing.posterior import check_memory, fits_memory
 from tensorly_stream.models.missing.sums import n_pairs
 from tensorly_stream.models.options import Options
 from tensorly_stream.models.progress import converge
-from tensorly_stream.models.residuals import squares
+from tensorly_stream.models.residuals import moments, squares
 
 # Each trial has this share of `n_iter_max`, and ends when a sweep gains less than this.
 _TRIAL_SHARE = 0.4
 _TRIAL_TOL = 1e-3
 # Trials take only about this many of a row's cells for each of its numbers.
 _SAMPLE_PER_NUMBER = 50
+# A component of either sign shows only in over ``sqrt(size of the tensor)`` cells. They take this many times that.
+_SAMPLE_OVER_LEAST = 20
 # Up to this many cells come from a cluster for the trials, which then are those of a local fit.
 _MOST_FETCHED = 2**20
 # Starts are repeated until two agree within this loss, while together they take no more cells than a trial on all
@@ -32,6 +36,8 @@ _AGREEMENT = 0.01
 _LEAST_STARTS = 2
 _MOST_STARTS = 5
 _FEW_CELLS = 100_000
+# Starts that leave more than this share of the values' variance are followed by a wider search.
+_LITTLE_LEFT = 0.03
 # A rank above this is approached by doubling, since time grows with its square. Only trials that may make so many
 # sweeps can tell whether that gains.
 _FEW_LANES = 16
@@ -54,6 +60,14 @@ class Attempt(NamedTuple):
         """Return the sum of the squared residuals, all weighed alike."""
         return squares(cells, self.fit.rows()).residuals
 
+    def explains_nearly_all(self, cells: Cells) -> bool:
+        """Tell whether the residuals are too small to hide a component, beside the spread of the values."""
+        n_rows = sum(map(len, cells.used))
+        values = moments(cells, np.zeros((n_rows, 1)), np.ones(n_rows))
+        variance = values.mean_square - values.mean**2
+        sums = squares(cells, self.fit.rows())
+        return sums.residuals / sums.n_cells <= _LITTLE_LEFT * variance
+
 
 def start(
     cells: Cells,
@@ -73,13 +87,14 @@ def start(
     cells = cells.nearby(_MOST_FETCHED)
     n_sweeps = int(_TRIAL_SHARE * options.n_iter_max)
     is_searched = init is None and n_sweeps > 0
-    sample = cells.sample(_SAMPLE_PER_NUMBER * rank, rng) if isinstance(cells, PackedCells) else cells
+    sample = cells.sample(_cells_per_row(cells, rank), rng) if isinstance(cells, PackedCells) else cells
     given = None if init is None else usable(sample, init, options.free_modes(len(init)))
 
     trials = _Attempts(sample, given, n_sweeps, options, rng)
     best = trials.wide_enough(rank) if is_searched else trials.trial(rank, given)
-    if is_searched and rank > 1:
+    if is_searched:
         best = trials.repeated(best, _n_starts(cells, sample))
+        best = trials.rescued(best)
     outset, fit = trials.with_best_levels(best, cells)
     del best
 
@@ -95,9 +110,16 @@ def start(
     return fit
 
 
+def _cells_per_row(cells: Cells, rank: int) -> float:
+    """Return how many of each row's cells the trials need."""
+    sizes = list(map(len, cells.used))
+    least = math.prod(map(math.sqrt, sizes))
+    return max(_SAMPLE_PER_NUMBER * rank, _SAMPLE_OVER_LEAST * least / max(sizes))
+
+
 def _n_starts(cells: Cells, sample: Cells) -> int:
     if not (isinstance(cells, PackedCells) and isinstance(sample, PackedCells)):
-        return 1
+        return _LEAST_STARTS
     affordable = max(len(cells.values), _FEW_CELLS) // len(sample.values)
     return min(max(affordable, _LEAST_STARTS), _MOST_STARTS)
 
@@ -154,6 +176,23 @@ class _Attempts:
             if agree:
                 break
         return best
+
+    def rescued(self, best: Attempt) -> Attempt:
+        """Return `best`, or if it leaves much unexplained and this is better, a trial from what a wider search finds.
+
+        Under a shared level, a random component of either sign tends to settle on a few large cells, and all starts
+        may agree on that. The search has own levels, which make all slices count alike, and spare lanes for scouts.
+        """
+        if best.explains_nearly_all(self._sample):
+            return best
+        n_lanes = best.outset.n_lanes
+        wide = max(n_lanes, LANES)
+        has_room = fits_memory(sum(map(len, self._sample.used)), wide)
+        found = self.trial(wide if has_room else n_lanes, None, 1, shares_noise=False).fit
+        rows = found.rows()
+        largest = np.argsort(-component_sizes(rows, found.spans), kind="stable")[:n_lanes]
+        del found
+        return min(best, self.trial(n_lanes, rows[:, largest]), key=Attempt.cost)
 
     def with_best_levels(self, shared: Attempt, cells: Cells) -> Attempt:
         """Return a trial with own levels if those promise more for `cells`, and else the best with a shared one."""

@@ -156,3 +156,17 @@ def test_no_sequence_of_calls_leaves_factors_that_are_not_finite(seed):
             stream.refit()
         for model in grown, stream:
             assert np.isfinite(model.decomposition_.to_tensor()).all()
+
+
+@pytest.mark.parametrize(
+    ("shape", "rank", "share"),
+    [((4, 13, 10), 1, 0.4), ((50, 50, 50), 1, 0.05), ((50, 50, 50), 3, 0.03), ((24, 24, 24, 24), 2, 0.3)],
+)
+def test_components_of_either_sign_are_found_without_spare_rank(shape, rank, share):
+    """They have no mean to start from, and a thin sample of the cells does not show them."""
+    for seed in range(100, 110):
+        rng = np.random.default_rng(seed)
+        truth = components([rng.normal(size=(size, rank)) for size in shape]).sum(axis=-1)
+        is_seen = rng.random(shape) < share
+        cp = sparse_parafac(rng.normal(truth, 0.02 * truth.std()), rank, mask=is_seen, random_state=seed)
+        assert rmse(cp.to_tensor() - truth) < 0.1 * rmse(truth), seed
