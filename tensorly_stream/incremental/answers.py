@@ -99,7 +99,8 @@ class Answers(Recommender):
         """Return minus the norm of what the model leaves of each slice, once that has its best row.
 
         Low values mark samples that are unlike those that the model knows. With missing cells, only the observed
-        ones count, and a slice without any gets NaN.
+        ones count, and a slice without any gets NaN. A table's rows with unknown labels in another mode are compared
+        with what `predict` gives for them.
 
         Parameters
         ----------
