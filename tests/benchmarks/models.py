@@ -237,11 +237,12 @@ def count_stream(folder: Path, seed: int) -> Lines:
         model, gains = ContinuousCP(**params), []
         ends = np.linspace(0, len(train), 10).astype(int)[2:]
         for start, end in zip([0, *ends], ends, strict=False):
-            window = train[:end][
-                train["time"][:end] > train["time"].iloc[end - 1] - N_PERIODS * stream.period
-            ]
-            both = model.partial_fit(train[start:end]), ContinuousCP(n_iter_max=100, **params).fit(window)
-            gains.append([window_gain(each, window, test) for each in both])
+            now = train["time"].iloc[end - 1]
+            window = train[:end][train["time"][:end] > now - N_PERIODS * stream.period]
+            # Rows after the first night may still be held, and both models must have the same window.
+            model.partial_fit(train[start:end]).advance_to(now)
+            refitted = ContinuousCP(n_iter_max=100, **params).fit(window)
+            gains.append([window_gain(each, window, test) for each in (model, refitted)])
         streamed, fresh = np.mean(gains, axis=0)
         yield f"{name}: gain {streamed:.3f}, fresh {fresh:.3f}, share {streamed / fresh:.3f}"
 
