@@ -311,6 +311,8 @@ def _send(
     momentum: float,
 ) -> None:
     """Give rows their new levels, or one new multiple of their old ones, and send them."""
+    if momentum:
+        posterior.drop_scale_from_steps(first, last)
     misfit = 0.0
     for row in range(first, last):
         misfit += posterior.levels[row] * posterior.errors[row]

@@ -318,6 +318,25 @@ class Posterior(State):
         self.levels[row] = self.priors.level(mode, self.errors[row], self.counts[row])
 
     @compiled
+    def drop_scale_from_steps(self, first: int, last: int) -> None:
+        """Take out of a mode's steps what only scales a component.
+
+        The next mode undoes any scale, so momentum along it would drift without end. The means that are served would
+        then differ from those that the others were solved for.
+        """
+        for column in range(0, self.means.shape[1], LANES):
+            products = splat(0.0, LANES)
+            squares = splat(VANISHED, LANES)
+            for row in range(first, last):
+                mean = load(self.means, row, column, LANES)
+                products += mean * load(self.steps, row, column, LANES)
+                squares += mean * mean
+            growth = products / squares
+            for row in range(first, last):
+                along = growth * load(self.means, row, column, LANES)
+                store(self.steps, row, column, load(self.steps, row, column, LANES) - along)
+
+    @compiled
     def send(self, row: int, momentum: float) -> None:
         """Bring the scouts of a row that has its new level to scale, and `publish` it."""
         for i in range(self.n_lanes):

@@ -170,3 +170,15 @@ def test_components_of_either_sign_are_found_without_spare_rank(shape, rank, sha
         is_seen = rng.random(shape) < share
         cp = sparse_parafac(rng.normal(truth, 0.02 * truth.std()), rank, mask=is_seen, random_state=seed)
         assert rmse(cp.to_tensor() - truth) < 0.1 * rmse(truth), seed
+
+
+@pytest.mark.parametrize("shape", [(60, 50), (12, 10, 9), (8, 9, 10, 7), (6, 5, 6, 5, 6)])
+def test_the_rows_that_are_served_have_the_size_of_the_data(shape):
+    """The loss does not show a scale that drifts between the modes. Noise moves the best scale by under 0.001."""
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        truth = components([rng.normal(size=(size, 1)) for size in shape]).sum(axis=-1)
+        is_seen = rng.random(shape) < 0.6
+        X = rng.normal(truth, 0.01 * truth.std())
+        found = sparse_parafac(X, 1, mask=is_seen, random_state=seed).to_tensor()
+        assert np.vdot(found, truth) / np.vdot(truth, truth) == pytest.approx(1, abs=0.002), seed
