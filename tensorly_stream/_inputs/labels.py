@@ -139,15 +139,18 @@ class Labels:
             self.extend([label])
             return len(values) - 1
         self._handout = None
-        row = self.spare.popitem()[0]
+        row = next(reversed(self.spare))
         old = values[row]
         try:
+            self.spare.popitem()
             rows[label] = row
             del rows[old]
             values[row] = label
         except BaseException:
             rows.pop(label, None)
-            rows[values[row]] = row
+            rows[old] = row
+            values[row] = old
+            self.spare[row] = None
             raise
         if type(label) is str and (self._padded or label != bare_text(label)):
             self._padded.pop(bare_text(old), None)

@@ -166,7 +166,7 @@ class Entrance:
         if checkpoint.model is None:
             intake = Intake(old.intake.layout, old.intake.timeline, old.intake.policy)
             feeder = Feeder(intake, new_engine(intake, old.engine.method, first_time))
-            feeder.engine.n_arrivals = old.engine.n_arrivals - checkpoint.n_entered
+            feeder.count_from(old.engine.n_arrivals - checkpoint.n_entered)
         else:
             feeder = persistence.restore(*checkpoint.model)
             feeder.intake.follow(old.intake.policy)

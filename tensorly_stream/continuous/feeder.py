@@ -52,6 +52,10 @@ class Feeder:
         self._n_reviewed = engine.n_arrivals
         self.plan_reviews()
 
+    def count_from(self, n_arrivals: int) -> None:
+        """Count so many rows as having come in another way, so that no review of labels is owed for them."""
+        self.engine.n_arrivals = self._n_reviewed = n_arrivals
+
     def watching(self, call: str = "This call") -> Monitor:
         """Return the predictive model, level with the engine."""
         if not isinstance(self.monitor, Monitor):

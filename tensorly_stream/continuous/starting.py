@@ -29,6 +29,7 @@ def fitted(intake: Intake, method: Method, fitting: Fitting, history: Batch, row
     engine = Engine(intake.layout, method, rng)
     feeder = Feeder(intake, engine)
     _fill(intake, engine, history, rows.stop)
+    feeder.count_from(rows.stop)
     fitting.run(engine, method, start_for(engine, intake.policy.init), rng)
     feeder.learn_history(history, rows)
     feeder.history.review(engine.clock[LAP])
@@ -47,4 +48,3 @@ def _fill(intake: Intake, engine: Engine, history: Batch, stop: int) -> None:
     engine.allot(intake.sizes())
     engine.clock = clock
     engine.fill(history.times[rows], indices, history.values[rows])
-    engine.n_arrivals = stop

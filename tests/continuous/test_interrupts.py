@@ -9,7 +9,7 @@ from itertools import count
 import numpy as np
 import pytest
 
-from tensorly_stream.continuous import engine
+from tensorly_stream.continuous import engine, feeder
 from tests.continuous.common import cells, new_model, part, pickled, random_table, state
 
 pytestmark = pytest.mark.usefixtures("ctrl_c_interrupts")
@@ -94,6 +94,34 @@ def test_ctrl_c_in_a_review_of_idle_labels_changes_no_later_result(step, n_tied,
     model.partial_fit(part(events, slice(model.n_seen_, None)))
     assert model.labels_ == twin.labels_
     assert state(model) == state(twin)
+
+
+@pytest.mark.parametrize("n_fitted", [250, 256])
+def test_ctrl_c_before_the_first_row_after_a_fit_adds_no_review(n_fitted, monkeypatch):
+    events = random_table(400, (300, 300), 0, 1)
+    events["time"] = np.arange(400) + 15 * (np.arange(400) >= n_fitted)
+    model = new_model(5, 4, max_idle_labels=8).fit(part(events, slice(n_fitted))).advance_to(n_fitted + 14)
+    twin = pickled(model).partial_fit(part(events, slice(n_fitted, None)))
+    with monkeypatch.context() as patch:
+        patch.setattr(feeder.Feeder, "prepare", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
+            model.partial_fit(part(events, slice(n_fitted, None)))
+    assert model.partial_fit(part(events, slice(n_fitted, None))).labels_ == twin.labels_
+
+
+def test_ctrl_c_as_a_label_takes_a_spare_row_leaves_that_row_spare():
+    class Interrupting(dict):
+        def popitem(self):
+            super().popitem()
+            raise KeyboardInterrupt
+
+    labels = new_model().fit(random_table(200, (4, 4), 0, 10))._stream.feeder.intake.labels[0]
+    labels.release([2, 0])
+    before = list(labels.values), dict(labels.rows), list(labels.spare)
+    labels.spare = Interrupting(labels.spare)
+    with pytest.raises(KeyboardInterrupt):
+        labels.assign_one(99)
+    assert (labels.values, labels.rows, list(labels.spare)) == before
 
 
 def test_ctrl_c_while_the_kernel_compiles_leaves_no_work_behind(monkeypatch):
