@@ -101,14 +101,14 @@ def _judge_amounts(
     n_rows = grouping.sum(counts[grouping.cells])
     observed = grouping.sum(sums[grouping.cells])
     rows = Outlook(learner, learner.rows, place) if scorer.has_values else outlook
-    usual = grouping.total(rows.usual(0))
+    usual = _usual(rows, grouping)
     is_listed = (n_rows > 0) | (usual.mean >= LITTLE)
     tail = scorer.rates.tail(grouping.kind, scorer.n_ticks())
     score = _judge_counts(n_rows, usual, rows.dispersions(grouping.series, usual.mean), tail)
     expected = grouping.total(outlook.forecast(0)).mean
     found = Judged(grouping.indices, observed, expected, score, np.full(len(score), RATE))
     if scorer.has_values:
-        usual = grouping.total(outlook.usual(0))
+        usual = _usual(outlook, grouping)
         value_tail = scorer.values.tail(scorer.learner.means)
         _raise(found, _judge_sums(outlook, grouping, observed, usual, tail, value_tail), VALUE)
     # What is beyond the limit is measured against what was usual before it began.
@@ -116,6 +116,14 @@ def _judge_amounts(
     if CELL < grouping.kind <= scorer.series.n_modes:
         _raise(found, _judge_mixes(scorer, place, grouping) * (n_rows > 0), MIX)
     return grouping, found, is_listed
+
+
+def _usual(outlook: Outlook, grouping: Grouping) -> Moments:
+    """Return what is usual for each group. A regular total knows that better than its cells, whose errors add up."""
+    by_series = outlook.usual(0)
+    summed = grouping.total(by_series)
+    is_regular = (grouping.series >= 0) & (outlook.track.shares.table["slot"][grouping.series] > 0)
+    return Moments(np.where(is_regular, by_series.mean[grouping.series], summed.mean), summed.variance)
 
 
 def _judge_counts(n_rows: np.ndarray, usual: Moments, clumps: np.ndarray, tail: float) -> np.ndarray:
@@ -188,6 +196,7 @@ def _judge_sums(
     size = np.maximum(np.abs(usual.mean), np.abs(observed))
     least = np.maximum((LITTLE * FLAT_SPREAD) ** 2 * size, MIN_SCALE)
     dispersion = np.maximum(ratio(usual.variance, np.abs(usual.mean), 0.0), least)
+    dispersion = np.maximum(dispersion, outlook.dispersions(grouping.series, np.abs(usual.mean)))
     if not outlook.track.shares.table["has_fractions"][0]:
         dispersion = np.maximum(dispersion, 1.0)
     tails = tail + value_tail * (observed > usual.mean)

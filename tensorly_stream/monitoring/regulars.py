@@ -34,6 +34,9 @@ class Regular(Record):
     unit: float
     #: 1 while its amounts are counts, which vary at least as Poisson's do. Otherwise 0.
     grain: float
+    #: Faded means of the amount that one row brings, and of the share of ticks in which it has no amount.
+    row_size: float
+    empty_share: float
     #: The usual level, the exposure behind it, and what it was before the latest restart.
     usual: float
     weight: float
@@ -77,7 +80,10 @@ def dispersion(own: Regular, due: float) -> float:
     if own.unit:
         return max(scale, (LITTLE * FLAT_SPREAD * own.unit) ** 2 + MIN_SCALE**2)
     flat = (LITTLE * FLAT_SPREAD) ** 2 * own.usual + MIN_SCALE
-    return max(scale * math.sqrt(due + LITTLE * own.usual + own.grain), max(own.grain, flat))
+    # An amount that is either nothing or a whole row varies by that row, however low its level has fallen.
+    of_whole_rows = min(own.row_size * own.empty_share, own.row_size - due)
+    least = max(own.grain, flat, of_whole_rows)
+    return max(scale * math.sqrt(due + LITTLE * own.usual + own.grain), least)
 
 
 @inlined

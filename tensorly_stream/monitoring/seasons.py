@@ -15,6 +15,7 @@ shown. For a series that has been negative, a ratio is 1 + (amount - mean) / uni
 
 One turn cannot tell a season from an accident, such as an outage. So in a cycle's second turn there is also a *plain*
 index, from the shorter cycles alone. Where the two turns disagree, the one that is nearer to it is kept.
+A first amount that was bounded, such as a closed Sunday's, counts in full once the second turn bears it out.
 """
 
 from typing import Annotated
@@ -282,6 +283,8 @@ class Seasons(State):
             # stands in for that turn. With neither, only a placeholder can be told from the season.
             if turn.n_bins >= n_bins:
                 learnt = median(raw, learnt, own.raw)
+                if self.is_second_turn(slot, number):
+                    _revise_first_turn(own, raw, unit)
             elif pooled >= 0 and self.bins[pooled, slot].is_seen:
                 learnt = median(raw, learnt, self.bins[pooled, slot].raw)
             elif abs(raw) <= PLACEHOLDER * max(abs(learnt), unit) and (unit or raw >= 0):
@@ -321,6 +324,14 @@ class Seasons(State):
                 if self.calendar.pooled_bins[place] >= 0:
                     _teach(self.bins[self.calendar.pooled_bins[place], slot], ratio, weight, 2.0 * TURNS)
             own.mean = mean
+
+
+@inlined
+def _revise_first_turn(own: Bin, raw: float, unit: float) -> None:
+    """Undo the bound on a bin's first amount, as far as its second amount, `raw`, bears the first out."""
+    believed = median(own.raw, own.learnt, raw)
+    if believed != own.learnt and own.evidence:
+        own.profile = own.last_ratio = _ratio(believed, own.mean, unit)
 
 
 @inlined

@@ -44,7 +44,7 @@ def teach(track: Track, present: np.ndarray, amounts: Floats, counts: Floats, ex
             if track.series.kinds[position] == CELL:
                 _teach_mean(track, position, amounts[position] / counts[position])
         elif amounts[position] or not position:
-            _teach_share(track, position, amounts[position], amounts[0], size_before)
+            _teach_share(track, position, amounts[position], counts[position], amounts[0], size_before)
         own = shares.table[position]
         if own.slot:
             track.regulars[own.slot - 1].regularity = own.regularity
@@ -52,7 +52,9 @@ def teach(track: Track, present: np.ndarray, amounts: Floats, counts: Floats, ex
 
 
 @inlined
-def _teach_share(track: Track, position: int, raw: float, stream_amount: float, size_before: float) -> None:
+def _teach_share(
+    track: Track, position: int, raw: float, count: float, stream_amount: float, size_before: float
+) -> None:
     """Add a series' amount to its share. A regular one's has been bounded already."""
     shares = track.shares
     own = shares.table[position]
@@ -84,11 +86,14 @@ def _teach_share(track: Track, position: int, raw: float, stream_amount: float, 
         n_steps = lived / max(track.stream_size(), MIN_SCALE)
         dispersion = dispersion if is_beyond else shares.dispersion(position)
         slot = track.promote(position, own.mass / n_steps, own.size / n_steps, n_steps, dispersion)
-        if is_beyond and slot >= 0:
+        if slot < 0:
+            return
+        regular = track.regulars[slot]
+        regular.row_size = abs(amount) / count
+        regular.empty_share = 1.0 - own.n_active / shares.table[0].n_active
+        if is_beyond:
             index = max(track.index(0), LITTLE)
-            regulars.follow(
-                track.regulars[slot], math.copysign(LIMIT, raw), raw, index, 1.0, PATIENCE / track.patience
-            )
+            regulars.follow(regular, math.copysign(LIMIT, raw), raw, index, 1.0, PATIENCE / track.patience)
 
 
 @inlined
@@ -161,11 +166,23 @@ def teach_regulars(
             continue
         if count:
             amounts[position] = learnt * (count if track.is_mean else exposure)
+        if not (track.is_mean or own.unit):
+            _follow_rows(track, slot, amounts[position] / count if count else 0.0)
         _follow_activity(track, slot, count > 0)
     if track.n_deviations > 1:
         n_pairs = track.n_deviations * (track.n_deviations - 1.0)
         product = (track.deviations**2 - track.squared_deviations) / n_pairs
         track.correlation += (product - track.correlation) / min(track.n_steps, calendar.memory)
+
+
+@inlined
+def _follow_rows(track: Track, slot: int, row_size: float) -> None:
+    """Learn what a regular series' mean row brought in this tick, which is 0 if it had none."""
+    own = track.regulars[slot]
+    gain = 1.0 / min(track.shares.n_ticks + 1.0, FEW * track.calendar.regular_gap)
+    own.empty_share += gain * ((row_size == 0) - own.empty_share)
+    if row_size:
+        own.row_size += (row_size - own.row_size) / FEW
 
 
 @inlined

@@ -177,6 +177,7 @@ class Track(State):
         own.regularity = share.regularity
         own.unit = size if size > level else 0.0
         own.grain = not (self.is_mean or share.has_fractions)
+        own.row_size = own.empty_share = 0.0
         own.usual = own.former = level
         own.weight = weight
         own.doubt = own.cusum = own.run = own.run_amount = own.run_exposure = 0.0

@@ -102,6 +102,46 @@ def test_a_flood_in_the_first_week_is_not_forecast_for_the_second(factor, seed):
     np.testing.assert_allclose(forecast, truth[169:].sum(axis=1), rtol=0.2)
 
 
+def sales(rng, rate, shape, n_weeks, closed_day):
+    """Return Poisson sales with amounts, `rate` in a mean cell and hour, of shops that close at night and for a day."""
+    hours = np.arange(168 * n_weeks)
+    is_open = (hours % 24 >= 9) & (hours % 24 < 19) & (hours // 24 % 7 != closed_day)
+    rates = np.outer(rng.lognormal(0, 0.5, shape[0]), rng.lognormal(0, 0.7, shape[1]))
+    counts = rng.poisson(is_open[:, None, None] * rates * rate / rates.mean())
+    hours, shops, products = np.argwhere(counts).repeat(counts[counts > 0], axis=0).T
+    prices = rng.lognormal(2, 0.7, shape[1])[products] * rng.lognormal(0, 0.3, len(hours))
+    times = START + pd.to_timedelta(((hours + rng.random(len(hours))) * 3600e3).astype(np.int64), "ms")
+    return pd.DataFrame({"shop": shops, "product": products, "time": times, "amount": prices}).sort_values(
+        "time"
+    )
+
+
+@pytest.mark.parametrize(("rate", "shape"), [(300, (3, 2)), (2, (30, 20))])
+@pytest.mark.parametrize("closed_day", [2, 4, 6])
+def test_a_day_that_is_always_closed_is_no_outage_from_its_third_time(rate, shape, closed_day):
+    rows = sales(np.random.default_rng(closed_day), rate, shape, 4, closed_day)
+    noon = START + (24 * (21 + closed_day) + 13) * HOUR
+    model = ContinuousCP(1, "1h", modes=["shop", "product"]).partial_fit(rows[rows["time"] < noon])
+    assert (model.advance_to(noon).anomalies(by=[])["score"] < 5).all()
+    assert (model.incidents()["start"] < START + 2 * 168 * HOUR).all()
+
+
+@pytest.mark.parametrize("unit", [1, 100])
+@pytest.mark.parametrize("seed", range(3))
+def test_an_ordinary_sale_in_a_cell_that_seldom_has_one_is_not_strange(unit, seed):
+    """Such a cell's level may fall to nothing. Amounts are fractions, or whole cents."""
+    rows = sales(np.random.default_rng(seed), 0.15, (30, 20), 5, 6)
+    rows["amount"] = rows["amount"] if unit == 1 else (rows["amount"] * unit).round()
+    model = ContinuousCP(1, "1h", modes=["shop", "product"], value="amount")
+    is_later = rows["time"] > START + 4 * 168 * HOUR
+    model.partial_fit(rows[~is_later])
+    n_alerts = 0
+    for _, hour in rows[is_later].groupby(rows["time"].dt.ceil("h")):
+        n_alerts += (model.partial_fit(hour).anomalies()["score"] > 5).sum()
+    assert n_alerts < 0.001 * is_later.sum()
+    assert (model.incidents().dropna(subset="shop")["observed"] > 0).all()
+
+
 @pytest.mark.parametrize("kind", ["shops", "switches", "rare"])
 @pytest.mark.parametrize("seed", range(3))
 def test_values_that_start_at_zero_raise_no_storm(kind, seed):

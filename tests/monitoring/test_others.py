@@ -263,6 +263,7 @@ def test_incidents_and_peers_survive_saving_and_cuts(tmp_path):
 
 def test_a_model_without_rows_has_no_incidents():
     assert offices().advance_to(START).incidents().empty
+    assert offices().advance_to(START).anomalies(by=[]).empty
     with pytest.raises(ValueError, match="monitor=False"):
         offices().set_params(monitor=False).advance_to(START).incidents()
 

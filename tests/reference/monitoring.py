@@ -215,6 +215,9 @@ class Season:
     def record(self, step, raw, learnt):
         cycle = self.spans.cycle
         at = step % cycle
+        believed = median(self.raw[at], self.learnt[at], raw)
+        if self.is_in_second_turn() and believed != self.learnt[at] and self.evidence[at]:
+            self.profiles[at] = self.last_ratios[at] = believed / self.means[at]
         first = raw if raw <= PLACEHOLDER * learnt else learnt
         self.learnt[at] = median(raw, learnt, self.raw[at]) if self.n_lived >= cycle else first
         self.raw[at] = raw
