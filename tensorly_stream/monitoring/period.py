@@ -101,14 +101,14 @@ def _judge_amounts(
     n_rows = grouping.sum(counts[grouping.cells])
     observed = grouping.sum(sums[grouping.cells])
     rows = Outlook(learner, learner.rows, place) if scorer.has_values else outlook
-    usual = _usual(rows, grouping)
+    usual = _usual(rows, grouping, n_rows)
     is_listed = (n_rows > 0) | (usual.mean >= LITTLE)
     tail = scorer.rates.tail(grouping.kind, scorer.n_ticks())
     score = _judge_counts(n_rows, usual, rows.dispersions(grouping.series, usual.mean), tail)
     expected = grouping.total(outlook.forecast(0)).mean
     found = Judged(grouping.indices, observed, expected, score, np.full(len(score), RATE))
     if scorer.has_values:
-        usual = _usual(outlook, grouping)
+        usual = _usual(outlook, grouping, observed)
         value_tail = scorer.values.tail(scorer.learner.means)
         _raise(found, _judge_sums(outlook, grouping, observed, usual, tail, value_tail), VALUE)
     # What is beyond the limit is measured against what was usual before it began.
@@ -118,12 +118,17 @@ def _judge_amounts(
     return grouping, found, is_listed
 
 
-def _usual(outlook: Outlook, grouping: Grouping) -> Moments:
-    """Return what is usual for each group. A regular total knows that better than its cells, whose errors add up."""
+def _usual(outlook: Outlook, grouping: Grouping, observed: np.ndarray) -> Moments:
+    """Return what is usual for each group: the sum of its cells, or a regular total's own amount if that is nearer.
+
+    The cells' small errors add up in a closed hour, and the total is slower to follow a change in a few of them.
+    """
     by_series = outlook.usual(0)
     summed = grouping.total(by_series)
     is_regular = (grouping.series >= 0) & (outlook.track.shares.table["slot"][grouping.series] > 0)
-    return Moments(np.where(is_regular, by_series.mean[grouping.series], summed.mean), summed.variance)
+    own = by_series.mean[grouping.series]
+    is_nearer = is_regular & (np.abs(observed - own) < np.abs(observed - summed.mean))
+    return Moments(np.where(is_nearer, own, summed.mean), summed.variance)
 
 
 def _judge_counts(n_rows: np.ndarray, usual: Moments, clumps: np.ndarray, tail: float) -> np.ndarray:

@@ -80,8 +80,8 @@ def dispersion(own: Regular, due: float) -> float:
     if own.unit:
         return max(scale, (LITTLE * FLAT_SPREAD * own.unit) ** 2 + MIN_SCALE**2)
     flat = (LITTLE * FLAT_SPREAD) ** 2 * own.usual + MIN_SCALE
-    # An amount that is either nothing or a whole row varies by that row, however low its level has fallen.
-    of_whole_rows = min(own.row_size * own.empty_share, own.row_size - due)
+    # An amount that is mostly nothing, and else a whole row, varies by that row however low its level has fallen.
+    of_whole_rows = min(own.row_size * (2.0 * own.empty_share - 1.0), own.row_size - due)
     least = max(own.grain, flat, of_whole_rows)
     return max(scale * math.sqrt(due + LITTLE * own.usual + own.grain), least)
 
