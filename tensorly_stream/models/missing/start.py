@@ -56,6 +56,9 @@ class Attempt(NamedTuple):
         n_learnt = len(fit.spans) * (fit.n_alive + n_pairs(fit.n_alive))
         return fit.loss + n_learnt / fit.posterior.n_cells
 
+    def agrees_with(self, other: "Attempt") -> bool:
+        return abs(self.cost() - other.cost()) < _AGREEMENT
+
     def residual(self, cells: Cells) -> float:
         """Return the sum of the squared residuals, all weighed alike."""
         return squares(cells, self.fit.rows()).residuals
@@ -93,8 +96,8 @@ def start(
     trials = _Attempts(sample, given, n_sweeps, options, rng)
     best = trials.wide_enough(rank) if is_searched else trials.trial(rank, given)
     if is_searched:
-        best = trials.repeated(best, _n_starts(cells, sample))
-        best = trials.rescued(best)
+        n_starts = _n_starts(cells, sample)
+        best = trials.rescued(trials.repeated(best, n_starts), n_starts)
     outset, fit = trials.with_best_levels(best, cells)
     del best
 
@@ -170,29 +173,39 @@ class _Attempts:
         for number in range(1, n_starts):
             # The second start has one component, and leaves the rest to scouts. It wins where the rank is to spare.
             other = self.trial(best.outset.n_lanes, None, 1 if number == 1 else best.fit.n_alive)
-            agree = abs(other.cost() - best.cost()) < _AGREEMENT
+            agree = other.agrees_with(best)
             best = min(best, other, key=Attempt.cost)
             del other
             if agree:
                 break
         return best
 
-    def rescued(self, best: Attempt) -> Attempt:
-        """Return `best`, or if it leaves much unexplained and this is better, a trial from what a wider search finds.
+    def rescued(self, best: Attempt, n_starts: int) -> Attempt:
+        """While the best trial leaves much unexplained, search more widely until two agree. Return the best."""
+        for _ in range(1, n_starts):
+            if best.explains_nearly_all(self._sample):
+                break
+            other = self.searched(best.outset.n_lanes)
+            agree = other.agrees_with(best)
+            best = min(best, other, key=Attempt.cost)
+            del other
+            if agree:
+                break
+        return best
+
+    def searched(self, n_lanes: int) -> Attempt:
+        """Return a trial from the largest components that a wider search finds.
 
         Under a shared level, a random component of either sign tends to settle on a few large cells, and all starts
         may agree on that. The search has own levels, which make all slices count alike, and spare lanes for scouts.
         """
-        if best.explains_nearly_all(self._sample):
-            return best
-        n_lanes = best.outset.n_lanes
         wide = max(n_lanes, LANES)
         has_room = fits_memory(sum(map(len, self._sample.used)), wide)
         found = self.trial(wide if has_room else n_lanes, None, 1, shares_noise=False).fit
         rows = found.rows()
         largest = np.argsort(-component_sizes(rows, found.spans), kind="stable")[:n_lanes]
         del found
-        return min(best, self.trial(n_lanes, rows[:, largest]), key=Attempt.cost)
+        return self.trial(n_lanes, rows[:, largest])
 
     def with_best_levels(self, shared: Attempt, cells: Cells) -> Attempt:
         """Return a trial with own levels if those promise more for `cells`, and else the best with a shared one."""
