@@ -35,9 +35,8 @@ class Grouping:
         self.series[(self.indices == FORGOTTEN).any(axis=1)] = -1
 
     def sum(self, by_cell: np.ndarray) -> np.ndarray:
-        return np.asarray(
-            np.bincount(self.codes, by_cell, len(self.indices)), float
-        )  # Even if there are none.
+        # Without any cell, `bincount` gives integers.
+        return np.asarray(np.bincount(self.codes, by_cell, len(self.indices)), float)
 
     def total(self, found: Moments) -> Moments:
         """Return the moments of the groups' sums. A group that is no series shares in the stream's common swings."""
