@@ -56,9 +56,6 @@ class Attempt(NamedTuple):
         n_learnt = len(fit.spans) * (fit.n_alive + n_pairs(fit.n_alive))
         return fit.loss + n_learnt / fit.posterior.n_cells
 
-    def agrees_with(self, other: "Attempt") -> bool:
-        return abs(self.cost() - other.cost()) < _AGREEMENT
-
     def residual(self, cells: Cells) -> float:
         """Return the sum of the squared residuals, all weighed alike."""
         return squares(cells, self.fit.rows()).residuals
@@ -127,6 +124,11 @@ def _n_starts(cells: Cells, sample: Cells) -> int:
     return min(max(affordable, _LEAST_STARTS), _MOST_STARTS)
 
 
+def _compared(best: Attempt, other: Attempt) -> tuple[Attempt, bool]:
+    """Return the better of two trials, and whether they agree."""
+    return min(best, other, key=Attempt.cost), abs(other.cost() - best.cost()) < _AGREEMENT
+
+
 class _Attempts:
     """Fits of one `sample`, each of at most `n_sweeps`, from the `given` stacked rows or else from random ones."""
 
@@ -172,10 +174,8 @@ class _Attempts:
         """Start anew until two trials agree, and return the best."""
         for number in range(1, n_starts):
             # The second start has one component, and leaves the rest to scouts. It wins where the rank is to spare.
-            other = self.trial(best.outset.n_lanes, None, 1 if number == 1 else best.fit.n_alive)
-            agree = other.agrees_with(best)
-            best = min(best, other, key=Attempt.cost)
-            del other
+            n_alive = 1 if number == 1 else best.fit.n_alive
+            best, agree = _compared(best, self.trial(best.outset.n_lanes, None, n_alive))
             if agree:
                 break
         return best
@@ -185,10 +185,7 @@ class _Attempts:
         for _ in range(1, n_starts):
             if best.explains_nearly_all(self._sample):
                 break
-            other = self.searched(best.outset.n_lanes)
-            agree = other.agrees_with(best)
-            best = min(best, other, key=Attempt.cost)
-            del other
+            best, agree = _compared(best, self.searched(best.outset.n_lanes))
             if agree:
                 break
         return best
